@@ -1,0 +1,63 @@
+"""What a bug report needs."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from . import _native, _patch
+from ._version import __version__
+
+
+@dataclass(frozen=True)
+class Info:
+    """The state of fastclone in this process. Printing it gives a table."""
+
+    version: str
+    torch_version: str
+    python_version: str
+    platform: str
+    native: bool
+    """Whether copies go through the native core."""
+    binary: str | None
+    """The native module's file."""
+    problem: str | None
+    """Why there is no native module."""
+    patched: bool
+    """Whether `copy.deepcopy` goes through fastclone."""
+    threads: int
+    huge_pages: str | None
+    """The system's transparent huge page mode, as the native module sees it."""
+
+    def __str__(self) -> str:
+        rows = {
+            "fastclone": self.version,
+            "torch": self.torch_version,
+            "python": self.python_version,
+            "platform": self.platform,
+            "native": "yes" if self.native else f"no ({self.problem})",
+            "binary": self.binary,
+            "patched": "yes" if self.patched else "no",
+            "threads": self.threads,
+            "huge pages": self.huge_pages,
+        }
+        return "\n".join(f"{name:<12}{value}" for name, value in rows.items() if value is not None)
+
+
+def info() -> Info:
+    """Reports versions and whether the native core is in use, loading it as a copy would."""
+    module = _native.load()
+    return Info(
+        version=__version__,
+        torch_version=str(torch.__version__),
+        python_version=platform.python_version(),
+        platform=platform.platform(),
+        native=module is not None,
+        binary=module.__file__ if module else None,
+        problem=_native.why_unavailable(),
+        patched=_patch.is_patched(),
+        threads=torch.get_num_threads(),
+        huge_pages=module.huge_pages() if module else None,
+    )

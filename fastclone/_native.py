@@ -1,0 +1,106 @@
+"""Loads the native module at first use, building it if no binary fits this torch."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import sys
+import threading
+import warnings
+from types import ModuleType
+
+from . import _cache
+
+
+class BuildError(RuntimeError):
+    """The native module is unavailable: why, what to do about it, and the compiler's output."""
+
+    def __init__(self, reason: str, fix: str = "", output: str = "") -> None:
+        super().__init__(reason, fix, output)
+        self.reason, self.fix, self.output = reason, fix, output
+
+    @property
+    def summary(self) -> str:
+        command = f"run `{shlex.quote(sys.executable or 'python')} -m fastclone build`"
+        steps = f"{self.fix}, then {command}" if self.fix else command
+        return f"fastclone's native module is unavailable: {self.reason}. To fix it, {steps}."
+
+    def __str__(self) -> str:
+        return f"{self.output}\n{self.summary}".strip()
+
+
+# Reentrant, because loading may itself reach a patched `copy.deepcopy`.
+_lock = threading.RLock()
+_loading = False
+_settled = False
+_module: ModuleType | None = None
+_failure: BuildError | None = None
+
+
+def load() -> ModuleType | None:
+    """The native module, or None where copies must go through torch's own operators."""
+    if _settled:
+        return _module
+    return _settle()
+
+
+def why_unavailable() -> str | None:
+    """Why `load` gives no module, once it has been called."""
+    if _module is not None:
+        return None
+    return "FASTCLONE_DISABLE_NATIVE is set" if _failure is None else _failure.reason
+
+
+def find_or_build() -> ModuleType:
+    """Opens the binary for this torch, building it if need be. Raises only `BuildError`."""
+    if os.name != "posix":
+        raise BuildError("it builds on POSIX systems only", fix="use Linux or WSL")
+    try:
+        key = _cache.key()
+        for root in itertools.chain([_cache.PREBUILT], _cache.roots()):
+            if module := _cache.open_any(root / key):
+                return module
+
+        from ._build import build
+
+        return build(key)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+def _settle() -> ModuleType | None:
+    global _loading, _settled, _module, _failure
+    with _lock:
+        if _settled or _loading:
+            return _module
+        _loading = True
+        try:
+            if _failure is None and not _is_set("FASTCLONE_DISABLE_NATIVE"):
+                _module = find_or_build()
+        except BuildError as error:
+            _failure = error
+        finally:
+            _loading = False
+        if _failure is not None and _is_set("FASTCLONE_REQUIRE_NATIVE"):
+            # A new exception each time, so that tracebacks do not pile up on the stored one.
+            raise BuildError(*_failure.args) from _failure.__cause__
+        _settled = True
+    if _failure is not None:
+        message = f"{_failure.summary} Until then copies are correct, but slower."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return _module
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
+
+
+def _reset_after_fork() -> None:
+    """The thread that was loading does not exist in a child, so it would never unlock."""
+    global _lock, _loading
+    _lock, _loading = threading.RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,0 +1,68 @@
+"""Ships the C++ sources inside the package, and builds ahead where the user's torch is in reach.
+
+Everything static is in pyproject.toml, and the recipe is in fastclone/_recipe.py.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+
+def build_ahead(tree: Path) -> Path | None:
+    """The binary for the package in `tree`, or None: first use can still build, so never fail."""
+    # pip hides the user's packages from a build with these two variables.
+    environment = {**os.environ, "PYTHONPATH": str(tree)}
+    environment.pop("PYTHONNOUSERSITE", None)
+    command = [sys.executable, "-B", "-m", "fastclone", "build"]
+    result = subprocess.run(
+        command, cwd=tree, env=environment, capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode != 0:
+        print(f"{result.stderr}\nfastclone will build its native module at first use instead.")
+        return None
+    return Path(result.stdout.splitlines()[-1])
+
+
+class BuildPy(build_py):
+    """Collects the package from scratch: a file left by an earlier build would be compiled in."""
+
+    def run(self) -> None:
+        if not self.editable_mode:
+            shutil.rmtree(Path(self.build_lib, "fastclone"), ignore_errors=True)
+        super().run()
+
+
+class BdistWheel(bdist_wheel):
+    """Adds the binary if it can be built, and only then tags the wheel for this platform."""
+
+    def run(self) -> None:
+        self.run_command("build")
+        tree = Path(self.get_finalized_command("build").build_lib).absolute()
+        wanted = os.environ.get("FASTCLONE_DISABLE_NATIVE", "") in ("", "0")
+        if wanted and (binary := build_ahead(tree)):
+            folder = tree / "fastclone" / "_prebuilt" / binary.parent.name
+            folder.mkdir(parents=True)
+            shutil.copy(binary, folder)
+            self.root_is_pure = False
+            self.distribution.has_ext_modules = lambda: True
+        super().run()
+
+
+setup(
+    packages=[*find_packages(include=["fastclone", "fastclone.*"]), "fastclone.csrc"],
+    package_dir={"fastclone.csrc": "csrc"},
+    package_data={
+        "fastclone": ["py.typed", "*.pyi"],
+        "fastclone.csrc": ["*.cpp", "*.h", "python/*.cpp", "python/*.h"],
+    },
+    include_package_data=False,
+    cmdclass={"build_py": BuildPy, "bdist_wheel": BdistWheel},
+)

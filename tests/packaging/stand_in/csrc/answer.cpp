@@ -1,0 +1,3 @@
+#include "answer.h"
+
+long answer() { return ANSWER; }
