@@ -53,12 +53,14 @@ def build(key: str) -> ModuleType:
 
 
 def _compile_and_open(recipe: Recipe, folder: Path) -> ModuleType:
-    with tempfile.TemporaryDirectory(
-        prefix="scratch-", dir=folder, ignore_cleanup_errors=True
-    ) as scratch:
-        binary = recipe.run(Path(scratch))
+    # Not a TemporaryDirectory: a child forked meanwhile would remove it as it exits.
+    scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=folder))
+    try:
+        binary = recipe.run(scratch)
         binary.chmod(0o755)
         binary = binary.replace(folder / _cache.file_name(binary.read_bytes()))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     try:
         return _cache.open_binary(binary)
     except ImportError as error:

@@ -116,7 +116,8 @@ def _include_folders() -> list[Path]:
         )
     # A wheel bundles every header. conda-forge and Linux distributions keep torch's under the
     # prefix, and pybind11's there or in its Python package.
-    places = [_cache.TORCH / "include", *(folder / "include" for folder in _cache.TORCH.parents)]
+    bundled = _cache.TORCH / "include"
+    places = [bundled, *(prefix / "include" for prefix in _cache.TORCH.parents[3:4])]
     if (pybind11 := importlib.util.find_spec("pybind11")) and pybind11.origin:
         places.append(Path(pybind11.origin).parent / "include")
     folders = []
@@ -125,7 +126,7 @@ def _include_folders() -> list[Path]:
         if folder is None:
             raise BuildError(f"{header} was not found", fix=f"install {package} with its headers")
         folders.append(folder)
-    folders += [folders[0] / "torch/csrc/api/include", python]
+    folders += [folders[0] / "torch/csrc/api/include", bundled, python]
     # Naming the compiler's own folder again breaks its `#include_next`.
     return [folder for folder in dict.fromkeys(folders) if folder != Path("/usr/include")]
 

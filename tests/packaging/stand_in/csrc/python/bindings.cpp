@@ -3,8 +3,11 @@
 
 #include "../answer.h"
 
+static PyObject* huge_pages(PyObject*, PyObject*) { return PyUnicode_FromString("never"); }
+
 PyMODINIT_FUNC PyInit__C() {
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+  static PyMethodDef methods[] = {{"huge_pages", huge_pages, METH_NOARGS, nullptr}, {}};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
   PyObject* module = PyModule_Create(&definition);
   if (module != nullptr) PyModule_AddIntConstant(module, "answer", answer());
   return module;
