@@ -1,0 +1,62 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+READY := .venv/.ready
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+# The tests run on the binary that was built with warnings as errors, which saves a build.
+STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
+NATIVE := FASTCLONE_REQUIRE_NATIVE=1
+
+.PHONY: demo bench test lint format test-native test-fallback test-packaging soak matrix gpu
+# Timings and the two-core build suffer from running side by side.
+.NOTPARALLEL:
+
+demo: $(READY)
+	$(NATIVE) $(BIN)/python -m bench.demo $(if $(MODEL),--model $(MODEL))
+
+bench: $(READY)
+	$(NATIVE) $(BIN)/python -m bench $(ARGS)
+
+test: lint test-native test-fallback test-packaging
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(READY)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+test-native: $(READY)
+	$(STRICT) $(BIN)/python -m fastclone build
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -m "not packaging and not soak" $(ARGS)
+
+test-fallback: $(READY)
+	FASTCLONE_DISABLE_NATIVE=1 $(BIN)/python -m pytest \
+		-m "not native and not packaging and not slow and not soak" $(ARGS)
+
+test-packaging: $(READY)
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
+
+soak: $(READY)
+	$(NATIVE) $(BIN)/python -m pytest -m soak $(ARGS)
+
+matrix:
+	scripts/matrix.sh $(ARGS)
+
+# For a machine that has its own CUDA torch: uses the python on PATH and installs nothing.
+gpu:
+	$(NATIVE) python -m pytest -m gpu
+	$(NATIVE) python -m bench --device cuda $(ARGS)
+
+# torch goes in first and alone, or a test library would pull in the newest one.
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

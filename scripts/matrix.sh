@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Runs the suite on each supported torch, and on the oldest and newest Python.
+#
+#   scripts/matrix.sh [pytest arguments]
+#
+# MATRIX selects rows ("2.9 2.14"); MATRIX_DIR is where the environments are kept.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# torch, Python, and where torch comes from. conda-forge keeps headers under the prefix and PyPI's
+# wheel is a CUDA build, so the rows cover the layouts that users have.
+rows=(
+  "2.9 3.10 conda"
+  "2.10 3.14 conda"
+  "2.11 3.12 pip"
+  "2.13 3.12 conda"
+  "2.14 3.13 conda"
+)
+root=${MATRIX_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/fastclone-matrix}
+
+create() {
+  local prefix=$1 torch=$2 python=$3 origin=$4
+  local packages=("python=$python" pip)
+  [[ $origin == conda ]] && packages+=("pytorch=$torch.*=cpu_*")
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${packages[@]}" || return
+  if [[ $origin == pip ]]; then
+    "$prefix/bin/python" -m pip install --quiet "torch==$torch.*" || return
+  fi
+}
+
+run() {
+  local torch=$1 python=$2 origin=$3
+  local prefix=$root/torch$torch-py$python
+  shift 3
+  if [[ ! -e $prefix/.created ]]; then
+    create "$prefix" "$torch" "$python" "$origin" && touch "$prefix/.created" || return
+  fi
+  if [[ pyproject.toml -nt $prefix/.installed ]]; then
+    "$prefix/bin/python" -m pip install --quiet --editable ".[test]" || return
+    touch "$prefix/.installed"
+  fi
+  "$prefix/bin/python" -m fastclone build &&
+    FASTCLONE_REQUIRE_NATIVE=1 "$prefix/bin/python" -m pytest "$@"
+}
+
+status=0
+summary=()
+for row in "${rows[@]}"; do
+  read -r torch python origin <<<"$row"
+  [[ -z ${MATRIX:-} || " $MATRIX " == *" $torch "* ]] || continue
+  name="torch $torch ($origin), Python $python"
+  echo "== $name"
+  if run "$torch" "$python" "$origin" "$@"; then
+    summary+=("passed  $name")
+  else
+    summary+=("FAILED  $name")
+    status=1
+  fi
+done
+if ((${#summary[@]} == 0)); then
+  echo "MATRIX='$MATRIX' selects no row" >&2
+  exit 2
+fi
+printf '%s\n' "${summary[@]}"
+exit $status
