@@ -1,0 +1,50 @@
+"""The core as an installed CMake package, linked by a program that has no Python."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from sandbox import HERE, REPOSITORY
+
+pytestmark = [
+    pytest.mark.packaging,
+    pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake"),
+    pytest.mark.skipif(
+        torch.version.cuda is not None, reason="a CUDA torch's CMake package needs its toolkit"
+    ),
+]
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build(source, folder, *prefixes):
+    search = ";".join(map(str, [torch.utils.cmake_prefix_path, *prefixes]))
+    # No optimisation: this checks the packaging, and the compile is most of its time.
+    run(
+        "cmake",
+        "-S",
+        source,
+        "-B",
+        folder,
+        f"-DCMAKE_PREFIX_PATH={search}",
+        "-DCMAKE_BUILD_TYPE=None",
+    )
+    run("cmake", "--build", folder)
+
+
+def test_a_libtorch_program_links_the_installed_library(tmp_path):
+    library, prefix, consumer = tmp_path / "library", tmp_path / "prefix", tmp_path / "consumer"
+    build(REPOSITORY, library)
+    run("cmake", "--install", library, "--prefix", prefix)
+    shutil.rmtree(library)
+
+    build(HERE / "consumer", consumer, prefix)
+    assert run(consumer / "consumer") == "3 of 3 cloned\n"
+    linked = [line.split()[0] for line in run("ldd", consumer / "consumer").splitlines()]
+    assert "libtorch_cpu.so" in linked
+    assert not [name for name in linked if "python" in name]
