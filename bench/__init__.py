@@ -1,0 +1,1 @@
+"""fastclone's benchmark. `python -m bench --help` lists the suites."""

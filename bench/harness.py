@@ -1,0 +1,105 @@
+"""How a contender is timed. Every suite goes through here, so the rules are the same for all."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+
+from bench import system
+from bench.results import SUBJECT, Figures, Target, figure, speed_targets
+
+# Without --rounds, quick rows get more rounds than slow ones: they are the noisier.
+MIN_ROUNDS, MAX_ROUNDS, ROW_SECONDS = 5, 15, 4.0
+
+Sampler = Callable[[], float]
+Outcome = tuple[Figures, list[Target]]
+
+notes: list[str] = []
+
+
+def note(text: str) -> None:
+    """Record a caveat that whoever reads the results must see."""
+    if text not in notes:
+        notes.append(text)
+
+
+class Row(NamedTuple):
+    """Builds nothing until it is measured, so a row that is filtered out costs nothing."""
+
+    name: str
+    measure: Callable[[], Outcome]
+
+
+class Unavailable(Exception):
+    """This environment lacks what a row or a contender needs."""
+
+
+@dataclass(frozen=True)
+class Config:
+    device: str = "cpu"
+    rounds: int | None = None
+    quick: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return torch.device(self.device).type == "cpu"
+
+    def loops(self, count: int) -> int:
+        return min(count, 2) if self.quick else count
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a job. Calling it gives one checked sample, in seconds per `run`."""
+
+    run: Callable[[], Any]
+    check: Callable[[Any], object]
+    prepare: Callable[[], object] = lambda: None
+    # In a hot loop each result is freed by the next, on the clock, and the last one is checked.
+    loops: int = 1
+    device: str = "cpu"
+
+    def __call__(self) -> float:
+        self.prepare()
+        system.settle()
+        run = self.run
+        self._synchronize()
+        start = time.perf_counter()
+        for _ in repeat(None, self.loops):
+            result = run()
+        # Pausing the collector only postpones this pass, so whoever left it pending pays.
+        gc.collect(0)
+        self._synchronize()
+        seconds = time.perf_counter() - start
+        self.check(result)
+        return seconds / self.loops
+
+    def _synchronize(self) -> None:
+        if not self.device.startswith("cpu"):
+            torch.accelerator.synchronize(self.device)
+
+
+def interleave(samplers: Mapping[str, Sampler], config: Config) -> Figures:
+    """Sample each in turn, round after round, so that a slow spell falls on all alike."""
+    names = list(samplers)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    deadline = time.monotonic() + ROW_SECONDS
+    for done in range(config.rounds or MAX_ROUNDS):
+        if config.rounds is None and done >= MIN_ROUNDS and time.monotonic() > deadline:
+            break
+        # Reversed every other round, so that none always inherits the same neighbour's state.
+        for name in reversed(names) if done % 2 else names:
+            samples[name].append(samplers[name]())
+        print(".", end="", file=sys.stderr, flush=True)
+    return {name: figure("seconds", *samples[name]) for name in names}
+
+
+def duel(ours: Sampler, name: str, theirs: Sampler, bound: float, config: Config) -> Outcome:
+    """fastclone against one named rival, which it should beat by the factor `bound`."""
+    figures = interleave({SUBJECT: ours, name: theirs}, config)
+    return figures, speed_targets(figures, {name: bound})

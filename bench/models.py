@@ -1,0 +1,153 @@
+"""The models: real architectures with random weights, built in seconds and never downloaded."""
+
+import logging
+import random
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench import lookalikes
+from bench.checks import tensors
+from bench.harness import Config, note
+
+MLP = "3-layer MLP"
+MANY = "5,001 modules"
+RESNET = "ResNet-50"
+BERT = "BERT-base"
+LLAMA = "Llama 1.2B, bf16"
+LLAMA_7B = "Llama 7B, bf16"
+LORA = "BERT-base with LoRA"
+LAYER = "small encoder layer"
+
+# transformers imports torchao where that is installed, and its warnings would bury the results.
+for _logger in ("torchao", "torch.utils._pytree"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
+
+_RUN = 1 << 20  # Elements written from the pool of random values at a time.
+
+# Each shape is spelled as the transformers config takes it; `lookalikes` takes the same.
+_TINY_TEXT = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_TINY_RESNET = {"hidden_sizes": [16, 32], "depths": [1, 1]}
+_RESNET = {"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3]}
+_BERT = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
+_LLAMA = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+_LLAMA_7B = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
+
+def build(name: str, config: Config) -> nn.Module:
+    """The named model on the configured device; under --quick, a miniature of it."""
+    quick = config.quick
+    skeletons: dict[str, Callable[[], nn.Module]] = {
+        MLP: _mlp,
+        MANY: partial(blocks, 10 if quick else 1250),
+        LAYER: partial(nn.TransformerEncoderLayer, 64, 4, 128),
+        RESNET: partial(_library, "ResNetModel", _TINY_RESNET if quick else _RESNET),
+        BERT: partial(_library, "BertModel", _TINY_TEXT if quick else _BERT),
+        LORA: partial(_lora, _TINY_TEXT if quick else _BERT),
+        LLAMA: partial(_llama, _TINY_TEXT if quick else _LLAMA),
+        LLAMA_7B: partial(_llama, _TINY_TEXT if quick else _LLAMA_7B),
+    }
+    return materialize(skeletons[name], config.device)
+
+
+def blocks(count: int) -> nn.Module:
+    """Four modules and four tiny tensors a block: all graph and no bytes."""
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()) for _ in range(count))
+    )
+
+
+def slabs(count: int, width: int) -> nn.Module:
+    """All bytes and no graph."""
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count)))
+
+
+def nbytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in tensors(model).values())
+
+
+def materialize(skeleton: Callable[[], nn.Module], device: str) -> nn.Module:
+    """Build on the meta device, then write every page: an untouched one is free to read.
+
+    Real initialisers take minutes on the large models, and `to_empty` unties weights.
+    """
+    with torch.device("meta"):
+        model = skeleton()
+    pool = torch.randn(2 * _RUN, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(device)
+    offsets = random.Random(0)
+    made: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            for name, meta in table.items():
+                if meta is not None:
+                    if meta not in made:
+                        made[meta] = _filled_like(meta, pool, offsets)
+                    table[name] = made[meta]  # type: ignore[assignment]
+    return model.eval()
+
+
+def _filled_like(meta: Tensor, pool: Tensor, offsets: random.Random) -> Tensor:
+    tensor = torch.empty(meta.shape, dtype=meta.dtype, device=pool.device)
+    for run in tensor.view(-1).split(_RUN):
+        # Each run differs, so a check notices bytes that land in the wrong place. Integer
+        # tensors round to zero, which is a valid index.
+        run.copy_(pool.narrow(0, offsets.randrange(_RUN), len(run)))
+    return nn.Parameter(tensor, meta.requires_grad) if isinstance(meta, nn.Parameter) else tensor
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 8)
+    )
+
+
+def _library(architecture: str, shape: dict[str, Any]) -> nn.Module:
+    if not find_spec("transformers"):
+        note("transformers is not installed, so its models are torch.nn ones of the same shape.")
+        return lookalikes.BY_ARCHITECTURE[architecture](**shape)
+    import transformers
+
+    cls = getattr(transformers, architecture)
+    model: nn.Module = cls(cls.config_class(**shape))
+    return model
+
+
+def _llama(shape: dict[str, Any]) -> nn.Module:
+    return _library("LlamaForCausalLM", shape).bfloat16()
+
+
+def _lora(shape: dict[str, Any]) -> nn.Module:
+    import peft
+
+    base: Any = _library("BertModel", shape)
+    return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["query", "value"]))

@@ -1,0 +1,86 @@
+"""What a `Snapshot` saves, and what it costs: to take, to read first and to write."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fastclone
+from bench import models
+from bench.checks import check_copy, require
+from bench.harness import Config, Contender, Outcome, Row, duel, interleave
+from bench.results import STANDARD, SUBJECT
+
+_EAGER = "eager fastclone.clone"
+
+
+def rows(config: Config) -> Iterator[Row]:
+    yield Row(f"Snapshot.clone, {models.LLAMA}", partial(_clone, config))
+    yield Row(f"take a snapshot, {models.BERT}", partial(_take, config))
+    yield Row(f"copy and first forward pass, {models.BERT}", partial(_first_pass, config))
+    yield Row(f"copy and write every weight, {models.BERT}", partial(_write_all, config))
+
+
+def _clone(config: Config) -> Outcome:
+    model = models.build(models.LLAMA, config)
+    check = partial(check_copy, model)
+    ours = Contender(fastclone.Snapshot(model).clone, check)
+    return duel(ours, STANDARD, Contender(lambda: copy.deepcopy(model), check), 100, config)
+
+
+def _take(config: Config) -> Outcome:
+    model = models.build(models.BERT, config)
+    check = partial(check_copy, model)
+    contenders = {
+        SUBJECT: Contender(lambda: fastclone.Snapshot(model), lambda taken: check(taken.clone())),
+        _EAGER: Contender(lambda: fastclone.clone(model), check),
+        STANDARD: Contender(lambda: copy.deepcopy(model), check),
+    }
+    return interleave(contenders, config), []
+
+
+def _first_pass(config: Config) -> Outcome:
+    model = models.build(models.BERT, config)
+    tokens = torch.arange(32).unsqueeze(0)
+
+    @torch.no_grad()
+    def forward(module: nn.Module) -> tuple[nn.Module, Tensor]:
+        return module, module(tokens)[0]
+
+    def check(result: tuple[nn.Module, Tensor]) -> None:
+        check_copy(model, result[0])
+        require(torch.allclose(result[1], expected, atol=1e-6), "the output differs")
+
+    _, expected = forward(model)
+    return _copy_then(forward, check, model, config)
+
+
+def _write_all(config: Config) -> Outcome:
+    model = models.build(models.BERT, config)
+
+    @torch.no_grad()
+    def negate(module: nn.Module) -> nn.Module:
+        torch._foreach_neg_(list(module.parameters()))
+        return module
+
+    # A write that leaked into the snapshot would flip the sign of the next copy.
+    return _copy_then(negate, partial(check_copy, negate(copy.deepcopy(model))), model, config)
+
+
+def _copy_then(
+    use: Callable[[nn.Module], object],
+    check: Callable[[Any], None],
+    model: nn.Module,
+    config: Config,
+) -> Outcome:
+    """Copying and using are timed together: a snapshot's copy puts its work off until then."""
+    snapshot = fastclone.Snapshot(model)
+    contenders = {
+        SUBJECT: Contender(lambda: use(snapshot.clone()), check),
+        _EAGER: Contender(lambda: use(fastclone.clone(model)), check),
+        STANDARD: Contender(lambda: use(copy.deepcopy(model)), check),
+    }
+    return interleave(contenders, config), []
