@@ -150,4 +150,5 @@ def _call(command: list[str], folder: Path) -> None:
         check=False,
     )
     if result.returncode != 0:
-        raise BuildError("the compiler failed", "set CXX to one that supports C++20", result.stdout)
+        fix = "correct what it reports or set CXX to another (it must support C++20)"
+        raise BuildError("the compiler failed", fix, result.stdout)
