@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from bench import results, system, tables
-from bench.harness import MAX_ROUNDS, MIN_ROUNDS, Config, Row, Unavailable, note, notes
+from bench.harness import Config, Row, Unavailable, note, notes
 from bench.results import Report, Result
 from bench.suites import ANY_DEVICE, LINUX_ONLY, SUITES
 
@@ -55,7 +55,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Config]:
     add("suites", nargs="*", metavar="suite", help=f"{', '.join(SUITES)} (default: all that fit)")
     add("--only", action="append", metavar="TEXT", help="rows whose name holds TEXT; may repeat")
     add("--device", default="cpu", help=f"for the suites {', '.join(ANY_DEVICE)}")
-    add("--rounds", type=int, metavar="N", help=f"default: {MIN_ROUNDS} to {MAX_ROUNDS}, by speed")
+    add("--rounds", type=int, metavar="N", help="samples of each contender (default: by row)")
     add("--quick", action="store_true", help="one round on miniatures, to try the benchmark out")
     add("--json", type=Path, default=Path("build/bench.json"), metavar="PATH")
     arguments = parser.parse_intermixed_args(argv)

@@ -34,7 +34,6 @@ def check_copy(
 ) -> None:
     """Each copy equals `source`, cast and moved as given, and no two share any but `shared`."""
     originals, structure = tensors(source), _structure(source)
-    own = [tensor for name, tensor in originals.items() if name not in shared]
     for copy in copies:
         require(_structure(copy) == structure, "the modules differ")
         copied = tensors(copy)
@@ -48,8 +47,7 @@ def check_copy(
             require(tensor.requires_grad == original.requires_grad, f"{name} differs in grad mode")
             expected = original.detach().to(device, dtype if original.is_floating_point() else None)
             require(same_bits(tensor.detach(), expected), f"{name} differs")
-            own.append(tensor)
-    _check_no_common_memory(own)
+    _check_no_common_memory([_spans(model, shared) for model in (source, *copies)])
     _check_no_common_objects([_module_parts(model) for model in (source, *copies)])
 
 
@@ -86,9 +84,14 @@ def _structure(model: nn.Module) -> list[tuple[str, type, bool]]:
     return [(name, type(module), module.training) for name, module in model.named_modules()]
 
 
-def _check_no_common_memory(group: Iterable[Tensor]) -> None:
-    storages = (tensor.untyped_storage() for tensor in group)
-    spans = sorted((str(s.device), s.data_ptr(), s.nbytes()) for s in storages if s.nbytes())
+def _spans(model: nn.Module, shared: Collection[str]) -> set[tuple[str, int, int]]:
+    """A set, since views of one storage within a model tie it to no other."""
+    storages = (t.untyped_storage() for name, t in tensors(model).items() if name not in shared)
+    return {(str(s.device), s.data_ptr(), s.nbytes()) for s in storages if s.nbytes()}
+
+
+def _check_no_common_memory(groups: Iterable[set[tuple[str, int, int]]]) -> None:
+    spans = sorted(span for group in groups for span in group)
     for (device, start, size), (next_device, next_start, _) in pairwise(spans):
         require(device != next_device or start + size <= next_start, "memory is shared")
 

@@ -118,7 +118,7 @@ def materialize(skeleton: Callable[[], nn.Module], device: str) -> nn.Module:
 
 def _filled_like(meta: Tensor, pool: Tensor, offsets: random.Random) -> Tensor:
     tensor = torch.empty(meta.shape, dtype=meta.dtype, device=pool.device)
-    for run in tensor.view(-1).split(_RUN):
+    for run in torch.split(tensor.view(-1), _RUN):
         # Each run differs, so a check notices bytes that land in the wrong place. Integer
         # tensors round to zero, which is a valid index.
         run.copy_(pool.narrow(0, offsets.randrange(_RUN), len(run)))

@@ -10,7 +10,8 @@ from bench.results import SUBJECT, Figure, Figures, Report, Result, Unit
 
 _LEGEND = (
     "Times are the best of interleaved rounds, +% is how far the median lies above the best, and "
-    "a ratio is fastclone's speed-up over that contender."
+    "a ratio is fastclone's speed-up over that contender. Each sample starts with garbage "
+    "collected and free heap pages returned to the system."
 )
 _SCALES = {
     "seconds": ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")),

@@ -1,6 +1,7 @@
 """`fastclone.deepcopy` against every other copier, as the machine is and with less to lean on."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from bench import models, system
@@ -39,5 +40,6 @@ def _rows_under(condition: Condition, config: Config) -> Iterator[Row]:
         figures = race.run(name, condition)
         return figures, speed_targets(figures, {fastest_peer(figures): 1})
 
-    with Race(config) as race:
+    # These rows only rank the copiers, which takes fewer rounds than a ratio does.
+    with Race(replace(config, rounds=config.rounds or 3)) as race:
         yield from (Row(name, partial(measure, name)) for name in TARGETS)
