@@ -1,0 +1,31 @@
+// Single-threaded loops over gapless CPU memory.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+namespace fastclone {
+
+struct Span {
+  char* to;
+  const char* from;
+  size_t count;
+  c10::ScalarType to_type;
+  c10::ScalarType from_type;
+
+  size_t nbytes() const { return count * c10::elementSize(to_type); }
+  Span slice(size_t first, size_t length) const;
+};
+
+// Streaming stores skip the read of the target that a cached store begins with. They pay when the
+// target is already mapped and too large to stay in cache.
+enum class Stores { kCached, kStreaming };
+
+// Converts, where the types differ, exactly as Tensor.to does.
+void copy_span(const Span& span, Stores stores);
+
+bool can_average(c10::ScalarType type);
+
+// to = (1 - weight) * to + weight * from
+void average_span(const Span& span, double weight);
+
+}  // namespace fastclone

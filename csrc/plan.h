@@ -1,0 +1,46 @@
+// Which tensors the core understands, and how their copies are laid out.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace fastclone {
+
+// An ordinary strided tensor with memory behind it: not sparse, quantized, nested, meta, lazily
+// conjugated or negated, nor wrapped by a subclass or a transform.
+bool is_plain(const at::Tensor& tensor);
+
+// False if the storage was freed or shrunk under the view, as FSDP does.
+bool fits_storage(const at::Tensor& tensor);
+
+inline bool is_readable(const at::Tensor& tensor) {
+  return is_plain(tensor) && fits_storage(tensor);
+}
+
+// The first element's address. Reading it leaves a copy-on-write storage lazy.
+const char* first_byte(const at::Tensor& tensor);
+
+// From the first element to the end of the last.
+size_t spanned_bytes(const at::Tensor& tensor);
+
+// Whether both hold their elements without gaps and in the same order.
+bool are_dense_alike(const at::Tensor& a, const at::Tensor& b);
+
+// Everything about a tensor but its memory.
+struct Layout {
+  // Gapless, with the dimensions in the source's order: what Tensor.clone gives.
+  static Layout compact(const at::Tensor& source, at::ScalarType dtype);
+  static Layout of(const at::Tensor& source);
+  static Layout flat(size_t count, at::ScalarType dtype);
+
+  size_t nbytes() const;
+  at::Tensor over(c10::Storage storage) const;
+
+  c10::SmallVector<int64_t, 4> sizes;
+  c10::SmallVector<int64_t, 4> strides;
+  int64_t offset;
+  at::ScalarType dtype;
+};
+
+}  // namespace fastclone

@@ -1,0 +1,285 @@
+// The Python module. Its functions are described in fastclone/_C.pyi.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Storage.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <system_error>
+
+#include "../snapshot.h"
+#include "../update.h"
+#include "bridge.h"
+#include "walker.h"
+
+namespace fastclone::python {
+namespace {
+
+// Batches and updates run so far. The GIL guards it.
+size_t native_calls = 0;
+
+// torch 2.10 and later can wrap a tensor as a subclass at once.
+template <typename Tensor>
+auto wrap_as(const Tensor& tensor, PyTypeObject* type, int)
+    -> decltype(THPVariable_Wrap(tensor, type)) {
+  return THPVariable_Wrap(tensor, type);
+}
+
+template <typename Tensor>
+PyObject* wrap_as(const Tensor& tensor, PyTypeObject* type, long) {
+  Ref object = Ref::steal(THPVariable_Wrap(tensor));
+  if (Py_TYPE(object.get()) != type) {
+    checked(PyObject_SetAttrString(object, "__class__", reinterpret_cast<PyObject*>(type)));
+  }
+  return object.release();
+}
+
+// The mode behind torch.set_default_device leaves copies alone.
+bool has_observing_function_mode() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  if (!at::impl::torch_function_mode_enabled()) return false;
+  const auto& bottom = Modes::get_stack_at(0);
+  const py::handle type = py::type::handle_of(bottom->ptr(&bottom->pyinterpreter()));
+  return Modes::stack_len() > 1 ||
+         !type.is(py::module_::import("torch.utils._device").attr("DeviceContext"));
+}
+
+Ref own(py::handle object) { return Ref::borrow(object.ptr()); }
+
+py::object to_python(Ref object) { return py::reinterpret_steal<py::object>(object.release()); }
+
+py::list to_list(std::vector<Ref> objects) {
+  py::list list(objects.size());
+  for (size_t i = 0; i < objects.size(); ++i) PyList_SET_ITEM(list.ptr(), i, objects[i].release());
+  return list;
+}
+
+PyObject* optional_dict(py::handle memo) {
+  if (memo.is_none()) return nullptr;
+  if (!PyDict_Check(memo.ptr())) throw py::type_error("memo must be a dict");
+  return memo.ptr();
+}
+
+// What is not exactly a Tensor or a Parameter comes out undefined, and so not plain.
+at::Tensor exact_tensor(py::handle object) {
+  return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : at::Tensor();
+}
+
+std::vector<at::Tensor> exact_tensors(const py::list& objects) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(objects.size());
+  for (py::handle object : objects) tensors.push_back(exact_tensor(object));
+  return tensors;
+}
+
+// Each order is (source, dtype or None, device or None, type of the copy, requires_grad).
+std::vector<Request> to_requests(const py::list& orders) {
+  std::vector<Request> requests;
+  requests.reserve(orders.size());
+  for (py::handle item : orders) {
+    const auto order = item.cast<py::tuple>();
+    requests.push_back({exact_tensor(order[0]), false,
+                        order[1].cast<std::optional<at::ScalarType>>(),
+                        order[2].cast<std::optional<at::Device>>()});
+  }
+  return requests;
+}
+
+py::list wrap_all(std::vector<at::Tensor> tensors, const py::list& orders) {
+  if (tensors.size() != orders.size()) throw py::value_error("every tensor needs one order");
+  std::vector<Ref> objects;
+  objects.reserve(tensors.size());
+  for (at::Tensor& tensor : tensors) {
+    const auto order = orders[objects.size()].cast<py::tuple>();
+    auto* type = reinterpret_cast<PyTypeObject*>(py::object(order[3]).ptr());
+    if (!THPVariable_CheckTypeExact(type)) throw py::type_error("not Tensor or Parameter");
+    if (order[4].cast<bool>()) tensor.set_requires_grad(true);
+    objects.push_back(wrap(std::move(tensor), type));
+  }
+  return to_list(std::move(objects));
+}
+
+template <typename Work>
+auto without_gil_if(bool is_slow, Work work) {
+  // Taking the GIL back can mean waiting out another thread's whole turn.
+  if (!is_slow) return work();
+  PyThreadState* state = PyEval_SaveThread();
+  std::optional<decltype(work())> result;
+  std::exception_ptr failure;
+  try {
+    result.emplace(work());
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  park_at_exit([&] { return PyEval_RestoreThread(state), true; });
+  if (failure) std::rethrow_exception(failure);
+  return std::move(*result);
+}
+
+py::list copy_tensors(const py::list& orders, const py::object& allocate) {
+  CpuAllocator allocator;
+  if (!allocate.is_none()) {
+    allocator = [&](size_t nbytes) { return allocate(nbytes).cast<at::Storage>(); };
+  }
+  Batch batch(to_requests(orders), allocator);
+  return wrap_all(fill(batch), orders);
+}
+
+std::optional<std::vector<size_t>> update(const py::list& targets, const py::list& sources,
+                                          size_t averaged, double weight, bool vetted) {
+  const Update plan(exact_tensors(targets), exact_tensors(sources), averaged, weight);
+  if (!vetted && !plan.is_simple()) return std::nullopt;
+  ++native_calls;
+  without_gil_if(plan.is_slow(), [&] { return plan.run(), true; });
+  return plan.leftovers();
+}
+
+void set_python_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const PythonError&) {
+  } catch (py::error_already_set& raised) {
+    raised.restore();
+  } catch (const py::builtin_exception& raised) {
+    raised.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_RuntimeError, "out of memory while copying");
+  } catch (const std::system_error& failure) {
+    PyErr_SetString(PyExc_OSError, failure.what());
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(error);
+  }
+}
+
+// Bound without pybind11, whose dispatch costs more than copying a small object. `self` holds the
+// rules, a capsule that points to them, and the general path's factory.
+PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an object and a memo");
+  PyObject *root = arguments[0], *memo = arguments[1];
+  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::is_too_deep()) {
+    return Py_NewRef(PyTuple_GET_ITEM(self, 2));
+  }
+  std::shared_ptr<Walker> walker;
+  PyObject* copy = nullptr;
+  try {
+    const auto* rules = static_cast<std::shared_ptr<Rules>*>(
+        PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
+    walker = std::make_shared<Walker>(*rules, Ref::borrow(PyTuple_GET_ITEM(self, 1)),
+                                      optional_dict(memo));
+    walker->prepare(root);
+    copy = walker->copy(root).release();
+  } catch (const PythonError&) {
+  } catch (const std::exception&) {
+    set_python_error(std::current_exception());
+  }
+  if (walker) walker->close();
+  return copy;
+}
+
+py::object bind_deepcopy(std::shared_ptr<Rules> rules, py::object make_general,
+                         py::object declined) {
+  static PyMethodDef definition = {
+      "deepcopy", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(deepcopy)),
+      METH_FASTCALL, nullptr};
+  const py::capsule held(new std::shared_ptr<Rules>(std::move(rules)),
+                         [](void* p) { delete static_cast<std::shared_ptr<Rules>*>(p); });
+  const py::tuple self = py::make_tuple(held, make_general, declined);
+  return to_python(Ref::steal(PyCFunction_New(&definition, self.ptr())));
+}
+
+void bind_graph(py::module_& module) {
+  py::class_<Rules, std::shared_ptr<Rules>>(module, "Rules", py::module_local())
+      .def(py::init([](py::handle classify, py::handle set_state, const py::tuple& module_fields,
+                       const py::str& unusual_field, const py::dict& copyreg_table,
+                       const py::dict& copy_table) {
+        return std::make_shared<Rules>(own(classify), own(set_state), module_fields.ptr(),
+                                       unusual_field.ptr(), own(copyreg_table), own(copy_table));
+      }));
+  py::class_<Survey>(module, "Survey", py::module_local())
+      .def(py::init<Rules&, bool>(), py::keep_alive<1, 2>())
+      .def("scan", [](Survey& survey, py::handle root, py::handle memo, bool list_objects) {
+        Findings found = survey.scan(root.ptr(), optional_dict(memo), list_objects);
+        return py::make_tuple(to_list(std::move(found.tensors)), to_list(std::move(found.stops)),
+                              to_list(std::move(found.objects)));
+      });
+  py::class_<Walker, std::shared_ptr<Walker>>(module, "Walker", py::module_local())
+      .def(py::init([](std::shared_ptr<Rules> rules, py::handle make_general, py::handle memo) {
+        return std::make_shared<Walker>(std::move(rules), own(make_general), optional_dict(memo));
+      }))
+      .def("copy", [](Walker& walker, py::handle x) { return to_python(walker.copy(x.ptr())); })
+      .def("prepare", [](Walker& walker, py::handle root) { walker.prepare(root.ptr()); })
+      .def("offer",
+           [](Walker& walker, const py::list& sources, const py::list& copies) {
+             for (size_t i = 0; i < sources.size(); ++i) {
+               walker.offer(py::object(sources[i]).ptr(), py::object(copies[i]).ptr());
+             }
+           })
+      .def("close", &Walker::close);
+  module.def("bind_deepcopy", bind_deepcopy);
+}
+
+void bind_tensors(py::module_& module) {
+  module.def("copy_tensors", copy_tensors);
+  module.def("update", update);
+  module.def("storage_ids", [](const py::list& objects) {
+    std::vector<size_t> ids;
+    for (const at::Tensor& tensor : exact_tensors(objects)) {
+      ids.push_back(is_readable(tensor)
+                        ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl())
+                        : 0);
+    }
+    return ids;
+  });
+  py::class_<Image>(module, "Image", py::module_local())
+      .def(py::init([](const py::list& orders) {
+        std::vector<Request> requests = to_requests(orders);
+        for (Request& request : requests) {
+          TORCH_CHECK(is_readable(request.source), "only ordinary tensors can be frozen");
+          request.source = Layout::of(request.source).over(request.source.storage());
+        }
+        ++native_calls;
+        return without_gil_if(true, [&] { return std::make_unique<Image>(requests); });
+      }))
+      .def("map", [](const Image& image, const py::list& orders) -> py::object {
+        auto tensors = image.map();
+        if (!tensors) return py::none();
+        return wrap_all(std::move(*tensors), orders);
+      });
+  module.def("are_operators_observed", are_operators_observed);
+  module.def("native_calls", [] { return native_calls; });
+  module.def("force_fused", force_fused);
+  module.def("huge_pages", os::huge_pages);
+}
+
+}  // namespace
+
+const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
+
+Ref wrap(at::Tensor tensor, PyTypeObject* type) {
+  const bool is_base = reinterpret_cast<PyObject*>(type) == THPVariableClass;
+  return Ref::steal(is_base ? THPVariable_Wrap(tensor) : wrap_as(tensor, type, 0));
+}
+
+Ref wrap(const c10::Storage& storage) { return Ref::steal(THPStorage_Wrap(storage)); }
+
+Ref wrap(std::shared_ptr<Walker> walker) { return own(py::cast(std::move(walker))); }
+
+bool are_operators_observed() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return has_observing_function_mode() ||
+         c10::impl::TorchDispatchModeTLS::any_modes_set() ||
+         (included | c10::default_included_set) != c10::default_included_set;
+}
+
+std::vector<at::Tensor> fill(Batch& batch) {
+  ++native_calls;
+  return without_gil_if(batch.is_slow(), [&] { return batch.fill(); });
+}
+
+}  // namespace fastclone::python
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(fastclone::python::set_python_error);
+  fastclone::python::bind_graph(module);
+  fastclone::python::bind_tensors(module);
+}

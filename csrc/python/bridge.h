@@ -1,0 +1,26 @@
+// What the other files need from torch's Python layer. bindings.cpp defines it, so that only one
+// file compiles those headers.
+#pragma once
+
+#include <memory>
+
+#include "../batch.h"
+#include "ref.h"
+
+namespace fastclone::python {
+
+class Walker;
+
+const at::Tensor& unwrap(PyObject* tensor);
+// `tensor` must be new. It becomes an instance of `type`: Tensor or Parameter.
+Ref wrap(at::Tensor tensor, PyTypeObject* type);
+Ref wrap(const c10::Storage& storage);
+Ref wrap(std::shared_ptr<Walker> walker);
+
+// Whether a mode, a transform or the tracer expects to see each operator.
+bool are_operators_observed();
+
+// Fills a batch, without the GIL if that takes long, and counts it.
+std::vector<at::Tensor> fill(Batch& batch);
+
+}  // namespace fastclone::python

@@ -1,0 +1,62 @@
+#include "memo.h"
+
+#include "bridge.h"
+
+namespace fastclone::python {
+
+PyObject* Memo::publish() {
+  if (dict_) return dict_;
+  dict_ = Ref::steal(PyDict_New());
+  for (const auto& [source, copy] : log_) remember(source, copy);
+  for (const auto& [source, copy] : storages_) remember_storage(source, copy);
+  log_.clear();
+  shared_.clear();
+  storages_.clear();
+  return dict_;
+}
+
+Ref Memo::find(PyObject* source) const {
+  if (dict_) return lookup(dict_, id_of(source));
+  const auto known = shared_.find(source);
+  return known == shared_.end() ? Ref() : Ref::borrow(known->second);
+}
+
+void Memo::remember(PyObject* source, PyObject* copy, bool unshared) {
+  if (!dict_) {
+    log_.emplace_back(Ref::borrow(source), Ref::borrow(copy));
+    if (!unshared) shared_[source] = copy;
+    return;
+  }
+  checked(PyDict_SetItem(dict_, id_of(source), copy));
+  if (!keep_alive_key_) keep_alive_key_ = id_of(dict_);
+  Ref kept = lookup(dict_, keep_alive_key_);
+  if (!kept) {
+    kept = Ref::steal(PyList_New(0));
+    checked(PyDict_SetItem(dict_, keep_alive_key_, kept));
+  }
+  if (PyList_CheckExact(kept.get())) {
+    checked(PyList_Append(kept, source));
+  } else {
+    Ref::steal(PyObject_CallMethod(kept, "append", "(O)", source));
+  }
+}
+
+bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy) {
+  if (!dict_) {
+    storages_.emplace_back(source, copy);
+    return true;
+  }
+  const Ref source_object = wrap(source), copy_object = wrap(copy);
+  if (const Ref known = find(source_object)) return known.get() == copy_object.get();
+  const Ref name = Ref::steal(PyUnicode_InternFromString("torch"));
+  const Ref table = Ref::borrow(PyDict_SetDefault(dict_, name, Ref::steal(PyDict_New())));
+  if (!table) throw PythonError();
+  if (!PyDict_CheckExact(table.get())) return false;
+  PyObject* filed = PyDict_SetDefault(table, id_of(source.unsafeGetStorageImpl()), copy_object);
+  if (!filed) throw PythonError();
+  if (filed != copy_object.get()) return false;
+  remember(source_object, copy_object);
+  return true;
+}
+
+}  // namespace fastclone::python

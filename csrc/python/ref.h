@@ -1,0 +1,90 @@
+// Ownership and errors for code that uses CPython's API directly, where pybind11 would cost too
+// much: per object at run time, and per file at build time.
+#pragma once
+
+#include <Python.h>
+
+#include <chrono>
+#include <thread>
+#include <utility>
+
+namespace fastclone::python {
+
+// Thrown when a Python exception is already set.
+struct PythonError {};
+
+inline int checked(int status) {
+  if (status < 0) throw PythonError();
+  return status;
+}
+
+class Ref {
+ public:
+  Ref() = default;
+  Ref(const Ref& other) : object_(other.object_) { Py_XINCREF(object_); }
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  // Takes the result of a call that returns a new reference, or null on error.
+  static Ref steal(PyObject* object) {
+    if (!object) throw PythonError();
+    return Ref(object);
+  }
+  static Ref borrow(PyObject* object) {
+    Py_XINCREF(object);
+    return Ref(object);
+  }
+
+  operator PyObject*() const { return object_; }
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  explicit Ref(PyObject* object) : object_(object) {}
+  PyObject* object_ = nullptr;
+};
+
+// Null if the key is absent.
+inline Ref lookup(PyObject* dict, PyObject* key) {
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (!value && PyErr_Occurred()) throw PythonError();
+  return Ref::borrow(value);
+}
+
+inline Ref id_of(const void* object) {
+  return Ref::steal(PyLong_FromVoidPtr(const_cast<void*>(object)));
+}
+
+// For C calls that may wait for the GIL. At exit, CPython ends a daemon thread that asks for it by
+// unwinding the stack, and our destructors must not run without it. The thread sleeps instead.
+template <typename Call>
+auto park_at_exit(Call c_call) {
+  struct Guard {
+    bool unwinding = true;
+    ~Guard() {
+      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } guard;
+  auto result = c_call();
+  guard.unwinding = false;
+  return result;
+}
+
+template <typename... Arguments>
+Ref call(PyObject* function, Arguments... arguments) {
+  PyObject* const array[] = {arguments...};
+  return Ref::steal(park_at_exit(
+      [&] { return PyObject_Vectorcall(function, array, sizeof...(arguments), nullptr); }));
+}
+
+// An object's __dict__, or null if it has not needed one yet.
+inline PyObject* existing_dict(PyObject* object) {
+  PyObject** slot = _PyObject_GetDictPtr(object);
+  return slot ? *slot : nullptr;
+}
+
+}  // namespace fastclone::python

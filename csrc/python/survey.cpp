@@ -1,0 +1,125 @@
+#include "survey.h"
+
+#include <algorithm>
+
+namespace fastclone::python {
+
+class Survey::Scan {
+ public:
+  Scan(Survey& survey, PyObject* memo, bool list_objects)
+      : survey_(survey), kinds_(survey.rules_), memo_(memo), list_objects_(list_objects) {}
+
+  Findings run(PyObject* root) {
+    meet(root);
+    while (!stack_.empty()) {
+      const auto [object, kind] = std::move(stack_.back());
+      stack_.pop_back();
+      const size_t before = stack_.size();
+      enter(object, kind);
+      std::reverse(stack_.begin() + before, stack_.end());
+    }
+    return std::move(found_);
+  }
+
+ private:
+  static bool is_empty(PyObject* object, Kind kind) {
+    switch (kind) {
+      case Kind::kDict:
+        return PyDict_GET_SIZE(object) == 0;
+      case Kind::kOrderedDict:
+        return PyDict_GET_SIZE(object) == 0 && !existing_dict(object);
+      case Kind::kSet:
+        return PySet_GET_SIZE(object) == 0;
+      case Kind::kList:
+      case Kind::kTuple:
+        return Py_SIZE(object) == 0;
+      default:
+        return false;
+    }
+  }
+
+  void meet(PyObject* borrowed) {
+    if (is_scalar(borrowed)) return;
+    const bool has_one_owner = Py_REFCNT(borrowed) == 1;
+    Ref object = Ref::borrow(borrowed);
+    const Kind kind = kinds_.of(object);
+    if (kind == Kind::kAtom) return;
+    if (list_objects_) found_.objects.push_back(object);
+    if (is_empty(object, kind)) return;
+    const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;
+    if (is_tensor || !has_one_owner) {
+      if (!survey_.seen_.insert(object).second) return;
+      survey_.kept_.push_back(object);
+    }
+    if (memo_ && lookup(memo_, id_of(object))) return;
+    stack_.emplace_back(std::move(object), kind);
+  }
+
+  void meet_items(PyObject* dict) {
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+      const Ref later_key = is_scalar(key) ? Ref() : Ref::borrow(key);
+      meet(value);
+      if (later_key) meet(later_key);
+    }
+  }
+
+  void enter_attributes(const Ref& object, PyObject* attributes, bool usual) {
+    if (!usual) return found_.stops.push_back(object);
+    if (!attributes) return;
+    if (list_objects_) found_.objects.push_back(Ref::borrow(attributes));
+    meet_items(Ref::borrow(attributes));
+  }
+
+  void enter(const Ref& object, Kind kind) {
+    switch (kind) {
+      case Kind::kList:
+      case Kind::kTuple:
+        for (Py_ssize_t i = 0; i < Py_SIZE(object.get()); ++i) {
+          meet(PySequence_Fast_GET_ITEM(object.get(), i));
+        }
+        return;
+      case Kind::kSet:
+        return meet(Ref::steal(PySequence_List(object)));
+      case Kind::kDict:
+        return meet_items(object);
+      case Kind::kTensor:
+      case Kind::kParameter:
+        found_.tensors.push_back(object);
+        // deepcopy drops a Parameter's attributes.
+        if (PyObject* attributes = existing_dict(object)) {
+          if (kind == Kind::kTensor || survey_.raw_) meet(attributes);
+        }
+        return;
+      case Kind::kTransparent:
+        if (survey_.raw_) return found_.stops.push_back(object);
+        if (PyMethod_Check(object.get())) return meet(PyMethod_GET_SELF(object.get()));
+        [[fallthrough]];
+      case Kind::kOrderedDict:
+      case Kind::kObject:
+      case Kind::kModule:
+      case Kind::kModuleWithSetter: {
+        PyObject* attributes = existing_dict(object);
+        const bool usual = Rules::has_no_own_hooks(attributes);
+        enter_attributes(object, attributes, usual);
+        if (usual && PyDict_Check(object.get())) meet_items(object);
+        return;
+      }
+      default:
+        return found_.stops.push_back(object);
+    }
+  }
+
+  Survey& survey_;
+  RecentKinds kinds_;
+  PyObject* memo_;
+  bool list_objects_;
+  std::vector<std::pair<Ref, Kind>> stack_;
+  Findings found_;
+};
+
+Findings Survey::scan(PyObject* root, PyObject* memo, bool list_objects) {
+  return Scan(*this, memo, list_objects).run(root);
+}
+
+}  // namespace fastclone::python

@@ -1,0 +1,39 @@
+// Finds the tensors that a copy will reach, without running any user code.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <vector>
+
+#include "rules.h"
+
+namespace fastclone::python {
+
+struct Findings {
+  std::vector<Ref> tensors;
+  // Objects whose contents the survey cannot vouch for.
+  std::vector<Ref> stops;
+  // Everything visited but atoms, perhaps more than once, if asked for.
+  std::vector<Ref> objects;
+};
+
+// Each scan goes only where earlier ones have not.
+class Survey {
+ public:
+  // A raw survey lists all that it meets, and leaves every object that may hold more than its
+  // attributes and items among the stops.
+  Survey(Rules& rules, bool raw) : rules_(rules), raw_(raw) {}
+
+  // Does not enter what the memo, which may be null, already holds.
+  Findings scan(PyObject* root, PyObject* memo, bool list_objects = false);
+
+ private:
+  class Scan;
+  Rules& rules_;
+  bool raw_;
+  ska::flat_hash_set<const PyObject*> seen_;
+  // Keeps an address in seen_ from being reused.
+  std::vector<Ref> kept_;
+};
+
+}  // namespace fastclone::python

@@ -1,0 +1,37 @@
+#include "snapshot.h"
+
+namespace fastclone {
+
+Image::Image(const std::vector<Request>& requests) {
+  for (const Request& request : requests) {
+    const at::Tensor& source = request.source;
+    TORCH_CHECK(is_readable(source) && source.numel() > 0, "only tensors with data can be frozen");
+    layouts_.push_back(Layout::compact(source, request.dtype.value_or(source.scalar_type())));
+    blocks_.append(layouts_.back().nbytes());
+  }
+  file_ = std::make_unique<os::SealedFile>(blocks_.mapping_size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    at::Tensor bytes = requests[i].source;
+    const at::ScalarType dtype = layouts_[i].dtype;
+    if (!bytes.is_cpu() || !bytes.is_non_overlapping_and_dense() || bytes.scalar_type() != dtype) {
+      bytes = Batch({{bytes, false, dtype, at::Device(at::kCPU)}}).fill()[0];
+    }
+    // The system call checks the address, so a source that is freed meanwhile cannot crash it.
+    file_->write(blocks_.all()[i].offset, first_byte(bytes), blocks_.all()[i].nbytes);
+  }
+  file_->seal();
+}
+
+std::optional<std::vector<at::Tensor>> Image::map() const {
+  char* mapping = can_spare_mapping() ? file_->map_private(blocks_.mapping_size()) : nullptr;
+  if (!mapping) return std::nullopt;
+  std::vector<c10::Storage> storages = carve(mapping, blocks_);
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(layouts_.size());
+  for (const Layout& layout : layouts_) {
+    tensors.push_back(layout.over(std::move(storages[tensors.size()])));
+  }
+  return tensors;
+}
+
+}  // namespace fastclone

@@ -1,0 +1,29 @@
+// Tensors frozen in a sealed file, from which copy-on-write copies are mapped.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "batch.h"
+#include "pages.h"
+#include "system.h"
+
+namespace fastclone {
+
+class Image {
+ public:
+  // Holds the compacted elements of each request, on the CPU. Throws std::system_error where the
+  // system cannot supply the file.
+  explicit Image(const std::vector<Request>& requests);
+
+  // A tensor per request, in one new private mapping. Nothing if there is no mapping to be had.
+  std::optional<std::vector<at::Tensor>> map() const;
+
+ private:
+  std::vector<Layout> layouts_;
+  Blocks blocks_{64};
+  std::unique_ptr<os::SealedFile> file_;
+};
+
+}  // namespace fastclone

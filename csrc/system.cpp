@@ -1,0 +1,161 @@
+#include "system.h"
+
+#include <system_error>
+
+#if defined(__linux__) && !defined(FASTCLONE_PORTABLE)
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <cstdio>
+
+namespace fastclone::os {
+namespace {
+
+// Spelled out because C libraries older than the kernel do not define them.
+constexpr int kPopulateWrite = 23;
+constexpr unsigned kCloseOnExecAndSealable = 1 | 2;
+constexpr int kAddSeals = 1033;
+constexpr int kAllSeals = 1 | 2 | 4 | 8;
+constexpr unsigned kForkedWithoutExec = 0x40;
+
+std::string first_line(const char* path) {
+  char line[512] = "";
+  if (FILE* file = std::fopen(path, "re")) {
+    if (!std::fgets(line, sizeof line, file)) line[0] = '\0';
+    std::fclose(file);
+  }
+  return line;
+}
+
+[[noreturn]] void fail(const char* call, int code = errno) {
+  throw std::system_error(code, std::generic_category(), call);
+}
+
+bool kernel_says_forked() {
+  const std::string stat = first_line("/proc/self/stat");
+  const size_t name_end = stat.rfind(')');
+  unsigned flags = 0;
+  return name_end != std::string::npos &&
+         std::sscanf(stat.c_str() + name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
+         (flags & kForkedWithoutExec);
+}
+
+const pid_t unforked_process = kernel_says_forked() ? 0 : getpid();
+const size_t page_bytes = sysconf(_SC_PAGESIZE);
+const size_t most_mappings = std::strtoul(first_line("/proc/sys/vm/max_map_count").c_str(), 0, 10);
+
+}  // namespace
+
+size_t page_size() { return page_bytes; }
+
+std::string huge_pages() {
+  if (prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1) return "never";
+  const std::string modes = first_line("/sys/kernel/mm/transparent_hugepage/enabled");
+  const size_t open = modes.find('['), close = modes.find(']');
+  return close == std::string::npos ? "unavailable" : modes.substr(open + 1, close - open - 1);
+}
+
+size_t mapping_limit() { return most_mappings ? most_mappings : 65530; }
+
+char* map_fresh(size_t nbytes) {
+  void* mapped =
+      mmap(nullptr, nbytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  char* start = static_cast<char*>(mapped) + lead;
+  if (lead) munmap(mapped, lead);
+  munmap(start + nbytes, kHugePage - lead);
+  madvise(start, nbytes, MADV_HUGEPAGE);
+  return start;
+}
+
+void unmap(char* start, size_t nbytes) {
+  // Unmapping fails if it would split a merged mapping when none is left to spend.
+  if (munmap(start, nbytes) != 0) discard(start, nbytes);
+}
+
+void populate(char* start, size_t nbytes) { madvise(start, nbytes, kPopulateWrite); }
+
+void discard(char* start, size_t nbytes) { madvise(start, nbytes, MADV_DONTNEED); }
+
+void forbid_huge_pages(char* start, size_t nbytes) { madvise(start, nbytes, MADV_NOHUGEPAGE); }
+
+bool is_forked_child() { return getpid() != unforked_process; }
+
+void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, after, after); }
+
+SealedFile::SealedFile(size_t nbytes) {
+  // Growing a file past this limit sends a signal that kills by default.
+  rlimit largest{};
+  if (getrlimit(RLIMIT_FSIZE, &largest) == 0 && nbytes > largest.rlim_cur) fail("ftruncate", EFBIG);
+  descriptor_ = static_cast<int>(syscall(SYS_memfd_create, "fastclone", kCloseOnExecAndSealable));
+  if (descriptor_ < 0) fail("memfd_create");
+  if (ftruncate(descriptor_, static_cast<off_t>(nbytes)) != 0) {
+    const int code = errno;
+    close(descriptor_);
+    fail("ftruncate", code);
+  }
+}
+
+SealedFile::~SealedFile() { close(descriptor_); }
+
+void SealedFile::write(size_t offset, const char* data, size_t nbytes) {
+  for (size_t done = 0; done < nbytes;) {
+    const ssize_t written =
+        pwrite(descriptor_, data + done, nbytes - done, static_cast<off_t>(offset + done));
+    if (written > 0) {
+      done += written;
+    } else if (written == 0 || errno != EINTR) {
+      fail("pwrite");
+    }
+  }
+}
+
+void SealedFile::seal() {
+  if (fcntl(descriptor_, kAddSeals, kAllSeals) != 0) fail("fcntl");
+}
+
+char* SealedFile::map_private(size_t nbytes) const {
+  void* mapped =
+      mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+  return mapped == MAP_FAILED ? nullptr : static_cast<char*>(mapped);
+}
+
+}  // namespace fastclone::os
+
+#else
+
+namespace fastclone::os {
+
+size_t page_size() { return 4096; }
+std::string huge_pages() { return "unavailable"; }
+size_t mapping_limit() { return 0; }
+char* map_fresh(size_t) { return nullptr; }
+void unmap(char*, size_t) {}
+void populate(char*, size_t) {}
+void discard(char*, size_t) {}
+void forbid_huge_pages(char*, size_t) {}
+void around_fork(void (*)(), void (*)()) {}
+
+// There is no telling, and this answer cannot hang.
+bool is_forked_child() { return true; }
+
+SealedFile::SealedFile(size_t) {
+  throw std::system_error(std::make_error_code(std::errc::not_supported), "memfd_create");
+}
+SealedFile::~SealedFile() { static_cast<void>(descriptor_); }
+void SealedFile::write(size_t, const char*, size_t) {}
+void SealedFile::seal() {}
+char* SealedFile::map_private(size_t) const { return nullptr; }
+
+}  // namespace fastclone::os
+
+#endif

@@ -1,0 +1,54 @@
+// Every call that only Linux has. Elsewhere, and with FASTCLONE_PORTABLE defined, each one reports
+// that it is unavailable and its caller uses torch's allocator instead.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace fastclone::os {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+size_t page_size();
+
+// The kernel's transparent huge page mode for this process.
+std::string huge_pages();
+
+// How many mappings a process may hold.
+size_t mapping_limit();
+
+// Untouched memory, aligned and advised for huge pages. Null on failure.
+char* map_fresh(size_t nbytes);
+void unmap(char* start, size_t nbytes);
+
+// Faults a range in with one call, where small pages would take a fault each.
+void populate(char* start, size_t nbytes);
+
+// Returns a range's memory to the system without punching a hole in its mapping.
+void discard(char* start, size_t nbytes);
+
+// Stops the kernel from refilling discarded pages to make a huge page around a survivor.
+void forbid_huge_pages(char* start, size_t nbytes);
+
+// True in a process that was forked and has not called exec, even if that was before we loaded.
+bool is_forked_child();
+void around_fork(void (*before)(), void (*after)());
+
+// A file in memory that is written once, sealed, and then mapped copy-on-write.
+// All but map_private throw std::system_error.
+class SealedFile {
+ public:
+  explicit SealedFile(size_t nbytes);
+  SealedFile(const SealedFile&) = delete;
+  SealedFile& operator=(const SealedFile&) = delete;
+  ~SealedFile();
+
+  void write(size_t offset, const char* data, size_t nbytes);
+  void seal();
+  char* map_private(size_t nbytes) const;
+
+ private:
+  int descriptor_ = -1;
+};
+
+}  // namespace fastclone::os

@@ -1,0 +1,101 @@
+#include "transfers.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <algorithm>
+
+#include "pages.h"
+#include "plan.h"
+#include "system.h"
+#include "threads.h"
+
+namespace fastclone {
+namespace {
+
+constexpr size_t kScatteredTask = size_t{256} << 10;
+// Populated at a time, so that pages the kernel has just zeroed are still in cache when written.
+constexpr size_t kPopulateStep = size_t{256} << 10;
+// A smaller job is better left in cache for whoever reads it next.
+constexpr size_t kWorthStreaming = size_t{16} << 20;
+constexpr size_t kSlow = size_t{1} << 20;
+
+}  // namespace
+
+bool Transfers::is_direct(const at::Tensor& to, const at::Tensor& from) {
+  return to.is_cpu() && from.is_cpu() && are_dense_alike(to, from) && !is_fused_forced();
+}
+
+void Transfers::use_fresh_mapping(char* start, size_t nbytes) {
+  mapping_ = start;
+  mapping_size_ = nbytes;
+}
+
+void Transfers::add_copy(const at::Tensor& to, const at::Tensor& from) {
+  if (to.numel() == 0 || to.is_meta()) return;
+  if (is_direct(to, from)) return add_direct(to, from, 1);
+  // Aliases, so that assigning to a tensor's .data meanwhile changes nothing here.
+  by_operators_.push_back(
+      {Layout::of(to).over(to.storage()), Layout::of(from).over(from.storage())});
+}
+
+void Transfers::add_average(const at::Tensor& to, const at::Tensor& from, double weight) {
+  if (to.numel() != 0) add_direct(to, from, weight);
+}
+
+void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, double weight) {
+  const Span span{static_cast<char*>(to.mutable_data_ptr()), first_byte(from),
+                  static_cast<size_t>(to.numel()), to.scalar_type(), from.scalar_type()};
+  most_elements_ = std::max(most_elements_, span.count);
+  const size_t offset = reinterpret_cast<size_t>(span.to) - reinterpret_cast<size_t>(mapping_);
+  if (offset < mapping_size_) {
+    mapped_.push_back({span, offset, weight, to.storage(), from.storage()});
+  } else {
+    scattered_.push_back({span, scattered_size_, weight, to.storage(), from.storage()});
+    scattered_size_ += round_up(span.nbytes(), kSplitAlignment);
+  }
+}
+
+bool Transfers::is_slow() const {
+  return mapping_size_ + scattered_size_ >= kSlow || !by_operators_.empty();
+}
+
+void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t to, Stores stores) {
+  auto write = std::partition_point(writes.begin(), writes.end(), [&](const Write& w) {
+    return w.position + w.span.nbytes() <= from;
+  });
+  for (; write != writes.end() && write->position < to; ++write) {
+    const size_t itemsize = c10::elementSize(write->span.to_type);
+    const size_t first = (std::max(from, write->position) - write->position) / itemsize;
+    const size_t end = std::min(write->span.count, (to - write->position) / itemsize);
+    const Span piece = write->span.slice(first, end - first);
+    if (write->weight == 1) {
+      copy_span(piece, stores);
+    } else {
+      average_span(piece, write->weight);
+    }
+  }
+}
+
+void Transfers::run(Stores stores) const {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const size_t nbytes = mapping_size_ + scattered_size_;
+  if (nbytes < kWorthStreaming) stores = Stores::kCached;
+  // A huge page is one task: two threads that fault it at once would each zero one.
+  const size_t pages = round_up(mapping_size_, os::kHugePage) / os::kHugePage;
+  const size_t tasks = pages + round_up(scattered_size_, kScatteredTask) / kScatteredTask;
+  run_tasks({tasks, nbytes, most_elements_}, [&](size_t task) {
+    if (task >= pages) {
+      const size_t from = (task - pages) * kScatteredTask;
+      return run_range(scattered_, from, from + kScatteredTask, stores);
+    }
+    const size_t end = std::min(mapping_size_, (task + 1) * os::kHugePage);
+    for (size_t from = task * os::kHugePage; from < end; from += kPopulateStep) {
+      const size_t to = std::min(end, from + kPopulateStep);
+      os::populate(mapping_ + from, to - from);
+      run_range(mapped_, from, to, stores);
+    }
+  });
+  if (!by_operators_.empty()) copy_fused(by_operators_);
+}
+
+}  // namespace fastclone

@@ -1,0 +1,53 @@
+// A list of writes, done together: CPU memory is split over threads by bytes, the rest is fused.
+#pragma once
+
+#include <vector>
+
+#include "fused.h"
+#include "kernels.h"
+
+namespace fastclone {
+
+// Threads split a tensor only at multiples of this many bytes. torch's vector and scalar
+// conversions give different NaN bits, so a split must not add a scalar tail.
+constexpr size_t kSplitAlignment = 256;
+
+class Transfers {
+ public:
+  // Whether the CPU kernels can write one to the other.
+  static bool is_direct(const at::Tensor& to, const at::Tensor& from);
+
+  // Names the untouched mapping that holds targets. Call it before adding them.
+  void use_fresh_mapping(char* start, size_t nbytes);
+
+  void add_copy(const at::Tensor& to, const at::Tensor& from);
+  // Both must be direct, and the target of a type that can be averaged.
+  void add_average(const at::Tensor& to, const at::Tensor& from, double weight);
+
+  // Whether running takes long enough to let other Python threads work meanwhile.
+  bool is_slow() const;
+
+  // Needs no Python lock: every address was read when its write was added.
+  void run(Stores stores) const;
+
+ private:
+  struct Write {
+    Span span;
+    size_t position;  // of the first byte, on the line that tasks divide among them
+    double weight;    // 1 is a copy
+    c10::Storage target, source;
+  };
+
+  void add_direct(const at::Tensor& to, const at::Tensor& from, double weight);
+  static void run_range(const std::vector<Write>& writes, size_t from, size_t to, Stores stores);
+
+  char* mapping_ = nullptr;
+  size_t mapping_size_ = 0;
+  std::vector<Write> mapped_;
+  std::vector<Write> scattered_;
+  size_t scattered_size_ = 0;
+  size_t most_elements_ = 0;
+  std::vector<TensorPair> by_operators_;
+};
+
+}  // namespace fastclone

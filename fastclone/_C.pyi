@@ -1,0 +1,86 @@
+"""The native module, built from csrc/."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from ._orders import Order
+
+class Rules:
+    """Remembers `classify`'s answer for each class, until the class changes."""
+
+    def __init__(
+        self,
+        classify: Callable[[type], str],
+        set_state: Callable[[Any, Any, Any], None],
+        module_fields: tuple[str, ...],
+        unusual_field: str,
+        copyreg_table: dict[type, Any],
+        copy_table: dict[type, Any],
+        /,
+    ) -> None: ...
+
+class Survey:
+    """Walks plain data without running user code. Each scan skips what earlier ones saw."""
+
+    def __init__(self, rules: Rules, raw: bool, /) -> None: ...
+    def scan(
+        self, root: object, memo: dict[Any, Any] | None, list_objects: bool, /
+    ) -> tuple[list[Tensor], list[Any], list[Any]]:
+        """The exact Tensors and Parameters, the objects it stopped at, and all that it met."""
+
+class Walker:
+    """Copies plain data and modules, and hands the rest to `make_general(walker, memo)`."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        make_general: Callable[[Walker, dict[Any, Any]], object],
+        memo: dict[Any, Any] | None,
+        /,
+    ) -> None: ...
+    def copy(self, x: Any, /) -> Any: ...
+    def prepare(self, root: object, /) -> None:
+        """Batches the tensors under `root` as `deepcopy` would copy them."""
+
+    def offer(self, sources: list[Tensor], copies: list[Tensor], /) -> None:
+        """Supplies finished copies, to be used when their sources are reached."""
+
+    def close(self) -> None: ...
+
+class Image:
+    """Frozen tensors. Raises OSError where the system has no sealed files in memory."""
+
+    def __init__(self, orders: list[Order], /) -> None: ...
+    def map(self, orders: list[Order], /) -> list[Tensor] | None:
+        """Copy-on-write copies, dressed as `orders` say. None if no mapping can be had."""
+
+def bind_deepcopy(
+    rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
+) -> Callable[[Any, Any], Any]:
+    """A `deepcopy(x, memo)`. It returns `declined` for an odd memo, or if nested too deep."""
+
+def copy_tensors(
+    orders: list[Order], allocate: Callable[[int], UntypedStorage] | None, /
+) -> list[Tensor]: ...
+def update(
+    targets: list[Any], sources: list[Any], averaged: int, weight: float, vetted: bool, /
+) -> list[int] | None:
+    """Averages the first `averaged` pairs and copies the rest. Returns those that it left alone.
+
+    Unless the pairs are `vetted`, any doubt about one makes it write nothing and return None.
+    """
+
+def storage_ids(tensors: list[Tensor], /) -> list[int]:
+    """0 for what is not an exact, ordinary tensor that lies inside its storage."""
+
+def are_operators_observed() -> bool:
+    """Whether a mode, a transform or the tracer expects to see each operator."""
+
+def huge_pages() -> str: ...
+def native_calls() -> int:
+    """How many batches, images and updates have run. For tests."""
+
+def force_fused(forced: bool, /) -> None:
+    """Sends CPU tensors down the accelerator path. For tests."""

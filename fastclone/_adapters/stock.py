@@ -1,0 +1,116 @@
+"""Recognises the copy hooks that torch and the standard library ship."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+COPIERS: dict[type, Callable[[Any, Any], Any]] = vars(copy)["_deepcopy_dispatch"]
+REDUCERS: dict[type, Any] = copyreg.dispatch_table
+
+# What `copy.deepcopy` returns as it is, in this version of Python.
+ATOMS: frozenset[type] = frozenset(
+    vars(copy).get("_atomic_types")
+    or (cls for cls, copier in COPIERS.items() if copier is COPIERS[int])
+)
+
+slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
+
+# The one attribute that `Module.__getstate__` leaves out.
+COMPILED_CALL = "_compiled_call_impl"
+
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def _fields_after(prepare: Callable[[nn.Module], None]) -> tuple[str, ...]:
+    blank = object.__new__(nn.Module)
+    prepare(blank)
+    return tuple(vars(blank))
+
+
+# What every module has, and the part of that which `Module.__setstate__` adds if it is missing.
+MODULE_FIELDS = frozenset(_fields_after(nn.Module.__init__))
+BACKFILLED_FIELDS = _fields_after(lambda blank: blank.__setstate__({}))  # type: ignore[no-untyped-call]
+
+# A class's own attribute access is user code; these descriptors are not.
+bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+namespace_of: Callable[[type], types.MappingProxyType[str, Any]] = vars(type)["__dict__"].__get__
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    """What instances of `cls` inherit under `name`, or None."""
+    for base in bases_of(cls):
+        if name in (namespace := namespace_of(base)):
+            return namespace[name]
+    return None
+
+
+def defining_module(function: Any) -> str:
+    """Where a function's code was written. Unlike `__module__`, `functools.wraps` leaves it."""
+    if type(function) is staticmethod:
+        function = function.__func__
+    if type(function) is not types.FunctionType:
+        return ""
+    name = function.__globals__.get("__name__")
+    return name if type(name) is str else ""
+
+
+def is_written_in(cls: type, hook: str, module: str) -> bool:
+    return defining_module(class_attribute(cls, hook)) == module
+
+
+def is_from_object(cls: type, hook: str) -> bool:
+    """Whether `cls` has `object`'s version of a hook, or like `object` has none."""
+    return class_attribute(cls, hook) is vars(object).get(hook)
+
+
+def is_torch(module_name: str) -> bool:
+    return module_name.partition(".")[0] == "torch"
+
+
+def is_library(module_name: str) -> bool:
+    """Whether a module belongs to torch or the standard library."""
+    return is_torch(module_name) or module_name.partition(".")[0] in sys.stdlib_module_names
+
+
+def has_foreign_hook(cls: type, *hooks: str) -> bool:
+    """Whether any of these hooks was written by someone other than torch."""
+    return not all(
+        is_from_object(cls, hook) or is_torch(defining_module(class_attribute(cls, hook)))
+        for hook in hooks
+    )
+
+
+def has_module_hook(cls: type, hook: str) -> bool:
+    return is_written_in(cls, hook, "torch.nn.modules.module") and (
+        class_attribute(cls, hook) is vars(nn.Module).get(hook)
+    )
+
+
+def hands_over_its_attributes(cls: type) -> bool:
+    """Whether a module class's `__getstate__` keeps every tensor that the instance holds."""
+    return has_module_hook(cls, "__getstate__") or is_written_in(
+        cls, "__getstate__", "torch.nn.modules.rnn"
+    )
+
+
+def is_parametrized_copier(hook: Any) -> bool:
+    """Whether this is the `__deepcopy__` that parametrize makes anew for each module."""
+    return (
+        defining_module(hook) == "torch.nn.utils.parametrize"
+        and hook.__code__.co_name == "default_deepcopy"
+    )
+
+
+def copies_as_torch_does(cls: type) -> bool:
+    """For Tensor and Parameter: whether nobody has replaced how they are copied and made."""
+    return not has_foreign_hook(cls, "__deepcopy__") and not any(
+        defining_module(class_attribute(cls, hook)) and has_foreign_hook(cls, hook)
+        for hook in ("__new__", "__init__")
+    )

@@ -1,0 +1,49 @@
+"""Tells whether `clone` would succeed where `deepcopy` has failed, without copying anything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _callables, _graph
+from ._adapters import handles, memory, registry, stock
+
+
+def would_clone(root: object, culprit: object) -> bool:
+    """Whether `clone` has a rule for the culprit, and nothing else stands in its way."""
+    return _has_rule(culprit) and not any(_is_refused(obj) for _, obj in _graph.walk(root, _enters))
+
+
+def _has_rule(obj: Any) -> bool:
+    cls = type(obj)
+    if issubclass(cls, Tensor):
+        return not memory.is_freed(obj) and not stock.has_foreign_hook(cls, "__deepcopy__")
+    if handles.is_handle(cls) or issubclass(cls, _callables.CAPTURING):
+        return True
+    return registry.find(cls) not in (None, *registry.refusals())
+
+
+def _enters(obj: Any) -> bool:
+    """What a foreign hook holds may never be copied."""
+    cls = type(obj)
+    if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
+        return True
+    return not _has_rule(obj) and not stock.has_foreign_hook(cls, *registry.STATE_HOOKS)
+
+
+def _is_refused(obj: Any) -> bool:
+    cls = type(obj)
+    if issubclass(cls, Tensor):
+        return memory.is_freed(obj)
+    if registry.find(cls) in registry.refusals():
+        return True
+    if cls in stock.COPIERS or cls in stock.ATOMS or cls in stock.REDUCERS or _has_rule(obj):
+        return False
+    # Only the interpreter's and the standard library's reducers are tried: they change nothing.
+    if not stock.is_library(cls.__module__) or issubclass(cls, nn.Module):
+        return False
+    try:
+        return not hasattr(cls, "__deepcopy__") and obj.__reduce_ex__(4) is None
+    except Exception:
+        return True

@@ -1,0 +1,223 @@
+"""`audit`: what still ties a copy, made by anything, to its source."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from . import _graph, _leaks, _overlap
+from ._adapters import handles, memory, registry, script, stock, subclasses
+from ._adapters.dynamo import untraced
+from ._graph import is_a
+from ._select import Selector, select, selected_objects
+
+Kind = Literal["shared", "reference", "autograd", "untied", "missing"]
+
+_MOST_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    path: str
+    detail: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        # Or `assert audit(a, b)` could never fail.
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return "ok: nothing ties the copy to its source"
+        rows = [("kind", "path", "detail")]
+        rows += ((f.kind, f.path or "(root)", f.detail) for f in self.findings[:_MOST_ROWS])
+        width = max(len(path) for _, path, _ in rows)
+        lines = [f"{kind:<9}  {path:<{width}}  {detail}" for kind, path, detail in rows]
+        more = len(self.findings) - _MOST_ROWS
+        return "\n".join(lines + [f"... and {more} more"] * (more > 0))
+
+
+@untraced
+def audit(source: object, copy: object, *, share: Selector | None = None) -> Report:
+    """Lists what ties `copy` to `source`, and what it has lost. Values are not compared.
+
+    Args:
+        share: selects, in `source`, the sharing that is intended.
+    """
+    intended = selected_objects(select(source, share, "share"))
+    with memory.unobserved():
+        found = _Audit(source, copy, intended).findings()
+        return Report(list(dict.fromkeys(found)))
+
+
+class _Audit:
+    def __init__(self, source: object, copy: object, intended: dict[int, Any]) -> None:
+        self._source, self._copy, self._intended = source, copy, intended
+        walked = _graph.walk(source, lambda obj: id(obj) not in intended)
+        self._in_source = {id(obj): (path, obj) for path, obj in walked if id(obj) not in intended}
+        self._tables = {
+            id(table)
+            for _, obj in self._in_source.values()
+            if is_a(obj, nn.Module)
+            for name, table in _graph.attributes(obj).items()
+            if name in stock.MODULE_FIELDS and is_a(table, (dict, set))
+        }
+        self._in_copy = {id(obj): (path, obj) for path, obj in _graph.walk(copy, self._is_own)}
+
+    def _is_own(self, obj: Any) -> bool:
+        """What is shared whole is one finding, not one for each part."""
+        is_shared_part = is_a(obj, (nn.Module, Tensor)) and id(obj) in self._in_source
+        return id(obj) not in self._intended and not is_shared_part
+
+    def findings(self) -> Iterator[Finding]:
+        source_memory = _overlap.Atlas(
+            (obj, path) for path, obj in self._in_source.values() if _overlap.has_memory(obj)
+        )
+        intended_memory = _overlap.Atlas(
+            (inner, "")
+            for obj in self._intended.values()
+            if is_a(obj, Tensor)
+            for _, inner in _graph.walk(obj)
+            if _overlap.has_memory(inner)
+        )
+        for key, (path, obj) in self._in_copy.items():
+            if key in self._intended:
+                continue
+            if key in self._in_source and (is_a(obj, (nn.Module, Tensor)) or key in self._tables):
+                yield Finding("shared", path, f"the source's own {type(obj).__qualname__}")
+            elif _overlap.has_memory(obj) and intended_memory.find(obj) is None:
+                if (other := source_memory.find(obj)) is not None:
+                    yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
+                elif is_a(obj, Tensor):
+                    yield from self._autograd(path, obj)
+            if _leaks.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
+                yield from self._reference(path, obj, source_memory)
+            elif is_a(obj, Tensor):
+                hooks = getattr(obj, subclasses.POST_ACCUMULATE_HOOKS) or {}
+                for hook in hooks.values():
+                    yield from self._reference(path, hook, source_memory)
+        yield from self._structure()
+
+    def _reference(self, path: str, obj: Any, memory: _overlap.Atlas[str]) -> Iterator[Finding]:
+        def is_settled(obj: Any) -> bool:
+            known = id(obj) in self._in_copy or id(obj) in self._intended
+            return not _leaks.is_carrier(obj) and (known or id(obj) in self._in_source)
+
+        for target, through in _leaks.routes(obj, is_settled):
+            if id(target) in self._in_copy or id(target) in self._intended:
+                continue
+            if _leaks.is_carrier(target) or _graph.is_value(target):
+                continue
+            name = self._in_source[id(target)][0] if id(target) in self._in_source else None
+            if name is None and is_a(target, Tensor) and _overlap.has_memory(target):
+                name = memory.find(target)
+            if name is not None and not handles.is_handle(type(target)):
+                what = f"the source's {name!r}" if name else "the source"
+                yield Finding("reference", path, f"reaches {what} {through and 'through '}{through}".strip())
+                return
+
+    def _autograd(self, path: str, tensor: Tensor) -> Iterator[Finding]:
+        nodes = [tensor.grad_fn] if tensor.grad_fn is not None else []
+        seen = set(nodes)
+        while nodes:
+            node = nodes.pop()
+            if (leaf := self._in_source.get(id(getattr(node, "variable", None)))) is not None:
+                yield Finding("autograd", path, f"its gradient flows to the source's {leaf[0]!r}")
+                return
+            following = {n for n, _ in node.next_functions if n is not None} - seen
+            seen |= following
+            nodes += following
+
+    def _structure(self) -> Iterator[Finding]:
+        """Walks the two in step, for what the copy lacks and for ties that have come apart."""
+        partners: dict[int, tuple[str, Any, Any]] = {}
+        queue = deque([("", self._source, self._copy)])
+        while queue:
+            path, old, new = queue.popleft()
+            # None is what `drop` leaves.
+            if new is None or _graph.is_value(old):
+                continue
+            if id(old) in partners:
+                first, _, partner = partners[id(old)]
+                if partner is not new and is_a(old, (nn.Module, Tensor)):
+                    yield Finding("untied", path, f"one object with {first!r} in the source")
+                continue
+            partners[id(old)] = path, old, new
+            if old is new:
+                continue
+            if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(old):
+                yield Finding("shared", path, "its class, which torch edits for one module alone")
+            theirs = {part.name: part.value for part in reversed(_graph.parts(new))}
+            for part in _graph.parts(old):
+                if part.name in theirs:
+                    queue.append((_graph.join(path, part.name), part.value, theirs[part.name]))
+                elif _is_owed(old, part):
+                    yield Finding("missing", _graph.join(path, part.name), "not in the copy")
+            yield from _missing_hooks(path, old, new)
+        yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
+
+
+def _has_own_class(module: nn.Module) -> bool:
+    cls = type(module)
+    return registry.is_parametrized(cls) or handles.derives_from(cls, "torch.fx", "GraphModule")
+
+
+def _is_owed(holder: Any, part: _graph.Part) -> bool:
+    """Whether a copy is the worse for lacking this. What a class's own hook drops is its affair."""
+    if part.value is None or not is_a(holder, (nn.Module, Tensor)):
+        return False
+    if is_a(holder, Tensor):
+        return part.public and not part.name.startswith(subclasses.SIZE_CACHES)
+    if script.is_scripted(holder) and callable(part.value) and not is_a(part.value, nn.Module):
+        return type(part.value) is types.FunctionType
+    return not stock.has_foreign_hook(type(holder), *registry.STATE_HOOKS, "__setstate__")
+
+
+def _missing_hooks(path: str, old: Any, new: Any) -> Iterator[Finding]:
+    if is_a(old, Tensor) and is_a(new, Tensor) and old.is_leaf:
+        name = subclasses.GRADIENT_HOOKS
+        tables = [(name, getattr(old, name), getattr(new, name) or ())]
+    elif is_a(old, nn.Module) and not stock.has_foreign_hook(type(old), *registry.STATE_HOOKS):
+        ours, theirs = _graph.attributes(old), _graph.attributes(new)
+        names = sorted(name for name in stock.MODULE_FIELDS if name.endswith("_hooks"))
+        tables = [(name, ours.get(name), theirs.get(name) or ()) for name in names]
+    else:
+        return
+    for name, before, after in tables:
+        if before and len(after) < len(before):
+            kind = name.strip("_").replace("_", " ")
+            yield Finding("missing", path, f"has {len(after)} of the source's {len(before)} {kind}")
+
+
+def _untied_views(pairs: list[tuple[str, Any, Any]]) -> Iterator[Finding]:
+    views = [
+        (old, (path, new))
+        for path, old, new in pairs
+        if is_a(old, Tensor) and is_a(new, Tensor) and _overlap.has_memory(old)
+        if _overlap.has_memory(new)
+    ]
+    for group in _overlap.groups(views):
+        (first, (first_path, first_copy)), *rest = group
+        for old, (path, new) in rest:
+            # Views of different types cannot stay one storage through a cast or a move.
+            comparable = first.dtype == old.dtype or (old.dtype, first.dtype) == (
+                new.dtype,
+                first_copy.dtype,
+            )
+            apart = memory.storage_id(new) != memory.storage_id(first_copy)
+            if apart and comparable and new.device == first_copy.device:
+                yield Finding("untied", path, f"shares memory with {first_path!r} in the source")

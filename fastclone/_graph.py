@@ -1,0 +1,151 @@
+"""What an object holds, read raw: past its copy hooks, and without running any of its code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._adapters import handles, memory, script, stock
+from ._adapters.subclasses import GRADIENT_HOOKS
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
+
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    defaultdict: ("default_factory",),
+}
+_SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
+
+
+class Part(NamedTuple):
+    name: str
+    value: Any
+    # False for bookkeeping, such as a module's hook tables, which no selector should match.
+    public: bool = True
+
+
+def is_value(obj: object) -> bool:
+    """Whether its identity means nothing: it is immutable and holds nothing mutable."""
+    cls = type(obj)
+    if cls is tuple or cls is frozenset:
+        return all(type(item) in SCALARS for item in obj)  # type: ignore[attr-defined]
+    return cls in SCALARS or cls is torch.device or cls is torch.Size or issubclass(cls, type)
+
+
+def is_a(obj: object, cls: type | tuple[type, ...]) -> bool:
+    """`isinstance`, without asking the object for its `__class__`."""
+    return issubclass(type(obj), cls)
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """The instance's own `__dict__`, or an empty one."""
+    for base in stock.bases_of(type(obj)):
+        getter = stock.namespace_of(base).get("__dict__")
+        if type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+            found = getter.__get__(obj)  # type: ignore[union-attr]
+            return found if is_a(found, dict) else {}
+    return {}
+
+
+def slots(obj: object) -> Iterator[tuple[Any, Any]]:
+    """Each filled slot's descriptor and value."""
+    for base in stock.bases_of(type(obj)):
+        namespace = stock.namespace_of(base)
+        for slot in namespace.values() if "__slots__" in namespace else ():
+            if type(slot) is types.MemberDescriptorType and slot.__objclass__ is base:
+                with contextlib.suppress(AttributeError):
+                    yield slot, slot.__get__(obj)
+
+
+def gradient(tensor: Tensor) -> Tensor | None:
+    with memory.unobserved():
+        return tensor.grad if tensor.is_leaf else None
+
+
+def can_train(tensor: Tensor, is_parameter: Callable[[Tensor], bool] | None = None) -> bool:
+    """Whether it is a parameter that `requires_grad_` applies to."""
+    with memory.unobserved():
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+    return is_float and (is_parameter(tensor) if is_parameter else isinstance(tensor, nn.Parameter))
+
+
+def parts(obj: Any) -> list[Part]:
+    """What a copy of `obj` would copy too. What a callable captures is not among it."""
+    cls = type(obj)
+    if cls in SCALARS or cls is types.FunctionType or handles.is_leaf(cls):
+        return []
+    if issubclass(cls, nn.Module):
+        return _module_parts(obj)
+    found = [*_items(obj), *(Part(str(name), value) for name, value in attributes(obj).items())]
+    found += (Part(slot.__name__, value) for slot, value in slots(obj))
+    for base, names in _FIELDS.items():
+        if issubclass(cls, base):
+            found += (Part(name, vars(base)[name].__get__(obj)) for name in names)
+    if issubclass(cls, Tensor):
+        with memory.unobserved():
+            extras = {"grad": gradient(obj), GRADIENT_HOOKS: getattr(obj, GRADIENT_HOOKS)}
+        found += (Part(name, extra, False) for name, extra in extras.items() if extra is not None)
+    return found
+
+
+def _items(obj: Any) -> Iterator[Part]:
+    if is_a(obj, dict):
+        for position, (key, value) in enumerate(list(dict.items(obj))):
+            if type(key) in SCALARS:
+                yield Part(str(key), value)
+            else:
+                yield Part(f"keys().{position}", key, False)
+                yield Part(f"values().{position}", value)
+    for base in _SEQUENCES:
+        if is_a(obj, base):
+            yield from (Part(str(i), item) for i, item in enumerate(list(base.__iter__(obj))))
+
+
+def _module_parts(module: nn.Module) -> list[Part]:
+    """Parameters, buffers and submodules come first, named as `named_parameters` names them."""
+    own = attributes(module)
+    found = [
+        Part(name, value)
+        for registry in stock.REGISTRIES
+        if is_a(own.get(registry), dict)
+        for name, value in own[registry].items()
+    ]
+    if script.is_scripted(module):
+        held, machinery = script.parts(module)
+        found += (Part(name, value) for name, value in held.items())
+        own = {name: value for name, value in own.items() if name not in machinery}
+    found += (Part(name, value, name not in stock.MODULE_FIELDS) for name, value in own.items())
+    found += (Part(slot.__name__, value) for slot, value in slots(module))
+    return found + list(_items(module))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[str, Any]]:
+    """Each object that `root` holds, once, with its shortest path. Scalars are left out."""
+    seen = {id(root): root}
+    queue = deque([("", root)])
+    while queue:
+        path, obj = queue.popleft()
+        yield path, obj
+        for name, value, _ in parts(obj) if enters(obj) else ():
+            if type(value) not in SCALARS and id(value) not in seen:
+                seen[id(value)] = value
+                queue.append((join(path, name), value))
+
+
+def follow(root: Any, names: Iterable[str]) -> Any:
+    """The object at the end of a path, or None if there is none."""
+    for name in names:
+        root = next((part.value for part in parts(root) if part.name == name), None)
+    return root

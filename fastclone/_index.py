@@ -1,0 +1,144 @@
+"""What `clone` must know about the whole source beforehand, read past any copy hook."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _callables, _graph, _kinds, _native
+from ._adapters import handles, memory, registry, script, stock, subclasses
+from ._graph import is_a
+
+if TYPE_CHECKING:
+    from . import _C
+
+# `copy.deepcopy` returns these as they are, though they may hold part of the source.
+CAPTURING_ATOMS = frozenset({types.FunctionType, types.BuiltinFunctionType, weakref.ref})
+
+
+def classify(cls: type) -> _kinds.Kind:
+    """`clone`'s amendments to how the copy protocol treats a class."""
+    if cls in CAPTURING_ATOMS:
+        return "opaque"
+    if handles.is_handle(cls):
+        return "atom"
+    kind = _kinds.classify(cls)
+    if kind != "opaque" and registry.find(cls) is None:
+        return kind
+    copies_every_attribute = (
+        issubclass(cls, (nn.Module, torch.optim.Optimizer))
+        and not issubclass(cls, torch.jit.ScriptModule)
+        and not stock.has_foreign_hook(cls, *registry.STATE_HOOKS)
+    )
+    return "transparent" if copies_every_attribute else "opaque"
+
+
+@functools.cache
+def native_rules(core: Any) -> _C.Rules:
+    return _kinds.native_rules(core, classify)
+
+
+class Index:
+    """Everything that `root` holds, short of what `seeds` has by `id`."""
+
+    def __init__(self, root: object, seeds: dict[Any, Any]) -> None:
+        self._root, self._seeds = root, seeds
+        # Tensors with more to them than data, by `id`.
+        self.adorned: set[int] = set()
+        # The others are what is not plain data: the hooked, the callable and the unknown.
+        self.tensors, self.others, _ = self._explore(_graph.parts, list_objects=False)
+        self.storage_views = {
+            id(obj): subclasses.bytes_of(obj)
+            for obj in self.others
+            if type(obj) is torch.UntypedStorage
+        }
+        self._captured_views = self._find_captured_views()
+        self.tensors += [*self.storage_views.values(), *self._captured_views]
+
+    def _explore(
+        self, parts_of: Callable[[Any], list[_graph.Part]], list_objects: bool
+    ) -> tuple[list[Tensor], list[Any], list[Any]]:
+        core = _native.load()
+        survey = core and core.Survey(native_rules(core), True)
+        tensors: list[Tensor] = []
+        others: dict[int, Any] = {}
+        objects: list[Any] = []
+        pending = [self._root]
+        while pending:
+            if survey:
+                exact, stops, listed = survey.scan(pending, self._seeds or None, list_objects)
+            else:
+                exact, listed = [], [obj for obj in pending if type(obj) not in _graph.SCALARS]
+                stops = [obj for obj in listed if id(obj) not in self._seeds]
+            stops += [tensor for tensor in exact if not _is_bare(tensor)]
+            new = {id(obj): obj for obj in stops if id(obj) not in others}
+            others.update(new)
+            tensors += exact
+            objects += listed
+            pending = [part.value for obj in new.values() for part in parts_of(obj)]
+            if list_objects:
+                objects += map(_graph.attributes, new.values())
+        adorned = {key: obj for key, obj in others.items() if is_a(obj, Tensor)}
+        self.adorned.update(adorned)
+        if adorned:
+            tensors = list({**{id(tensor): tensor for tensor in tensors}, **adorned}.values())
+        return tensors, [obj for key, obj in others.items() if key not in adorned], objects
+
+    def _find_captured_views(self) -> list[Tensor]:
+        """A closure over `weight.data` or `weight.t()` holds part of the source all the same."""
+        captured = {
+            id(obj): obj
+            for obj in _callables.reachable(self.others)
+            if is_a(obj, Tensor) and memory.is_strided(obj) and id(obj) not in self._seeds
+        }
+        if not captured:
+            return []
+        storages = {memory.storage_id(t) for t in self.tensors if memory.is_strided(t)}
+        for tensor in self.tensors:
+            captured.pop(id(tensor), None)
+        views = [view for view in captured.values() if memory.storage_id(view) in storages]
+        self.adorned.update(map(id, views))
+        return views
+
+    @functools.cached_property
+    def members(self) -> dict[int, Any]:
+        """The mutable objects that the copy will have its own of, by `id`."""
+        *_, objects = self._explore(_kept_parts, list_objects=True)
+        objects += self._captured_views
+        return {id(obj): obj for obj in objects if not handles.is_handle(type(obj))}
+
+    @functools.cached_property
+    def script_parameters(self) -> set[int]:
+        scripted = filter(script.is_scripted, self.others)
+        return {id(tensor) for module in scripted for tensor in script.parameters(module)}
+
+    def is_parameter(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self.script_parameters
+
+    def of_type(self, cls: type) -> Iterable[Any]:
+        return (obj for obj in self.others if is_a(obj, cls))
+
+
+def _is_bare(tensor: Tensor) -> bool:
+    return subclasses.is_bare(tensor) and not (tensor.is_leaf and tensor.grad is not None)
+
+
+def _kept_parts(obj: Any) -> list[_graph.Part]:
+    """Leaves out what a `__getstate__` drops, such as a Lightning module's trainer.
+
+    Only a closure or a foreign hook makes `clone` ask, so ordinary copies call that hook once.
+    """
+    parts, cls = _graph.parts(obj), type(obj)
+    if stock.has_foreign_hook(cls, "__getstate__") and not hasattr(cls, "__deepcopy__"):
+        with contextlib.suppress(Exception):
+            state, own = obj.__getstate__(), _graph.attributes(obj)
+            if type(state) is dict and state.keys() <= own.keys():
+                return [p for p in parts if p.name not in own or state.get(p.name) is not None]
+    return parts

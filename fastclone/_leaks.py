@@ -1,0 +1,136 @@
+"""Finds the ways back to the source that a callable has and no copy can cut.
+
+A callable's captures are followed, and beyond them what its code can name: globals, attributes of
+outside objects, and the items of outside containers.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from . import _callables, _graph
+from ._adapters import handles, stock
+from ._graph import is_a
+
+_CONTAINERS = (dict, list, set, deque)
+_WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
+
+
+class Route(NamedTuple):
+    target: Any
+    # How the last function on the way names it, such as "the global 'model'". Empty for a capture.
+    through: str
+
+
+class _Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    # Variables that are used for more than adding to them, as a log is not.
+    read: frozenset[str]
+
+
+def is_carrier(obj: object) -> bool:
+    """A carrier ties nothing by itself, whichever side it belongs to: what it holds may."""
+    return is_a(obj, _callables.CARRIERS)
+
+
+def routes(start: Any, stops_at: Callable[[Any], bool]) -> Iterator[Route]:
+    """Each object that `start` can reach, nearest first. Does not look inside a stop."""
+    queue = deque([(start, "", frozenset[str](), True)])
+    seen = {id(start): start}
+    while queue:
+        obj, through, attributes, is_read = queue.popleft()
+        for value, label, names, reads in _steps(obj, attributes, is_read):
+            if type(value) not in _graph.SCALARS and id(value) not in seen:
+                seen[id(value)] = value
+                yield Route(value, label or through)
+                if not stops_at(value):
+                    queue.append((value, label or through, names, reads))
+
+
+def _steps(
+    obj: Any, attributes: frozenset[str], is_read: bool
+) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
+    """What `obj` leads to, given the attribute names that the code which reached it uses."""
+    cls = type(obj)
+    if cls is types.FunctionType:
+        yield from _function_steps(obj)
+        return
+    if cls is types.MethodType and type(obj.__func__) is types.FunctionType:
+        attributes = _names(obj.__func__.__code__).attributes
+    if issubclass(cls, _callables.CARRIERS):
+        values = [value for _, value in _callables.captures(obj)]
+        yield from ((value, "", attributes, is_read) for value in values)
+        return
+    if issubclass(cls, (type, types.ModuleType)):
+        own = vars(obj)
+        is_users = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
+        values = [own[name] for name in attributes if is_users and name in own]
+    elif issubclass(cls, nn.Module) or (issubclass(cls, _CONTAINERS) and is_read):
+        values = [part.value for part in _graph.parts(obj)]
+    elif issubclass(cls, Tensor) or handles.is_leaf(cls):
+        values = []
+    else:
+        values = [part.value for part in _graph.parts(obj) if part.name in attributes]
+        for name in (*attributes, "__call__"):
+            if type(method := stock.class_attribute(cls, name)) is types.FunctionType:
+                used = _names(method.__code__).attributes if _is_users(method) else ()
+                values += (part.value for part in _graph.parts(obj) if part.name in used)
+    yield from ((value, "", attributes, True) for value in values)
+
+
+def _function_steps(
+    function: types.FunctionType,
+) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
+    if not _is_users(function):
+        yield from ((value, "", frozenset(), False) for _, value in _callables.captures(function))
+        return
+    names = _names(function.__code__)
+    for name, value in _callables.captures(function):
+        yield value, name and f"the variable {name!r}", names.attributes, name in names.read
+    for name in sorted(names.globals & function.__globals__.keys()):
+        value = function.__globals__[name]
+        # A helper from another file has other globals, and following those has no end.
+        if type(value) is not types.FunctionType or value.__globals__ is function.__globals__:
+            yield value, f"the global {name!r}", names.attributes, name in names.read
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    return not stock.is_library(stock.defining_module(function))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> _Names:
+    found: tuple[set[str], ...] = (set(), set(), set())
+    global_names, attributes, read = found
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for position, step in enumerate(steps):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            attributes.add(step.argval)
+        elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                global_names.add(step.argval)
+            # Since 3.13, one instruction may load two variables.
+            *keys, last = step.argval if type(step.argval) is tuple else (step.argval,)
+            if not _only_writes(steps[position + 1 : position + 3]):
+                read.update(keys, (last,))
+    for inner in code.co_consts:
+        if is_a(inner, types.CodeType):
+            for names, more in zip(found, _names(inner), strict=True):
+                names |= more
+    return _Names(*map(frozenset, found))
+
+
+def _only_writes(following: list[dis.Instruction]) -> bool:
+    """Whether what was just loaded is used as in `log.append(...)` or `log[key] = ...`."""
+    calls_writer = bool(following) and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD")
+    return (calls_writer and following[0].argval in _WRITING_METHODS) or any(
+        step.opname == "STORE_SUBSCR" for step in following
+    )

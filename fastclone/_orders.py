@@ -1,0 +1,71 @@
+"""Carries out orders for tensor copies: in one native call, and by torch's operators otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._adapters import memory, subclasses
+
+_NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
+
+Allocator = Callable[[int], torch.UntypedStorage]
+
+
+class Order(NamedTuple):
+    """A compact copy of `source`'s elements, as a leaf of class Tensor or Parameter."""
+
+    source: Tensor
+    dtype: torch.dtype | None
+    device: torch.device | None
+    cls: type
+    requires_grad: bool
+
+
+Copier = Callable[[list[Order], Allocator | None], list[Tensor]]
+
+
+def batchable_storages(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's storage `id` if the native core can copy it now, and 0 otherwise."""
+    core = _native.load()
+    if core is None or core.are_operators_observed():
+        return [0] * len(tensors)
+    ids: list[int] = core.storage_ids(tensors)
+    return ids
+
+
+def copy_orders(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
+    storages = batchable_storages([order.source for order in orders])
+    foreign = {d for d in {o.device for o in orders} if d and d.type not in _NATIVE_DESTINATIONS}
+    if foreign:
+        storages = [s * (o.device not in foreign) for s, o in zip(storages, orders, strict=True)]
+    batch = [order for order, storage in zip(orders, storages, strict=True) if storage]
+    core = _native.load()
+    copies: list[Tensor] = core.copy_tensors(batch, allocate) if core and batch else []
+    if len(copies) == len(orders):
+        return copies
+    batched = iter(copies)
+    return [
+        next(batched) if storage else _copy_by_operators(order, allocate)
+        for order, storage in zip(orders, storages, strict=True)
+    ]
+
+
+def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
+    source = memory.as_plain(order.source)
+    dtype, device = order.dtype or source.dtype, order.device or source.device
+    if source.is_quantized:
+        data = subclasses.copy_quantized(source, device)
+    elif allocate is not None and device.type == "cpu" and memory.is_strided(source):
+        layout = torch.empty_like(source, dtype=dtype, device="meta")
+        storage = allocate(layout.untyped_storage().nbytes())
+        data = memory.view_of(storage, dtype, 0, layout.shape, layout.stride()).copy_(source)
+    elif (dtype, device) == (source.dtype, source.device):
+        data = source.clone()
+    else:
+        data = source.to(device, dtype, copy=True)
+    return memory.as_class(order.cls, data, order.requires_grad)

@@ -1,0 +1,221 @@
+"""One `clone` from start to end: index, survey, batch, rebuild, and the checks that follow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from . import _errors, _graph, _leaks, _native
+from ._adapters import memory, stock
+from ._errors import CloneError, Refusal
+from ._index import Index, native_rules
+from ._options import Options
+from ._orders import Copier, Order, copy_orders
+from ._policy import Context, Policy
+from ._select import Match, Selection
+from ._tensors import Destinations, TensorStage
+
+
+class Pipeline:
+    """Makes `count` clones of `source` when run."""
+
+    def __init__(
+        self,
+        source: Any,
+        options: Options,
+        selection: Selection,
+        count: int = 1,
+        copier: Copier = copy_orders,
+    ) -> None:
+        self._source, self._options, self._selection = source, options, selection
+        self._copier = copier
+        self._seeds = selection.seeds()
+        # For each replica, the data of each tensor's copy, by the source's `id`.
+        self.tables: list[dict[int, Tensor]] = [{} for _ in range(count)]
+        self._leaks: dict[int, tuple[Any, _leaks.Route]] = {}
+
+    def run(self, warn: bool = True) -> list[Any]:
+        try:
+            with memory.ordinary_tensors():
+                copies = self._run() if self.tables else []
+        except Refusal as refusal:
+            raise _clone_error(refusal, self._source) from refusal.__cause__
+        except (CloneError, RecursionError):
+            raise
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                place = _errors.where(*_errors.locate(error, self._source))
+                _errors.set_note(error, f"while copying {place}.")
+            raise
+        if warn and self._leaks:
+            warn_caller(self._describe_leaks())
+        return copies
+
+    def _run(self) -> list[Any]:
+        aliased = self._selection.aliased
+        index = Index(self._source, {**self._seeds, **aliased} if aliased else self._seeds)
+        stage = TensorStage(index, self._options, self._copier)
+        context = Context(index, self._options, self._selection, stage)
+        for table in self.tables:
+            table.update((key, stage.alias(tensor)) for key, tensor in aliased.items())
+        tensors = _Survey()(self._source, self._seeds)
+        stage.prepare(tensors, self.tables)
+        first = self.tables[0]
+        bare = [t for t in tensors if id(t) in first and id(t) not in index.adorned]
+        bare = [t for t in bare if id(t) not in aliased] if aliased else bare
+        return [self._rebuild(context, table, bare) for table in self.tables]
+
+    def _rebuild(self, context: Context, table: dict[int, Tensor], bare: list[Tensor]) -> Any:
+        policies: list[Policy] = []
+
+        def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
+            policies.append(Policy(walker, memo, context, table, _Survey()))
+            return policies[0]
+
+        if core := _native.load():
+            walker = core.Walker(native_rules(core), make_policy, dict(self._seeds) or None)
+            try:
+                walker.offer(bare, [table[id(tensor)] for tensor in bare])
+                result = walker.copy(self._source)
+            finally:
+                walker.close()
+        else:
+            result = make_policy(None, dict(self._seeds)).copy(self._source)
+        for match in self._selection.drops:
+            if _graph.is_value(match.value) and match.value is not None:
+                _blank(result, match)
+        for policy in policies:
+            self._find_leaks(policy)
+            if policy.ran_foreign_hook and (self._seeds or self._selection.aliased):
+                self._check_selection(result, table)
+        options = self._options
+        if options.converts or options.allocate or options.requires_grad is not None:
+            self._convert_strays(result, context.index, table)
+        return result
+
+    def _check_selection(self, result: Any, table: dict[int, Tensor]) -> None:
+        """A hook that ignores the memo makes its own copy of what was to be shared or dropped."""
+        expected = {**self._seeds, **{key: table[key] for key in self._selection.aliased}}
+        copied = dict(_graph.walk(result))
+        for path, obj in _graph.walk(self._source, lambda obj: id(obj) not in expected):
+            if id(obj) in expected and path in copied and copied[path] is not expected[id(obj)]:
+                option = "drop" if expected[id(obj)] is None else "share"
+                raise CloneError(
+                    f"cannot {option} {_errors.where(path, obj)}: the __deepcopy__ of an object "
+                    "that holds it ignores the memo. Make that hook pass its memo to "
+                    f"copy.deepcopy, or let {option}= select that whole object.",
+                    path,
+                )
+
+    def _convert_strays(self, result: Any, index: Index, table: dict[int, Tensor]) -> None:
+        """Applies the options to tensors that a hook made by itself."""
+        known = {id(t): t for t in (*table.values(), *index.tensors)}
+        made = Index(result, {**known, **self._seeds})
+        destinations, allocate = Destinations(made, self._options), self._options.allocate
+        for tensor in made.tensors:
+            if memory.is_wrapper(tensor) or memory.is_freed(tensor):
+                continue
+            dtype, device = destinations.of(tensor)
+            with memory.unobserved():
+                requires_grad = destinations.requires_grad(tensor)
+                if dtype or device not in (None, tensor.device) or (allocate and tensor.is_cpu):
+                    order = Order(memory.as_plain(tensor), dtype, device, Tensor, False)
+                    memory.replace_data(tensor, self._copier([order], allocate)[0])
+                if tensor.is_leaf:
+                    tensor.requires_grad_(requires_grad)
+
+    def _find_leaks(self, policy: Policy) -> None:
+        memo = policy.memo
+        copies: set[int] = set()
+
+        def is_source(obj: Any) -> bool:
+            return memo.get(id(obj), obj) is not obj and not _leaks.is_carrier(obj)
+
+        def is_settled(obj: Any) -> bool:
+            if _leaks.is_carrier(obj):
+                return False
+            if not copies:
+                copies.update(map(id, memo.values()))
+            return id(obj) in memo or id(obj) in copies
+
+        for source, copy in policy.callables:
+            leak = next((r for r in _leaks.routes(copy, is_settled) if is_source(r.target)), None)
+            if leak is not None:
+                self._leaks[id(source)] = source, leak
+
+    def _describe_leaks(self) -> str:
+        paths = {id(obj): path for path, obj in _graph.walk(self._source)}
+        lines = [
+            f"{_errors.show(paths.get(key, ''))} reaches the source's "
+            f"{type(route.target).__qualname__} through {route.through or 'an outside object'}"
+            for key, (_, route) in self._leaks.items()
+        ]
+        more = f", and {len(lines) - 5} more" if len(lines) > 5 else ""
+        return (
+            f"the copy is still tied to its source: {'; '.join(lines[:5])}{more}. Let the callable "
+            "hold the object itself (in a closure, a default, a partial or a bound method), or "
+            "select the callable with share= or drop=."
+        )
+
+
+class _Survey:
+    """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
+
+    def __init__(self) -> None:
+        core = _native.load()
+        self._native = core and core.Survey(native_rules(core), False)
+
+    def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
+        if self._native is None:
+            return []
+        tensors: list[Tensor]
+        tensors, stops, _ = self._native.scan(root, memo or None, False)
+        return tensors + [t for stop in stops if _graph.is_a(stop, Tensor) for t in _data(stop)]
+
+
+def _data(subclass: Any) -> list[Tensor]:
+    if stock.has_foreign_hook(type(subclass), "__deepcopy__"):
+        return []
+    if not memory.is_wrapper(subclass):
+        return [subclass]
+    return [part.value for part in _graph.parts(subclass) if part.public and type(part.value) is Tensor]
+
+
+def _blank(result: Any, match: Match) -> None:
+    """Drops a number or a string, by its place."""
+    *way, name = match.names
+    holder = _graph.follow(result, way)
+    if name in (own := _graph.attributes(holder)):
+        own[name] = None
+    elif isinstance(holder, dict):
+        holder.update({key: None for key in holder if str(key) == name})
+    elif isinstance(holder, list):
+        holder[int(name)] = None
+    for slot, _ in _graph.slots(holder):
+        if slot.__name__ == name:
+            slot.__set__(holder, None)
+
+
+def _clone_error(refusal: Refusal, source: object) -> CloneError:
+    path, culprit = _errors.locate(refusal, source)
+    way_out = refusal.way_out or (
+        f"Pass share={path!r} to use the same object in the copy, or drop={path!r} for None."
+        if path
+        else "As part of something else, it can be selected with share= or drop=."
+    )
+    reason = str(refusal).rstrip(".")
+    return CloneError(f"cannot copy {_errors.where(path, culprit)}: {reason}. {way_out}", path)
+
+
+def warn_caller(message: str) -> None:
+    """Warns from the first frame outside this package."""
+    package, level = os.path.dirname(__file__) + os.sep, 1
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"fastclone: {message}", stacklevel=level)

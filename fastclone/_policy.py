@@ -1,0 +1,287 @@
+"""The rebuild under `clone`'s rules, where they differ from the copy protocol's."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+import types
+from collections.abc import Callable, Container, Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import _callables, _graph, _leaks, _tensors
+from ._adapters import dynamo, handles, memory, registry, stock, subclasses
+from ._errors import Refusal
+from ._graph import is_a
+from ._index import CAPTURING_ATOMS, Index
+from ._options import Options
+from ._orders import copy_orders
+from ._rebuild import MISSING, Rebuild, fill_attributes
+from ._select import Selection
+from ._tensors import TensorStage
+
+if TYPE_CHECKING:
+    from . import _C
+
+_ATOMS = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
+
+
+class Context(NamedTuple):
+    """What the replicas of one call have in common."""
+
+    index: Index
+    options: Options
+    selection: Selection
+    tensors: TensorStage
+
+
+class Policy(Rebuild):
+    def __init__(
+        self,
+        walker: _C.Walker | None,
+        memo: dict[Any, Any],
+        context: Context,
+        table: dict[int, Tensor],
+        survey: Callable[[object, dict[Any, Any]], list[Tensor]],
+    ) -> None:
+        super().__init__(walker, memo)
+        self.index, self.options, self.selection, self.tensors = context
+        # The data of each tensor's copy, by the source's `id`.
+        self._table = table
+        self._survey = survey
+        self._running_hooks: set[int] = set()
+        self._adapters: dict[type, registry.Adapter | None] = {}
+        self.ran_foreign_hook = False
+        # Each callable that the source stores, and what the copy stores in its place.
+        self.callables: list[tuple[Any, Any]] = []
+
+    def resume_survey(self, state: object) -> None:
+        if tensors := self._survey(state, self.memo):
+            self.tensors.prepare(tensors, [self._table])
+
+    def is_atom(self, cls: type) -> bool:
+        return cls in _ATOMS
+
+    def copier_for(self, x: Any) -> Callable[[Any], Any]:
+        cls = type(x)
+        if issubclass(cls, Tensor):
+            is_hooked = stock.has_foreign_hook(cls, "__deepcopy__")
+            return super().copier_for(x) if is_hooked else self.copy_tensor
+        if issubclass(cls, _callables.CAPTURING):
+            return self.copy_callable
+        if handles.is_handle(cls):
+            return lambda x: x
+        if cls not in self._adapters:
+            self._adapters[cls] = registry.find(cls)
+        if (adapter := self._adapters[cls]) is not None:
+            return functools.partial(adapter, self)
+        return super().copier_for(x)
+
+    # The copy protocol, with hooks looked up past any `__getattr__` that forwards them.
+
+    def find_hook(self, x: Any) -> Any:
+        return x.__deepcopy__ if _has(x, "__deepcopy__") else None
+
+    def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
+        self.ran_foreign_hook = True
+        self._running_hooks.add(id(x))
+        try:
+            return hook(_RoutedMemo(self))
+        finally:
+            self._running_hooks.discard(id(x))
+
+    def route(self, key: Any) -> Any:
+        """The copy of the object with this `id`, if it is ours to make, for a foreign hook."""
+        if key in self._running_hooks or (x := self.index.members.get(key)) is None:
+            return MISSING
+        self.resume_survey(x)
+        return self.copy(x)
+
+    def reduce(self, x: Any) -> Any:
+        try:
+            if _forwards_getstate(x):
+                return object.__new__, (type(x),), _graph.attributes(x) or None
+            return super().reduce(x)
+        except Exception as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            origin = str(frame.f_globals.get("__name__"))
+            if origin != Rebuild.__module__ and not stock.is_library(origin):
+                raise
+            raise Refusal(str(error)) from error
+
+    def set_state(self, x: Any, y: Any, state: Any) -> None:
+        if _has(y, "__setstate__"):
+            y.__setstate__(state)
+        else:
+            fill_attributes(y, state)
+        compiled = _graph.attributes(x).get(stock.COMPILED_CALL, MISSING)
+        if compiled is not MISSING and is_a(y, nn.Module):
+            vars(y)[stock.COMPILED_CALL] = self.copy(compiled)
+
+    def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
+        """Copies attributes and slots as they are, past all of the class's hooks."""
+        y = self.memo[id(x)] = object.__new__(type(x)) if into is None else into
+        own = {name: value for name, value in _graph.attributes(x).items() if name not in without}
+        slots = [(slot, value) for slot, value in _graph.slots(x) if slot.__name__ not in without]
+        self.resume_survey([own, slots])
+        copy_part, attributes = self.copy, _graph.attributes(y)
+        attributes.update({name: copy_part(value) for name, value in own.items()})
+        for slot, value in slots:
+            slot.__set__(y, copy_part(value))
+        dynamo.restamp(x, y, attributes)
+        return y
+
+    def copy_unconverted(self, state: Any) -> Any:
+        """Copies state that only its owner understands, with no option applied."""
+        index = Index(state, {})
+        context = Context(index, Options(), Selection(), TensorStage(index, Options(), copy_orders))
+        return Policy(None, {}, context, {}, self._survey).copy(state)
+
+    # Callables.
+
+    def copy_callable(self, x: Any) -> Any:
+        y = self.rebind(x)
+        self.callables.append((x, y))
+        return y
+
+    def copy_method(self, x: types.MethodType) -> Any:
+        y = types.MethodType(self.rebind(x.__func__), self.copy(x.__self__))
+        self.callables.append((x, y))
+        return y
+
+    def is_copied(self, obj: Any) -> bool:
+        if id(obj) in self.memo:
+            return self.memo[id(obj)] is not obj
+        is_immutable = is_a(obj, _callables.CARRIERS) and not is_a(obj, functools.partial)
+        if is_immutable or _graph.is_value(obj) or handles.is_handle(type(obj)):
+            return False
+        return id(obj) in self.index.members
+
+    def rebind(self, x: Any) -> Any:
+        """What a callable in the copy holds in place of `x`: only the source's parts are copied."""
+        if type(x) in _graph.SCALARS:
+            return x
+        if id(x) in self.memo or self.is_copied(x):
+            self.resume_survey(x)
+            return self.copy(x)
+        held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
+        if not any(map(self.is_copied, held)):
+            return x
+        y = _callables.rebuild(x, self)
+        if id(x) not in self.memo:
+            self.remember(x, y)
+        return self.memo[id(x)]
+
+    # Tensors.
+
+    def copy_tensor(self, x: Any) -> Any:
+        if id(x) not in self._table:
+            if reason := _tensors.refusal(x, self.options):
+                raise Refusal(reason)
+            self.tensors.prepare([x], [self._table])
+        y: Any = self._table.get(id(x))
+        if y is None:
+            y = subclasses.copy_wrapper(self, x)
+            y = self._table[id(x)] = y.requires_grad_(self.tensors.requires_grad(x))
+        self.memo[id(x)] = y
+        self._copy_tensor_attributes(x, y)
+        with memory.unobserved():
+            grad, is_leaf = self.tensors.gradient(x), x.is_leaf
+            hooks = getattr(x, subclasses.GRADIENT_HOOKS)
+            after = getattr(x, subclasses.POST_ACCUMULATE_HOOKS)
+            if subclasses.has_own_grad_dtype(x):
+                y.grad_dtype = x.grad_dtype
+        if grad is not None:
+            y.grad = self.copy(grad)
+        # A detached activation has left the backward pass that its hooks were for.
+        if hooks is not None and is_leaf:
+            setattr(y, subclasses.GRADIENT_HOOKS, self.copy(hooks))
+        if after is not None:
+            setattr(y, subclasses.POST_ACCUMULATE_HOOKS, self._copy_optimizer_hooks(after))
+        return y
+
+    def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
+        """A wrapper's copy already has some. Those that it merely took over are copied too."""
+        made = _graph.attributes(y)
+        for name, value in list(_graph.attributes(x).items()):
+            if made.get(name, value) is value and not name.startswith(subclasses.SIZE_CACHES):
+                made[name] = self.copy(value)
+        filled = dict(_graph.slots(y))
+        for slot, value in _graph.slots(x):
+            if slot not in filled:
+                slot.__set__(y, self.copy(value))
+
+    def _copy_optimizer_hooks(self, hooks: Any) -> Any:
+        """Keeps a post-accumulate hook unless it would step an optimizer that was not copied."""
+        kept = self.memo.get(id(hooks))
+        if kept is None:
+            self.remember(hooks, kept := type(hooks)())
+        for key, hook in hooks.items():
+            reached = (route.target for route in _leaks.routes(hook, self.is_copied))
+            driven = [obj for obj in reached if is_a(obj, torch.optim.Optimizer)]
+            held = set(map(id, _callables.reachable([hook])))
+            if all(self.is_copied(obj) and id(obj) in held for obj in driven):
+                kept[key] = self.rebind(hook)
+                self.callables.append((hook, kept[key]))
+            else:
+                kept.pop(key, None)
+        return kept
+
+
+def _has(obj: Any, name: str) -> bool:
+    return stock.class_attribute(type(obj), name) is not None or name in _graph.attributes(obj)
+
+
+def _forwards_getstate(x: Any) -> bool:
+    """Before Python 3.11 `object` has no `__getstate__`, so a wrapper's comes from its inside."""
+    cls = type(x)
+    return (
+        not _has(x, "__getstate__")
+        and _has(x, "__getattr__")
+        and cls not in stock.REDUCERS
+        and all(stock.is_from_object(cls, h) for h in ("__new__", "__reduce_ex__", "__reduce__"))
+        and not stock.slot_names(cls)
+    )
+
+
+class _RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+    """The memo as a foreign `__deepcopy__` sees it: it seems to hold every part of the source.
+
+    `copy.deepcopy` asks the memo first, so whatever the hook copies with it follows our rules.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        found = self._policy.memo.get(key, MISSING)
+        if found is MISSING:
+            found = self._policy.route(key)
+        return default if found is MISSING else found
+
+    def __contains__(self, key: object) -> bool:
+        # A tensor's `__deepcopy__`, called directly, asks this way.
+        policy = self._policy
+        return key in policy.memo or (
+            is_a(policy.index.members.get(key), Tensor) and policy.route(key) is not MISSING  # type: ignore[call-overload]
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._policy.memo[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._policy.memo[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._policy.memo[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._policy.memo)
+
+    def __len__(self) -> int:
+        return len(self._policy.memo)
+
+    def copy(self) -> dict[Any, Any]:
+        return self._policy.memo.copy()

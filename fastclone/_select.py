@@ -1,0 +1,192 @@
+"""Selectors: the ways in which `share`, `drop` and `skip` name parts of an object."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from . import _graph
+from ._adapters import memory, script, stock, wrappers
+from ._graph import is_a
+from ._options import Options
+
+Selector: TypeAlias = (
+    "str | type | nn.Module | Tensor | Callable[[str, Any], bool] | Iterable[Selector]"
+)
+
+# An object is searched under this many of its names. Submodules are searched under all of theirs,
+# but references in every direction could give an object more paths than there is time for.
+_MOST_ALIASES = 8
+
+
+def frozen(path: str, obj: object) -> bool:
+    """Selects the parameters that need no gradient."""
+    return isinstance(obj, nn.Parameter) and not obj.requires_grad
+
+
+class Match(NamedTuple):
+    path: str
+    names: tuple[str, ...]
+    value: Any
+
+
+def select(root: object, selector: Selector | None, option: str) -> list[Match]:
+    """Raises if a path or an object matches nothing."""
+    selectors = list(_flatten(selector, option))
+    if not selectors:
+        return []
+    places = list(_places(root))
+    by_identity: dict[int, list[Match]] = {}
+    for place in places:
+        by_identity.setdefault(id(place.value), []).append(place)
+    matches: list[Match] = []
+    for one in selectors:
+        if isinstance(one, str):
+            matches += _match_path(places[1:], one, option)
+        elif is_a(one, type):
+            matches += (place for place in places if _is_instance(place.value, one))
+        elif not is_a(one, (nn.Module, Tensor)):
+            matches += (place for place in places[1:] if one(place.path, place.value))
+        elif id(one) in by_identity:
+            matches += by_identity[id(one)]
+        else:
+            alike = [place.path for place in places[1:] if type(place.value) is type(one)]
+            raise ValueError(
+                f"{option} names a {type(one).__qualname__} that is not part of this object."
+                + _suggestion(alike[:3])
+            )
+    return matches
+
+
+def _flatten(selector: Any, option: str) -> Iterator[Any]:
+    if isinstance(selector, str) or is_a(selector, Tensor) or callable(selector):
+        yield selector
+    elif isinstance(selector, Iterable) and not isinstance(selector, (bytes, bytearray)):
+        for inner in selector:
+            yield from _flatten(inner, option)
+    elif selector is not None:
+        raise TypeError(
+            f"{option} takes a path, a type, a module, a tensor, a function (path, obj) or an "
+            f"iterable of these, not {type(selector).__qualname__}"
+        )
+
+
+def _is_instance(obj: object, cls: type) -> bool:
+    # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
+    return isinstance(obj, cls) if is_a(obj, Tensor) else is_a(obj, cls)
+
+
+def _match_path(places: list[Match], pattern: str, option: str) -> list[Match]:
+    fits = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
+    found = [p for p in places if fits(p.path) or fits(wrappers.without_compile_prefix(p.path))]
+    if not found:
+        near = difflib.get_close_matches(pattern, [place.path for place in places], cutoff=0.5)
+        raise ValueError(f"{option}={pattern!r} matches nothing.{_suggestion(near)}")
+    return found
+
+
+def _suggestion(paths: list[str]) -> str:
+    return f" Did you mean {' or '.join(map(repr, paths))}?" if paths else ""
+
+
+def _places(root: object) -> Iterator[Match]:
+    """The root, then every public part under each of its names. No path passes an object twice."""
+    entries: Counter[int] = Counter()
+    stack: list[tuple[Match, tuple[int, ...], bool]] = [(Match("", (), root), (), False)]
+    while stack:
+        place, ancestors, is_submodule = stack.pop()
+        yield place
+        obj = place.value
+        if type(obj) in _graph.SCALARS:
+            continue
+        entries[id(obj)] += 1
+        if entries[id(obj)] > _MOST_ALIASES and not is_submodule:
+            continue
+        ancestors = (*ancestors, id(obj))
+        children = _graph.attributes(obj).get("_modules") if is_a(obj, nn.Module) else None
+        for name, value, public in reversed(_graph.parts(obj)):
+            if public and id(value) not in ancestors:
+                part = Match(_graph.join(place.path, name), (*place.names, name), value)
+                stack.append((part, ancestors, type(children) is dict and name in children))
+
+
+def contents(obj: object) -> Iterator[Any]:
+    """The object and, for a module, every submodule, parameter and buffer in it."""
+    yield obj
+    if isinstance(obj, nn.Module):
+        for module in obj.modules():
+            holder = script.innermost(module) if script.is_scripted(module) else None
+            own = _graph.attributes(module if holder is None else holder)
+            yield module
+            for registry in stock.REGISTRIES[:2]:
+                yield from (t for t in own.get(registry, {}).values() if t is not None)
+
+
+def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
+    """By `id`, with their contents."""
+    found: dict[int, Any] = {}
+    for match in matches:
+        if id(match.value) not in found and not _graph.is_value(match.value):
+            found.update((id(obj), obj) for obj in contents(match.value))
+    return found
+
+
+@dataclasses.dataclass
+class Selection:
+    """What a clone does not copy. Objects are keyed by `id`."""
+
+    shared: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # Parameters that get a new object over the same memory.
+    aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    drops: list[Match] = dataclasses.field(default_factory=list)
+
+    @property
+    def shares_memory(self) -> bool:
+        return bool(self.shared or self.aliased)
+
+    def seeds(self) -> dict[Any, Any]:
+        """Memo entries. A dropped number or string has no identity to be found by."""
+        dropped = (id(match.value) for match in self.drops if not _graph.is_value(match.value))
+        return {**self.shared, **dict.fromkeys(dropped)}
+
+
+def resolve(
+    root: object, share: Selector | None, drop: Selector | None, options: Options
+) -> Selection:
+    sharing, drops = select(root, share, "share"), select(root, drop, "drop")
+    selection = Selection(selected_objects(sharing), {}, drops)
+    for match in drops:
+        if id(match.value) in selection.shared:
+            raise ValueError(f"share and drop conflict: both select {match.path!r}")
+    if options.converts or options.requires_grad is not None:
+        with memory.unobserved():
+            _reconcile(root, selection, options)
+    return selection
+
+
+def _reconcile(root: object, selection: Selection, options: Options) -> None:
+    """Sharing an object must not let the other options change the source."""
+    for obj in selection.shared.values():
+        if not is_a(obj, Tensor):
+            continue
+        moves = options.device not in (None, obj.device)
+        if moves or (obj.is_floating_point() and options.dtype not in (None, obj.dtype)):
+            path = next(path for path, found in _graph.walk(root) if found is obj)
+            raise ValueError(
+                f"share conflicts with {'device' if moves else 'dtype'}: "
+                f"{path!r} cannot be both shared and converted"
+            )
+        if _graph.can_train(obj) and options.requires_grad not in (None, obj.requires_grad):
+            selection.aliased[id(obj)] = obj
+    if selection.aliased:
+        selection.shared = {
+            key: obj
+            for key, obj in selection.shared.items()
+            if not any(id(part) in selection.aliased for part in contents(obj))
+        }

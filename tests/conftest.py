@@ -1,0 +1,51 @@
+import contextlib
+import os
+
+import pytest
+import torch
+
+# A suite that silently fell back to torch's operators would prove nothing about the core.
+if not os.environ.get("FASTCLONE_DISABLE_NATIVE"):
+    os.environ.setdefault("FASTCLONE_REQUIRE_NATIVE", "1")
+
+from fastclone import _native
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native") and _native.load() is None:
+        pytest.skip("needs the native module")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def native_calls():
+    """`with native_calls(n):` asserts that the block makes n native calls, where there are any."""
+
+    @contextlib.contextmanager
+    def expect(count):
+        core = _native.load()
+        before = core and core.native_calls()
+        yield
+        assert core is None or core.native_calls() - before == count
+
+    return expect
+
+
+@pytest.fixture(params=["direct", "fused"])
+def either_path(request):
+    """Runs a test on the CPU kernels, then with CPU tensors sent down the accelerator path."""
+    core = _native.load()
+    if request.param == "direct":
+        yield
+    elif core is None:
+        pytest.skip("needs the native module")
+    else:
+        core.force_fused(True)
+        yield
+        core.force_fused(False)
