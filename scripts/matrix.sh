@@ -35,11 +35,9 @@ run() {
   if [[ ! -e $prefix/.created ]]; then
     create "$prefix" "$torch" "$python" "$origin" && touch "$prefix/.created" || return
   fi
-  if [[ pyproject.toml -nt $prefix/.installed ]]; then
-    "$prefix/bin/python" -m pip install --quiet --editable ".[test]" || return
-    touch "$prefix/.installed"
-  fi
-  "$prefix/bin/python" -m fastclone build &&
+  # Every time, because the environment may last have served another checkout.
+  "$prefix/bin/python" -m pip install --quiet --editable ".[test]" &&
+    "$prefix/bin/python" -m fastclone build &&
     FASTCLONE_REQUIRE_NATIVE=1 "$prefix/bin/python" -m pytest "$@"
 }
 

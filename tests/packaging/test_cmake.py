@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -23,17 +24,14 @@ def run(*command):
 
 
 def build(source, folder, *prefixes):
-    search = ";".join(map(str, [torch.utils.cmake_prefix_path, *prefixes]))
-    # No optimisation: this checks the packaging, and the compile is most of its time.
-    run(
-        "cmake",
-        "-S",
-        source,
-        "-B",
-        folder,
+    # conda keeps what its torch needs, protobuf and a newer libstdc++, under the prefix.
+    search = ";".join(map(str, [torch.utils.cmake_prefix_path, sys.prefix, *prefixes]))
+    options = [
         f"-DCMAKE_PREFIX_PATH={search}",
-        "-DCMAKE_BUILD_TYPE=None",
-    )
+        f'-DCMAKE_EXE_LINKER_FLAGS="-L{sys.prefix}/lib" "-Wl,-rpath,{sys.prefix}/lib"',
+        "-DCMAKE_BUILD_TYPE=None",  # optimising would only make this test slower
+    ]
+    run("cmake", "-S", source, "-B", folder, *options)
     run("cmake", "--build", folder)
 
 
