@@ -22,13 +22,17 @@ Image::Image(const std::vector<Request>& requests) {
   file_->seal();
 }
 
-std::optional<std::vector<at::Tensor>> Image::map() const {
+std::optional<std::vector<at::Tensor>> Image::map(const std::vector<Layout>& layouts) const {
+  TORCH_CHECK(layouts.size() == layouts_.size(), "every frozen tensor needs one layout");
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    TORCH_CHECK(layouts[i].nbytes() <= blocks_.all()[i].nbytes, "a layout exceeds its storage");
+  }
   char* mapping = can_spare_mapping() ? file_->map_private(blocks_.mapping_size()) : nullptr;
   if (!mapping) return std::nullopt;
   std::vector<c10::Storage> storages = carve(mapping, blocks_);
   std::vector<at::Tensor> tensors;
   tensors.reserve(layouts_.size());
-  for (const Layout& layout : layouts_) {
+  for (const Layout& layout : layouts) {
     tensors.push_back(layout.over(std::move(storages[tensors.size()])));
   }
   return tensors;

@@ -17,8 +17,12 @@ class Image {
   // system cannot supply the file.
   explicit Image(const std::vector<Request>& requests);
 
-  // A tensor per request, in one new private mapping. Nothing if there is no mapping to be had.
-  std::optional<std::vector<at::Tensor>> map() const;
+  // How each request's elements lie in the file.
+  const std::vector<Layout>& layouts() const { return layouts_; }
+
+  // A tensor per request, in one new private mapping, each with a layout that fits its bytes.
+  // Nothing if there is no mapping to be had.
+  std::optional<std::vector<at::Tensor>> map(const std::vector<Layout>& layouts) const;
 
  private:
   std::vector<Layout> layouts_;

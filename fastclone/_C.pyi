@@ -56,6 +56,9 @@ class Image:
     def map(self, orders: list[Order], /) -> list[Tensor] | None:
         """Copy-on-write copies, dressed as `orders` say. None if no mapping can be had."""
 
+    def remap(self, orders: list[Order], /) -> list[Tensor] | None:
+        """Likewise, but each laid out as its order's source is."""
+
 def bind_deepcopy(
     rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
 ) -> Callable[[Any, Any], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _callables, _graph
-from ._adapters import handles, memory, registry, stock
+from ._adapters import handles, memory, registry, sharding, stock
 
 
 def would_clone(root: object, culprit: object) -> bool:
@@ -21,7 +21,7 @@ def _has_rule(obj: Any) -> bool:
         return not memory.is_freed(obj) and not stock.has_foreign_hook(cls, "__deepcopy__")
     if handles.is_handle(cls) or issubclass(cls, _callables.CAPTURING):
         return True
-    return registry.find(cls) not in (None, *registry.refusals())
+    return registry.find(cls) is not None
 
 
 def _enters(obj: Any) -> bool:
@@ -34,10 +34,10 @@ def _enters(obj: Any) -> bool:
 
 def _is_refused(obj: Any) -> bool:
     cls = type(obj)
+    if sharding.refusal(obj) is not None:
+        return True
     if issubclass(cls, Tensor):
         return memory.is_freed(obj)
-    if registry.find(cls) in registry.refusals():
-        return True
     if cls in stock.COPIERS or cls in stock.ATOMS or cls in stock.REDUCERS or _has_rule(obj):
         return False
     # Only the interpreter's and the standard library's reducers are tried: they change nothing.

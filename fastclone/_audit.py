@@ -127,7 +127,9 @@ class _Audit:
                 name = memory.find(target)
             if name is not None and not handles.is_handle(type(target)):
                 what = f"the source's {name!r}" if name else "the source"
-                yield Finding("reference", path, f"reaches {what} {through and 'through '}{through}".strip())
+                yield Finding(
+                    "reference", path, f"reaches {what} {through and 'through '}{through}".strip()
+                )
                 return
 
     def _autograd(self, path: str, tensor: Tensor) -> Iterator[Finding]:
@@ -171,7 +173,7 @@ class _Audit:
         yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
 
 
-def _has_own_class(module: nn.Module) -> bool:
+def _has_own_class(module: object) -> bool:
     cls = type(module)
     return registry.is_parametrized(cls) or handles.derives_from(cls, "torch.fx", "GraphModule")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import _kinds, _native
-from ._adapters import dynamo
+from ._adapters import dynamo, stock
 from ._adapters.dynamo import is_tracing
 from ._rebuild import Rebuild
 
@@ -20,7 +20,7 @@ _DECLINED: Any = object()
 
 # The standard library's function as it was, which `patch` does not reach.
 standard_deepcopy: Callable[..., Any] = types.FunctionType(
-    copy.deepcopy.__code__, vars(copy), "deepcopy", copy.deepcopy.__defaults__
+    stock.DEEPCOPY.__code__, vars(copy), "deepcopy", stock.DEEPCOPY.__defaults__
 )
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
+import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,8 +29,10 @@ class CloneError(RuntimeError):
 class Refusal(TypeError):
     """Raised where an object is found to be uncopyable; becomes a CloneError with its path."""
 
-    def __init__(self, reason: str, way_out: str = "") -> None:
+    def __init__(self, reason: str, way_out: str = "", culprit: object = None) -> None:
         super().__init__(reason)
+        # Needed only where it is not the object being rebuilt.
+        self.culprit = culprit
         self.way_out = way_out
 
 
@@ -42,6 +47,8 @@ def locate(error: BaseException, root: object) -> tuple[str, Any]:
     that only a hook's state holds takes the path of its nearest holder.
     """
     trail = [root, *_objects_in_progress(error)]
+    if isinstance(error, Refusal) and error.culprit is not None:
+        trail.append(error.culprit)
     wanted = {id(obj) for obj in trail}
     paths: dict[int, str] = {}
     for path, obj in _graph.walk(root):
@@ -68,3 +75,12 @@ def set_note(error: BaseException, note: str) -> None:
 
 def where(path: str, culprit: object) -> str:
     return f"{show(path)} ({type(culprit).__qualname__})"
+
+
+def warn_caller(message: str) -> None:
+    """Warns from the first frame outside this package."""
+    package, level = os.path.dirname(__file__) + os.sep, 1
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"fastclone: {message}", stacklevel=level)

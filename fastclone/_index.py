@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _callables, _graph, _kinds, _native
-from ._adapters import handles, memory, registry, script, stock, subclasses
+from ._adapters import handles, memory, registry, script, sharding, stock, subclasses
 from ._graph import is_a
 
 if TYPE_CHECKING:
@@ -59,6 +59,10 @@ class Index:
             for obj in self.others
             if type(obj) is torch.UntypedStorage
         }
+        # By `id`: the shard that each of FSDP2's gathered parameters stands in for.
+        self.shards = sharding.shards_of_gathered(
+            obj for obj in self.of_type(nn.Module) if sharding.is_fsdp2(type(obj))
+        )
         self._captured_views = self._find_captured_views()
         self.tensors += [*self.storage_views.values(), *self._captured_views]
 

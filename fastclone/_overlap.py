@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -60,8 +59,11 @@ class Atlas(Generic[_Label]):
     def __init__(self, items: Iterable[tuple[Any, _Label]]) -> None:
         located = _by_address(items)
         self._starts = [start for (start, _), _ in located]
-        ends = ((end, label) for (_, end), (_, label) in located)
-        self._furthest = list(itertools.accumulate(ends, lambda a, b: a if a[0] >= b[0] else b))
+        # For each start, the end and the label of whatever reaches furthest from there or before.
+        self._furthest: list[tuple[int, _Label]] = []
+        for (_, end), (_, label) in located:
+            is_further = not self._furthest or end > self._furthest[-1][0]
+            self._furthest.append((end, label) if is_further else self._furthest[-1])
 
     def find(self, obj: Any) -> _Label | None:
         start, end = extent(obj)

@@ -15,14 +15,13 @@ from ._adapters import dynamo, stock
 from ._deepcopy import deepcopy, standard_deepcopy
 
 # It runs in the namespace of `copy`. Copying an atom takes the standard library less than a call.
-_TRAMPOLINE = """
-def deepcopy({parameters}):
-    if memo is None and type(x) in _fastclone_atoms:
-        return x
-    return _fastclone_deepcopy(x, memo)
-"""
+# One line, because tracebacks show the text of copy.py: this way, the function's own `def`.
+_TRAMPOLINE = (
+    "def deepcopy({parameters}): "
+    "return x if memo is None and type(x) in _fastclone_atoms else _fastclone_deepcopy(x, memo)"
+)
 
-_function = copy.deepcopy
+_function = stock.DEEPCOPY
 
 
 @functools.cache
@@ -31,6 +30,7 @@ def _trampoline() -> types.CodeType:
     parameters = ", ".join(original.co_varnames[: original.co_argcount])
     module = compile(_TRAMPOLINE.format(parameters=parameters), original.co_filename, "exec")
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
+    code = code.replace(co_firstlineno=original.co_firstlineno)
     dynamo.never_compile(code)
     # These stay after `unpatch`, for calls that are still running in other threads.
     vars(copy).update(_fastclone_atoms=stock.ATOMS, _fastclone_deepcopy=deepcopy)

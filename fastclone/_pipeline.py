@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
-import warnings
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _errors, _graph, _leaks, _native
-from ._adapters import memory, stock
-from ._errors import CloneError, Refusal
+from ._adapters import memory, sharding, stock
+from ._errors import CloneError, Refusal, warn_caller
 from ._index import Index, native_rules
 from ._options import Options
 from ._orders import Copier, Order, copy_orders
@@ -57,24 +54,35 @@ class Pipeline:
         return copies
 
     def _run(self) -> list[Any]:
+        index = self._index()
         aliased = self._selection.aliased
-        index = Index(self._source, {**self._seeds, **aliased} if aliased else self._seeds)
         stage = TensorStage(index, self._options, self._copier)
         context = Context(index, self._options, self._selection, stage)
         for table in self.tables:
             table.update((key, stage.alias(tensor)) for key, tensor in aliased.items())
-        tensors = _Survey()(self._source, self._seeds)
+        tensors = _Survey(index)(self._source, self._seeds)
         stage.prepare(tensors, self.tables)
         first = self.tables[0]
         bare = [t for t in tensors if id(t) in first and id(t) not in index.adorned]
         bare = [t for t in bare if id(t) not in aliased] if aliased else bare
         return [self._rebuild(context, table, bare) for table in self.tables]
 
+    def _index(self) -> Index:
+        index = Index(self._source, {**self._seeds, **self._selection.aliased})
+        if index.shards and self._selection.substitute(index.shards):
+            self._seeds = self._selection.seeds()
+            return self._index()
+        adorned = [t for t in index.tensors if id(t) in index.adorned] if index.adorned else []
+        for obj in (*index.of_type(nn.Module), *adorned):
+            if advice := sharding.refusal(obj):
+                raise Refusal(*advice, culprit=obj)
+        return index
+
     def _rebuild(self, context: Context, table: dict[int, Tensor], bare: list[Tensor]) -> Any:
         policies: list[Policy] = []
 
         def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
-            policies.append(Policy(walker, memo, context, table, _Survey()))
+            policies.append(Policy(walker, memo, context, table, _Survey(context.source)))
             return policies[0]
 
         if core := _native.load():
@@ -95,7 +103,7 @@ class Pipeline:
                 self._check_selection(result, table)
         options = self._options
         if options.converts or options.allocate or options.requires_grad is not None:
-            self._convert_strays(result, context.index, table)
+            self._convert_strays(result, context.source, table)
         return result
 
     def _check_selection(self, result: Any, table: dict[int, Tensor]) -> None:
@@ -166,16 +174,21 @@ class Pipeline:
 class _Survey:
     """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: Index) -> None:
+        self._shards = index.shards
         core = _native.load()
         self._native = core and core.Survey(native_rules(core), False)
 
     def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
         if self._native is None:
             return []
-        tensors: list[Tensor]
         tensors, stops, _ = self._native.scan(root, memo or None, False)
-        return tensors + [t for stop in stops if _graph.is_a(stop, Tensor) for t in _data(stop)]
+        found: list[Tensor] = tensors
+        subclasses = [stop for stop in stops if _graph.is_a(stop, Tensor)]
+        if self._shards:
+            subclasses = [self._shards.get(id(t), t) for t in (*found, *subclasses)]
+            found = []
+        return found + [data for tensor in subclasses for data in _data(tensor)]
 
 
 def _data(subclass: Any) -> list[Tensor]:
@@ -183,7 +196,9 @@ def _data(subclass: Any) -> list[Tensor]:
         return []
     if not memory.is_wrapper(subclass):
         return [subclass]
-    return [part.value for part in _graph.parts(subclass) if part.public and type(part.value) is Tensor]
+    return [
+        part.value for part in _graph.parts(subclass) if part.public and type(part.value) is Tensor
+    ]
 
 
 def _blank(result: Any, match: Match) -> None:
@@ -210,12 +225,3 @@ def _clone_error(refusal: Refusal, source: object) -> CloneError:
     )
     reason = str(refusal).rstrip(".")
     return CloneError(f"cannot copy {_errors.where(path, culprit)}: {reason}. {way_out}", path)
-
-
-def warn_caller(message: str) -> None:
-    """Warns from the first frame outside this package."""
-    package, level = os.path.dirname(__file__) + os.sep, 1
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"fastclone: {message}", stacklevel=level)

@@ -31,7 +31,7 @@ _ATOMS = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 class Context(NamedTuple):
     """What the replicas of one call have in common."""
 
-    index: Index
+    source: Index
     options: Options
     selection: Selection
     tensors: TensorStage
@@ -177,13 +177,15 @@ class Policy(Rebuild):
     # Tensors.
 
     def copy_tensor(self, x: Any) -> Any:
+        if (shard := self.index.shards.get(id(x))) is not None:
+            return self.copy(shard)
         if id(x) not in self._table:
             if reason := _tensors.refusal(x, self.options):
                 raise Refusal(reason)
             self.tensors.prepare([x], [self._table])
         y: Any = self._table.get(id(x))
         if y is None:
-            y = subclasses.copy_wrapper(self, x)
+            y = registry.for_wrapper(type(x))(self, x)
             y = self._table[id(x)] = y.requires_grad_(self.tensors.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
@@ -246,7 +248,7 @@ def _forwards_getstate(x: Any) -> bool:
     )
 
 
-class _RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+class _RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
     """The memo as a foreign `__deepcopy__` sees it: it seems to hold every part of the source.
 
     `copy.deepcopy` asks the memo first, so whatever the hook copies with it follows our rules.

@@ -13,8 +13,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
-
 from ._adapters import memory, stock
 
 if TYPE_CHECKING:
@@ -103,8 +101,8 @@ class Rebuild:
         if type(hook) is types.MethodType and hook.__self__ is x:
             if stock.is_parametrized_copier(hook.__func__):
                 return self.copy_attributes
-            if issubclass(cls, Tensor):
-                _refuse_if_freed(x)
+            if stock.is_parameter_copier(hook.__func__) and memory.is_freed(x):
+                raise RuntimeError("cannot copy a Parameter whose storage was freed or shrunk")
         return lambda x: self.run_hook(x, hook)
 
     def find_hook(self, x: Any) -> Any:
@@ -152,7 +150,7 @@ class Rebuild:
         make, arguments, state, items, pairs = _complete(*recipe)
         self.resume_survey([arguments, state, _preview(items), _preview(pairs)])
         copy_part = self.copy
-        y = make(*([copy_part(argument) for argument in arguments] if arguments else arguments))
+        y = make(*((copy_part(argument) for argument in arguments) if arguments else arguments))
         self.memo[id(x)] = y
         if state is not None:
             self.set_state(x, y, copy_part(state))
@@ -195,9 +193,3 @@ def _complete(
 def _preview(iterator: Iterable[Any] | None) -> list[Any] | None:
     """What an iterator has left, where that can be seen without using it up."""
     return list(copy.copy(iterator or ())) if type(iterator) in _BUILTIN_ITERATORS else None
-
-
-def _refuse_if_freed(x: Tensor) -> None:
-    # A plain Tensor's copy reads the storage as it is. Parameter's reads the elements, and crashes.
-    if issubclass(type(x), nn.Parameter) and memory.is_freed(x):
-        raise RuntimeError("cannot copy a Parameter whose storage was freed or shrunk")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import memory, script, stock, wrappers
+from ._adapters import loading, memory, wrappers
 from ._graph import is_a
 from ._options import Options
 
@@ -36,19 +36,22 @@ class Match(NamedTuple):
     value: Any
 
 
-def select(root: object, selector: Selector | None, option: str) -> list[Match]:
-    """Raises if a path or an object matches nothing."""
+def select(
+    root: object, selector: Selector | None, option: str, also: Iterable[object] = ()
+) -> list[Match]:
+    """Raises if a path or an object matches nothing, in `root` or in what is `also` searched."""
     selectors = list(_flatten(selector, option))
     if not selectors:
         return []
     places = list(_places(root))
+    everywhere = places + [place for other in also for place in _places(other)]
     by_identity: dict[int, list[Match]] = {}
-    for place in places:
+    for place in everywhere:
         by_identity.setdefault(id(place.value), []).append(place)
     matches: list[Match] = []
     for one in selectors:
         if isinstance(one, str):
-            matches += _match_path(places[1:], one, option)
+            matches += _match_path([place for place in everywhere if place.names], one, option)
         elif is_a(one, type):
             matches += (place for place in places if _is_instance(place.value, one))
         elif not is_a(one, (nn.Module, Tensor)):
@@ -84,7 +87,7 @@ def _is_instance(obj: object, cls: type) -> bool:
 
 def _match_path(places: list[Match], pattern: str, option: str) -> list[Match]:
     fits = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
-    found = [p for p in places if fits(p.path) or fits(wrappers.without_compile_prefix(p.path))]
+    found = [p for p in places if fits(p.path) or fits(wrappers.without_wrappers(p.path))]
     if not found:
         near = difflib.get_close_matches(pattern, [place.path for place in places], cutoff=0.5)
         raise ValueError(f"{option}={pattern!r} matches nothing.{_suggestion(near)}")
@@ -121,11 +124,9 @@ def contents(obj: object) -> Iterator[Any]:
     yield obj
     if isinstance(obj, nn.Module):
         for module in obj.modules():
-            holder = script.innermost(module) if script.is_scripted(module) else None
-            own = _graph.attributes(module if holder is None else holder)
             yield module
-            for registry in stock.REGISTRIES[:2]:
-                yield from (t for t in own.get(registry, {}).values() if t is not None)
+            for registry in loading.registries(module)[:2]:
+                yield from (tensor for tensor in registry.values() if tensor is not None)
 
 
 def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
@@ -155,6 +156,30 @@ class Selection:
         dropped = (id(match.value) for match in self.drops if not _graph.is_value(match.value))
         return {**self.shared, **dict.fromkeys(dropped)}
 
+    def substitute(self, stand_ins: dict[int, Any]) -> bool:
+        """Selects what each selected stand-in stands for instead. Returns whether there was one."""
+        found = False
+        for table in (self.shared, self.aliased):
+            for key in table.keys() & stand_ins.keys():
+                del table[key]
+                table[id(stand_ins[key])], found = stand_ins[key], True
+        return found
+
+    def check_unconverted(self, root: object, options: Options) -> None:
+        """Raises if `device` or `dtype` would have to change a tensor that is shared."""
+        for obj in (*self.shared.values(), *self.aliased.values()) if options.converts else ():
+            if not is_a(obj, Tensor):
+                continue
+            with memory.unobserved():
+                moves = options.device not in (None, obj.device)
+                casts = obj.is_floating_point() and options.dtype not in (None, obj.dtype)
+            if moves or casts:
+                path = next(path for path, found in _graph.walk(root) if found is obj)
+                raise ValueError(
+                    f"share conflicts with {'device' if moves else 'dtype'}: "
+                    f"{path!r} cannot be both shared and converted"
+                )
+
 
 def resolve(
     root: object, share: Selector | None, drop: Selector | None, options: Options
@@ -164,26 +189,20 @@ def resolve(
     for match in drops:
         if id(match.value) in selection.shared:
             raise ValueError(f"share and drop conflict: both select {match.path!r}")
-    if options.converts or options.requires_grad is not None:
-        with memory.unobserved():
-            _reconcile(root, selection, options)
+    selection.check_unconverted(root, options)
+    if options.requires_grad is not None:
+        _alias_where_changed(selection, options.requires_grad)
     return selection
 
 
-def _reconcile(root: object, selection: Selection, options: Options) -> None:
-    """Sharing an object must not let the other options change the source."""
-    for obj in selection.shared.values():
-        if not is_a(obj, Tensor):
-            continue
-        moves = options.device not in (None, obj.device)
-        if moves or (obj.is_floating_point() and options.dtype not in (None, obj.dtype)):
-            path = next(path for path, found in _graph.walk(root) if found is obj)
-            raise ValueError(
-                f"share conflicts with {'device' if moves else 'dtype'}: "
-                f"{path!r} cannot be both shared and converted"
-            )
-        if _graph.can_train(obj) and options.requires_grad not in (None, obj.requires_grad):
-            selection.aliased[id(obj)] = obj
+def _alias_where_changed(selection: Selection, requires_grad: bool) -> None:
+    """The modules above such a parameter can then no longer be the source's own."""
+    with memory.unobserved():
+        selection.aliased = {
+            key: obj
+            for key, obj in selection.shared.items()
+            if is_a(obj, Tensor) and _graph.can_train(obj) and obj.requires_grad != requires_grad
+        }
     if selection.aliased:
         selection.shared = {
             key: obj

@@ -125,6 +125,13 @@ py::list copy_tensors(const py::list& orders, const py::object& allocate) {
   return wrap_all(fill(batch), orders);
 }
 
+py::object map_image(const Image& image, const std::vector<Layout>& layouts,
+                     const py::list& orders) {
+  auto tensors = image.map(layouts);
+  if (!tensors) return py::none();
+  return wrap_all(std::move(*tensors), orders);
+}
+
 std::optional<std::vector<size_t>> update(const py::list& targets, const py::list& sources,
                                           size_t averaged, double weight, bool vetted) {
   const Update plan(exact_tensors(targets), exact_tensors(sources), averaged, weight);
@@ -240,10 +247,15 @@ void bind_tensors(py::module_& module) {
         ++native_calls;
         return without_gil_if(true, [&] { return std::make_unique<Image>(requests); });
       }))
-      .def("map", [](const Image& image, const py::list& orders) -> py::object {
-        auto tensors = image.map();
-        if (!tensors) return py::none();
-        return wrap_all(std::move(*tensors), orders);
+      .def("map", [](const Image& image,
+                     const py::list& orders) { return map_image(image, image.layouts(), orders); })
+      .def("remap", [](const Image& image, const py::list& orders) {
+        std::vector<Layout> layouts;
+        for (const Request& request : to_requests(orders)) {
+          TORCH_CHECK(is_plain(request.source), "only ordinary tensors are frozen");
+          layouts.push_back(Layout::of(request.source));
+        }
+        return map_image(image, layouts, orders);
       });
   module.def("are_operators_observed", are_operators_observed);
   module.def("native_calls", [] { return native_calls; });
@@ -266,8 +278,7 @@ Ref wrap(std::shared_ptr<Walker> walker) { return own(py::cast(std::move(walker)
 
 bool are_operators_observed() {
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return has_observing_function_mode() ||
-         c10::impl::TorchDispatchModeTLS::any_modes_set() ||
+  return has_observing_function_mode() || c10::impl::TorchDispatchModeTLS::any_modes_set() ||
          (included | c10::default_included_set) != c10::default_included_set;
 }
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def copy_module(policy: Policy, x: Any) -> Any:
-    old = type(x)
+    old: Any = type(x)
     y = old.__new__(old)
     new = type(y)
     new.__name__ = old.__name__

@@ -45,5 +45,7 @@ def _is_file(cls: type) -> bool:
 def is_leaf(cls: type) -> bool:
     """Whether looking inside an instance would lead away from the model."""
     return cls not in (dict, list, tuple) and (
-        is_handle(cls) or derives_from(cls, "torch.fx.graph", "Graph")
+        is_handle(cls)
+        or derives_from(cls, "torch.fx.graph", "Graph")
+        or derives_from(cls, "fastclone._snapshot", "Snapshot")
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,9 +52,9 @@ def extent_in_storage(tensor: Tensor) -> Extent:
 
 
 def extent_in_memory(tensor: Tensor) -> Extent:
-    """Empty if it has no memory. Reading the address leaves a copy-on-write tensor lazy."""
+    """Empty if it has no memory."""
     with unobserved():
-        base = 0 if tensor.is_meta else _C._data_address(tensor)
+        base = 0 if tensor.is_meta else address_of(tensor)
     start, end = extent_in_storage(tensor)
     return Extent(base + start, base + end) if base else Extent(0, 0)
 
@@ -66,6 +66,77 @@ def is_freed(tensor: Tensor) -> bool:
     start, end = extent_in_storage(tensor)
     with unobserved():
         return start < end and not tensor.is_meta and end > tensor.untyped_storage().nbytes()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Of its storage. Unlike `data_ptr`, reading it leaves a copy-on-write tensor lazy."""
+    return int(_C._data_address(tensor))
+
+
+def nbytes_of(tensor: Tensor) -> int:
+    if tensor.is_meta:
+        return 0
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices().nbytes + tensor._values().nbytes
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sum(t.nbytes for t in (tensor.crow_indices(), tensor.col_indices(), tensor.values()))
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return sum(t.nbytes for t in (tensor.ccol_indices(), tensor.row_indices(), tensor.values()))
+    return tensor.untyped_storage().nbytes() if _C._has_storage(tensor) else tensor.nbytes
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill the bytes that they span, each once."""
+    if not is_strided(tensor):
+        return False
+    with unobserved():
+        if tensor.is_contiguous():
+            return True
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        return tensor.permute(order).is_contiguous()
+
+
+def _reading(tensor: Tensor) -> tuple[Any, ...]:
+    """How its bytes are understood."""
+    return tensor.device, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    return (
+        address_of(a) + a.storage_offset() * a.itemsize
+        == address_of(b) + b.storage_offset() * b.itemsize
+        and _reading(a) == _reading(b)
+        and (a.shape, a.stride()) == (b.shape, b.stride())
+    )
+
+
+def offset_within(outer: Tensor, inner: Tensor) -> int | None:
+    """How many elements into a dense tensor another begins, if it is made of its elements."""
+    if not (is_dense(outer) and is_strided(inner) and _reading(outer) == _reading(inner)):
+        return None
+    around, within = extent_in_memory(outer), extent_in_memory(inner)
+    if around.start <= within.start and within.end <= around.end:
+        return (within.start - around.start) // outer.itemsize
+    return None
+
+
+def overlapping_alike(tensors: list[Tensor]) -> list[Tensor]:
+    """Uninitialised tensors that overlap each other just as these do."""
+    extents = [extent_in_memory(tensor) for tensor in tensors]
+    first = min(extent.start for extent in extents) // 16 * 16
+    storage = new_storage(max(extent.end for extent in extents) - first, tensors[0].device)
+    return [
+        with_signs_of(
+            t, view_of(storage, t.dtype, (start - first) // t.itemsize, t.shape, t.stride())
+        )
+        for t, (start, _) in zip(tensors, extents, strict=True)
+    ]
+
+
+# Each is one fused operator on an accelerator.
+flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors
+copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 
 
 def view_of(
@@ -110,6 +181,10 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
 def new_shared_storage(nbytes: int) -> UntypedStorage:
     storage: UntypedStorage = UntypedStorage._new_shared(nbytes)  # type: ignore[no-untyped-call]
     return storage
+
+
+def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def new_pinned_storage(nbytes: int) -> UntypedStorage:

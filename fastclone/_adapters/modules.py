@@ -41,7 +41,7 @@ def copy_rnn(policy: Policy, x: Any) -> Any:
 
 def copy_parametrized(policy: Policy, x: Any) -> Any:
     """Parametrized tensors are properties of a class that each module must have to itself."""
-    cls = type(x)
+    cls: Any = type(x)
     names = list(_graph.attributes(x)["_modules"].get("parametrizations") or ())
     body = {name: value for name, value in vars(cls).items() if name not in names}
     own_class = type(cls)(cls.__name__, cls.__bases__, body)

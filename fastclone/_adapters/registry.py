@@ -1,4 +1,4 @@
-"""Which adapter copies a class under `clone`, where the copy protocol would refuse or lose state."""
+"""Which adapter copies a class under `clone`, where the copy protocol refuses or loses state."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from . import stock
 from .handles import derives_from
+from .sharding import FSDP2, is_dtensor
 
 if TYPE_CHECKING:
     from .._policy import Policy
@@ -29,6 +30,11 @@ class _Entry(NamedTuple):
 
 # The first match wins.
 _ENTRIES = (
+    _Entry(f"{FSDP2}._fully_shard", "FSDPModule", "distributed.copy_fsdp_module"),
+    _Entry(f"{FSDP2}._fsdp_state", "FSDPState", "distributed.copy_fsdp_state"),
+    _Entry(f"{FSDP2}._fsdp_param_group", "FSDPParamGroup", "distributed.copy_fsdp_group"),
+    _Entry(f"{FSDP2}._fsdp_param", "FSDPParam", "distributed.copy_fsdp_parameter"),
+    _Entry("torch.nn.parallel", "DistributedDataParallel", "distributed.copy_ddp", STATE_HOOKS),
     _Entry("torch._dynamo.eval_frame", "OptimizedModule", "modules.copy_structure"),
     _Entry("torch.jit", "ScriptModule", "script.copy_module"),
     _Entry("torch._C", "ScriptMethod", "script.copy_method"),
@@ -66,9 +72,9 @@ def find(cls: type) -> Adapter | None:
     return None
 
 
-def refusals() -> tuple[Adapter, ...]:
-    """The adapters that only raise."""
-    return ()
+def for_wrapper(cls: type) -> Adapter:
+    """What copies the data of a tensor that has no storage of its own."""
+    return _load("distributed.copy_dtensor" if is_dtensor(cls) else "subclasses.copy_wrapper")
 
 
 def is_parametrized(cls: type) -> bool:

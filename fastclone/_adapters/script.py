@@ -86,6 +86,7 @@ def copy_object(policy: Policy, x: Any) -> Any:
     """A C++ class such as packed quantized weights. torch's own copy shares its tensors."""
     if not x._has_method("__getstate__"):
         return copy.deepcopy(x)
-    y = type(x).__new__(type(x))
+    cls: Any = type(x)
+    y = cls.__new__(cls)
     y.__setstate__(policy.copy_unconverted(x.__getstate__()))
     return y

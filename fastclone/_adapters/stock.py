@@ -11,6 +11,9 @@ from typing import Any
 
 from torch import nn
 
+# The function itself, even if another library has rebound the name `copy.deepcopy`.
+DEEPCOPY: types.FunctionType = vars(copy)["_deepcopy_list"].__defaults__[0]
+
 COPIERS: dict[type, Callable[[Any, Any], Any]] = vars(copy)["_deepcopy_dispatch"]
 REDUCERS: dict[type, Any] = copyreg.dispatch_table
 
@@ -24,6 +27,8 @@ slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 
 # The one attribute that `Module.__getstate__` leaves out.
 COMPILED_CALL = "_compiled_call_impl"
+
+_PARAMETER_COPIER = nn.Parameter.__deepcopy__
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -43,12 +48,12 @@ bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 namespace_of: Callable[[type], types.MappingProxyType[str, Any]] = vars(type)["__dict__"].__get__
 
 
-def class_attribute(cls: type, name: str) -> Any:
-    """What instances of `cls` inherit under `name`, or None."""
+def class_attribute(cls: type, name: str, default: Any = None) -> Any:
+    """What instances of `cls` inherit under `name`."""
     for base in bases_of(cls):
         if name in (namespace := namespace_of(base)):
             return namespace[name]
-    return None
+    return default
 
 
 def defining_module(function: Any) -> str:
@@ -67,7 +72,8 @@ def is_written_in(cls: type, hook: str, module: str) -> bool:
 
 def is_from_object(cls: type, hook: str) -> bool:
     """Whether `cls` has `object`'s version of a hook, or like `object` has none."""
-    return class_attribute(cls, hook) is vars(object).get(hook)
+    # A hook that is set to None is not absent: the copy protocol calls it, and raises.
+    return class_attribute(cls, hook, ...) is vars(object).get(hook, ...)
 
 
 def is_torch(module_name: str) -> bool:
@@ -82,7 +88,8 @@ def is_library(module_name: str) -> bool:
 def has_foreign_hook(cls: type, *hooks: str) -> bool:
     """Whether any of these hooks was written by someone other than torch."""
     return not all(
-        is_from_object(cls, hook) or is_torch(defining_module(class_attribute(cls, hook)))
+        class_attribute(cls, hook) is vars(object).get(hook)
+        or is_torch(defining_module(class_attribute(cls, hook)))
         for hook in hooks
     )
 
@@ -106,6 +113,11 @@ def is_parametrized_copier(hook: Any) -> bool:
         defining_module(hook) == "torch.nn.utils.parametrize"
         and hook.__code__.co_name == "default_deepcopy"
     )
+
+
+def is_parameter_copier(hook: Any) -> bool:
+    """Whether this is Parameter's own `__deepcopy__`, which reads a freed storage and crashes."""
+    return hook is _PARAMETER_COPIER
 
 
 def copies_as_torch_does(cls: type) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import memory
-from .handles import derives_from
+from .sharding import is_dtensor
 
 if TYPE_CHECKING:
     from .._policy import Policy
@@ -42,10 +42,6 @@ def has_own_grad_dtype(tensor: Any) -> bool:
     )
 
 
-def is_dtensor(tensor: object) -> bool:
-    return derives_from(type(tensor), "torch.distributed.tensor", "DTensor")
-
-
 def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
     """The tensors that a wrapper can be rebuilt from. A jagged tensor's shape depends on their
     identity, so it cannot."""
@@ -53,18 +49,25 @@ def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
 
 
+def holds_floats(tensor: Tensor) -> bool:
+    """False for a wrapper of quantized data, whatever type it shows."""
+    parts = inner_tensors(tensor) if memory.is_wrapper(tensor) else ()
+    inner = [part for _, part in parts if isinstance(part, Tensor)]
+    return (tensor.is_floating_point() or tensor.is_complex()) and all(map(holds_floats, inner))
+
+
 def typed_parts(tensor: Any) -> list[Any]:
     """The tensors under this one whose type is not the `dtype` option's to change."""
     if memory.is_wrapper(tensor):
-        return [] if is_dtensor(tensor) else [inner for _, inner in inner_tensors(tensor)]
+        return [] if is_dtensor(type(tensor)) else [inner for _, inner in inner_tensors(tensor)]
     with memory.unobserved():
         return [tensor.grad] if has_own_grad_dtype(tensor) else []
 
 
-def copy_wrapper(policy: Policy, x: Any) -> Tensor:
+def copy_wrapper(policy: Policy, x: Any) -> Any:
     """The data alone. Inner tensors keep their type, because only the wrapper knows how to cast."""
     inner = dict(inner_tensors(x))
-    y: Tensor
+    y: Any
     if inner:
         policy.resume_survey(inner)
         copies = {name: policy.copy(tensor) for name, tensor in inner.items()}
@@ -74,27 +77,24 @@ def copy_wrapper(policy: Policy, x: Any) -> Tensor:
     dtype, device = policy.tensors.destination(x)
     if device is not None and y.device != device:
         y = y.to(device)
-    return y if dtype is None or y.dtype == dtype else y.to(dtype)
+    if dtype is not None and y.dtype != dtype:
+        y = y.to(dtype)
+    return y
 
 
-def copy_quantized(source: Tensor, device: torch.device) -> Tensor:
-    """`clone` would share the per-channel scales."""
-    if source.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap]
-        return source.to(device, copy=True) if source.device != device else _copy_whole(source)
-    scales = source.q_per_channel_scales().to(device, copy=True)
-    zero_points = source.q_per_channel_zero_points().to(device, copy=True)
-    scheme = (source.qscheme(), scales, zero_points, source.q_per_channel_axis())
-    return _copy_whole(source, scheme, device)
-
-
-def _copy_whole(source: Any, scheme: Any = None, device: torch.device | None = None) -> Tensor:
-    """By way of the storage, which works for the types that pack several elements in a byte."""
-    storage = torch.UntypedStorage(source.untyped_storage().nbytes(), device=device or source.device)
-    storage.copy_(source.untyped_storage())
-    typed = torch.TypedStorage(wrap_storage=storage, dtype=source.dtype, _internal=True)
-    scheme = scheme or (source.qscheme(), source.q_scale(), source.q_zero_point())
-    rebuild: Any = torch._utils._rebuild_qtensor
-    copy: Tensor = rebuild(
+def copy_quantized(source: Any, device: torch.device) -> Tensor:
+    """`clone` shares the per-channel scales, and fails on types that pack a byte with several."""
+    scheme: tuple[Any, ...]
+    if source.qscheme() == torch.per_tensor_affine:
+        scheme = (source.qscheme(), source.q_scale(), source.q_zero_point())
+    else:
+        scales = source.q_per_channel_scales().to(device, copy=True)
+        zero_points = source.q_per_channel_zero_points().to(device, copy=True)
+        scheme = (source.qscheme(), scales, zero_points, source.q_per_channel_axis())
+    storage = bytes_of(source.untyped_storage()).to(device, copy=True).untyped_storage()
+    private: Any = torch
+    typed = private.TypedStorage(wrap_storage=storage, dtype=source.dtype, _internal=True)
+    copy: Tensor = private._utils._rebuild_qtensor(
         typed, source.storage_offset(), source.shape, source.stride(), scheme, False, None
     )
     return copy

@@ -1,0 +1,121 @@
+"""State that only a module's own saver and loader know: extra state, packed weights, resizing."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import script, sharding, stock, wrappers
+
+_SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
+
+
+def _overrides(cls: type, method: str) -> bool:
+    return getattr(cls, method) is not getattr(nn.Module, method)
+
+
+def has_outside_state(cls: type) -> bool:
+    return any(_overrides(cls, method) for method in _SAVERS)
+
+
+def has_own_loader(cls: type) -> bool:
+    return _overrides(cls, "_load_from_state_dict")
+
+
+def is_plain(cls: type) -> bool:
+    """Whether all of a module's state is in its three ordinary registries."""
+    return (
+        issubclass(cls, nn.Module)
+        and not issubclass(cls, torch.jit.ScriptModule)
+        and not wrappers.is_wrapper(cls)
+        and not sharding.is_fsdp1(cls)
+        and not has_outside_state(cls)
+    )
+
+
+def registries(module: Any) -> list[Any]:
+    """Its parameters, buffers and submodules, each a mapping by name."""
+    holder = script.innermost(module) if script.is_scripted(module) else None
+    own = vars(module if holder is None else holder)
+    return [own[name] for name in stock.REGISTRIES]
+
+
+def is_persistent(module: Any, buffer: str) -> bool:
+    return buffer not in vars(module).get("_non_persistent_buffers_set", ())
+
+
+def outside_state(module: Any) -> dict[str, Any]:
+    """What its state dict has beyond its parameters and buffers."""
+    if not has_outside_state(type(module)):
+        return {}
+    saved: dict[str, Any] = {}
+    module._save_to_state_dict(saved, "", True)
+    parameters, buffers, _ = registries(module)
+    return {k: v for k, v in saved.items() if k not in parameters and k not in buffers}
+
+
+def version_of(module: Any) -> int:
+    return int(module._version)
+
+
+def saved_version(state_dict: Any, path: str) -> int | None:
+    version: int | None = getattr(state_dict, "_metadata", {}).get(path, {}).get("version")
+    return version
+
+
+def packed_shapes(state: Any) -> list[torch.Size]:
+    """A quantized module's loader takes weights of any shape, without a word."""
+    if type(state) is tuple:
+        return [shape for item in state for shape in packed_shapes(item)]
+    return [state.shape] if isinstance(state, Tensor) and state.is_quantized else []
+
+
+class Load(NamedTuple):
+    """Entries for one module's loader, by their names in that module."""
+
+    module: Any
+    entries: dict[str, Any]
+    version: int
+
+    def run(self) -> None:
+        """Call it once the module's other tensors are written: the loader gets those back."""
+        if errors := self._run_on(self.module)[1]:
+            raise RuntimeError("\n".join(errors))
+
+    def rejected(self) -> list[str]:
+        """The entries that the loader does not take, found by trying them on a stand-in."""
+        stand_in = object.__new__(type(self.module))
+        parameters, buffers, _ = registries(self.module)
+        vars(stand_in).update(
+            vars(self.module),
+            _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},
+            _buffers={k: b if b is None else b.clone() for k, b in buffers.items()},
+        )
+        try:
+            unexpected, errors = self._run_on(stand_in)
+        except Exception:
+            return list(self.entries)
+        loaded = {**stand_in._parameters, **stand_in._buffers}
+        misfits = [
+            name
+            for name, value in self.entries.items()
+            if name in unexpected
+            or (loaded.get(name) is not None and loaded[name].shape != value.shape)
+        ]
+        return misfits or (list(self.entries) if errors else [])
+
+    def _run_on(self, module: Any) -> tuple[list[str], list[str]]:
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, "", False)
+        state.update(self.entries)
+        unexpected: list[str] = []
+        errors: list[str] = []
+        metadata = {"version": self.version}
+        module._load_from_state_dict(state, "", metadata, True, [], unexpected, errors)
+        return unexpected, errors
+
+
+def _spare(parameter: Tensor) -> Tensor:
+    return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)

@@ -1,0 +1,78 @@
+"""`copy_into` and `ema_update`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor, nn
+
+from ._adapters.dynamo import untraced
+from ._restore import restore
+from ._select import Selector
+from ._snapshot import Snapshot, contents_of
+from ._update import Update
+
+_Target = TypeVar("_Target")
+_Module = TypeVar("_Module", bound=nn.Module)
+_Source = nn.Module | Mapping[str, Any] | Snapshot[Any]
+
+
+@untraced
+def copy_into(target: _Target, source: _Source, *, skip: Selector | None = None) -> _Target:
+    """Overwrites the parameters and buffers of `target`, matched by name, and returns it.
+
+    Args:
+        source: a module, a state dict or a Snapshot.
+        skip: selects what is left alone.
+
+    Raises:
+        CloneError: listing every mismatch. The target is then unchanged.
+    """
+    if isinstance(source, Snapshot) and not isinstance(target, nn.Module) and skip is None:
+        restore(target, contents_of(source))
+    else:
+        _update(target, source, skip).run()
+    return target
+
+
+@untraced
+def ema_update(
+    target: _Module,
+    source: _Source,
+    *,
+    decay: float,
+    buffers: Literal["copy", "average", "keep"] = "copy",
+    skip: Selector | None = None,
+) -> _Module:
+    """Sets `target = decay * target + (1 - decay) * source`, under the rules of `copy_into`.
+
+    Args:
+        decay: between 0, which copies, and 1.
+        buffers: whether they are copied, averaged (if they hold floats) or left as they are.
+    """
+    is_number = isinstance(decay, numbers.Real) or (isinstance(decay, Tensor) and decay.dim() == 0)
+    if not is_number or isinstance(decay, bool):
+        raise TypeError(f"decay must be a number, not {decay!r}")
+    if not 0 <= decay <= 1:
+        raise ValueError(f"decay must be between 0 and 1, not {decay!r}")
+    if buffers not in ("copy", "average", "keep"):
+        raise ValueError(f"buffers must be 'copy', 'average' or 'keep', not {buffers!r}")
+    _update(target, source, skip)._replace(decay=float(decay), buffers=buffers).run()
+    return target
+
+
+def _update(target: Any, source: Any, skip: Selector | None) -> Update:
+    if not isinstance(target, nn.Module):
+        raise TypeError(f"target must be a torch.nn.Module, not {type(target).__qualname__}")
+    update = Update(target, source, skip=skip)
+    if isinstance(source, Snapshot):
+        source, has_holes, fresh = contents_of(source)
+        update = update._replace(source=source, skips_holes=has_holes, fresh=fresh)
+    if not isinstance(source, (nn.Module, Mapping)):
+        raise TypeError(
+            "source must be a module, a state dict or a Snapshot of either, "
+            f"not {type(source).__qualname__}"
+        )
+    return update

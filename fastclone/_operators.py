@@ -1,0 +1,79 @@
+"""In-place writes through torch's operators, for whatever the CPU kernels do not take."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._adapters import memory
+
+# Averaging goes through flat buckets. Each is this fraction of the work, within these numbers of
+# elements: large enough to need few launches, small enough that its temporaries do not matter.
+_BUCKETS = 32
+_SMALLEST_BUCKET = 1 << 17
+_LARGEST_BUCKET = 1 << 24
+
+
+@torch.no_grad()
+def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
+    """`target = decay * target + (1 - decay) * source`."""
+    groups: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        if decay == 0:
+            target.copy_(source)
+        elif memory.is_strided(target) and memory.is_strided(source):
+            groups[target.device, target.dtype, source.device, source.dtype].append(
+                (target, source)
+            )
+        elif target.layout != torch.strided:
+            target.add_(source.to(target) - target, alpha=1 - decay)
+        else:
+            target.copy_(_average(target, source.to(target.device, target.dtype), decay))
+    for pairs in groups.values():
+        for bucket in _buckets(pairs):
+            olds, news = (list(side) for side in zip(*bucket, strict=True))
+            old = memory.flatten(olds)
+            average = _average(old, memory.flatten(news).to(old), decay)
+            memory.copy_all(olds, memory.unflatten(average, olds))
+
+
+def _average(old: Tensor, new: Tensor, decay: float) -> Tensor:
+    """`lerp` keeps equal values exactly, but turns infinities, such as a mask's, into NaN."""
+    if old.element_size() == 1:
+        return _average(old.float(), new.float(), decay).to(old.dtype)
+    lerp = torch.lerp(old, new, 1 - decay)
+    return torch.where(lerp.isfinite(), lerp, (old * decay).add_(new, alpha=1 - decay))
+
+
+def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    total = sum(target.numel() for target, _ in pairs)
+    most = min(max(total // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    bucket: list[tuple[Tensor, Tensor]] = []
+    filled = 0
+    for target, source in pairs:
+        if not target.is_contiguous():
+            # In memory order, a channels-last target still fuses with the rest.
+            order = sorted(range(target.dim()), key=target.stride, reverse=True)
+            target, source = target.permute(order), source.permute(order)
+        for piece in _pieces(target, source, most):
+            if filled + piece[0].numel() > most:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append(piece)
+            filled += piece[0].numel()
+    if bucket:
+        yield bucket
+
+
+def _pieces(target: Tensor, source: Tensor, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+    if target.numel() <= most:
+        yield target, source
+        return
+    dim = next(dim for dim, size in enumerate(target.shape) if size > 1)
+    rows = max(1, most // (target.numel() // target.shape[dim]))
+    for halves in zip(target.split(rows, dim), source.split(rows, dim), strict=True):  # type: ignore[no-untyped-call]
+        yield from _pieces(halves[0], halves[1], most)

@@ -1,0 +1,108 @@
+"""`Snapshot`: a clone that is never touched again, from which others are made for little."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ._adapters.dynamo import untraced
+from ._images import Store
+from ._options import Device, Options, checked_device, checked_options
+from ._pipeline import Pipeline
+from ._restore import Contents, restore
+from ._select import Selection, resolve
+
+_T = TypeVar("_T")
+_Target = TypeVar("_Target")
+
+
+class _Frozen(NamedTuple):
+    template: Any
+    store: Store
+    # What the template shares with the original, as its copies must too.
+    selection: Selection
+    has_holes: bool
+
+    def thaw(self, part: Any, device: Device | None = None) -> Any:
+        options = Options(device=None if device is None else checked_device(device), grads=True)
+        self.selection.check_unconverted(part, options)
+        return Pipeline(part, options, self.selection, copier=self.store.thaw).run(warn=False)[0]
+
+
+class Snapshot(Generic[_T]):
+    """Freezes `x`. It takes the options of `clone`.
+
+    `device`, `pin_memory` and `share_memory` say only where the snapshot is kept. Copies of CPU
+    tensors on Linux share its pages until they write to them.
+    """
+
+    __module__ = "fastclone"
+
+    @untraced
+    def __init__(self, x: _T, **options: Any) -> None:
+        share, drop = options.pop("share", None), options.pop("drop", None)
+        checked = checked_options(**options)
+        if checked.device is not None and checked.device.type == "meta":
+            raise ValueError("device='meta' would keep no values in the snapshot")
+        # What is shared stays where it is, wherever the rest is kept.
+        selection = resolve(x, share, drop, checked._replace(device=None))
+        store = Store()
+        pipeline = Pipeline(x, checked, selection, copier=store.freeze)
+        (template,) = pipeline.run()
+        aliases = (pipeline.tables[0][key] for key in selection.aliased)
+        inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
+        self._frozen: _Frozen | None = _Frozen(template, store, inherited, bool(selection.drops))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensors that it holds: 0 once it is closed."""
+        frozen = self._frozen
+        return 0 if frozen is None else frozen.store.nbytes
+
+    @untraced
+    def clone(self, *, device: Device | None = None) -> _T:
+        """What `clone` would have given when the snapshot was taken, on `device` if given."""
+        frozen = self._open()
+        result: _T = frozen.thaw(frozen.template, device)
+        return result
+
+    @untraced
+    def restore(self, target: _Target) -> _Target:
+        """Rolls back a model, an optimizer, a scheduler or a tuple of them, in place."""
+        restore(target, contents_of(self))
+        return target
+
+    def close(self) -> None:
+        """Lets go of the frozen state. Copies that were made from it live on."""
+        self._frozen = None
+
+    def _open(self) -> _Frozen:
+        if (frozen := self._frozen) is None:
+            raise ValueError("this snapshot is closed")
+        return frozen
+
+    def __enter__(self) -> Snapshot[_T]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Snapshot[_T]:
+        """The frozen state never changes, so a model that stores its snapshot can share it."""
+        twin = object.__new__(type(self))
+        twin._frozen = self._frozen
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Snapshot cannot be saved or sent: save its .clone() instead")
+
+    def __repr__(self) -> str:
+        frozen = self._frozen
+        held = (
+            f"of {type(frozen.template).__qualname__}, {self.nbytes} bytes" if frozen else "closed"
+        )
+        return f"<Snapshot {held}>"
+
+
+def contents_of(snapshot: Snapshot[Any]) -> Contents:
+    frozen = snapshot._open()
+    return Contents(frozen.template, frozen.has_holes, frozen.thaw)

@@ -1,0 +1,143 @@
+"""One in-place update of a module: pair, check everything, then write."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import _native, _operators, _pairing, _twins, _vetting
+from ._adapters import sharding, wrappers
+from ._clone import clone
+from ._errors import CloneError, warn_caller
+from ._pairing import Problem
+from ._select import Selector
+
+Commit = Callable[[], None]
+
+_warned_of_rounding: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+class Update(NamedTuple):
+    target: nn.Module
+    source: nn.Module | Mapping[str, Any]
+    decay: float = 0.0
+    buffers: str = "copy"
+    skip: Selector | None = None
+    # Whether what is None in the source is left alone in the target.
+    skips_holes: bool = False
+    # Copies state that is handed to a loader, which may keep it.
+    fresh: Callable[[Any], Any] = clone
+
+    def run(self) -> None:
+        if not self._run_as_twins():
+            commit, problems = self.prepare()
+            refuse(problems)
+            commit()
+
+    def _run_as_twins(self) -> bool:
+        """The whole job in one native call, unless anything needs a closer look."""
+        core = _usable_core()
+        if core is None or self.skip is not None or not isinstance(self.source, nn.Module):
+            return False
+        twins = _twins.pair(wrappers.unwrap(self.target), wrappers.unwrap(self.source))
+        if twins is None or any(map(sharding.any_partitioned, twins.parameters)):
+            return False
+        targets, sources = twins.parameters
+        averaged = len(targets) + len(twins.buffers[0]) * (self.buffers == "average")
+        if self.buffers != "keep":
+            targets, sources = targets + twins.buffers[0], sources + twins.buffers[1]
+        if shards := sharding.shards_of_gathered(itertools.chain(*twins.fsdp_modules)):
+            targets, sources = ([shards.get(id(t), t) for t in side] for side in (targets, sources))
+        if (distributed := sharding.localize(targets, sources)) is None:
+            return False
+        self._warn_of_rounding(targets[:averaged])
+        if not _write(targets, sources, averaged, self.decay, vetted=False):
+            return False
+        if distributed:
+            torch.autograd.graph.increment_version(distributed)
+        sharding.reshard(twins.fsdp_modules[0])
+        return True
+
+    def prepare(self) -> tuple[Commit, list[Problem]]:
+        """Writes nothing. The commit is good only if there is no problem."""
+        with torch.no_grad():
+            pairing = _pairing.pair(
+                self.target,
+                self.source,
+                skip=self.skip,
+                buffers=self.buffers != "keep",
+                skips_holes=self.skips_holes,
+            )
+            verdict = _vetting.vet(pairing.pairs, self.decay, self.buffers == "average")
+        problems = pairing.problems + verdict.problems
+        loads = [] if problems else pairing.loads
+        loads = [load._replace(entries=self.fresh(load.entries)) for load in loads]
+
+        def commit() -> None:
+            self._warn_of_rounding([write.target for write in verdict.writes if write.averages])
+            carry_out(verdict, self.decay)
+            sharding.reshard(pairing.fsdp_modules)
+            with torch.no_grad():
+                for load in loads:
+                    load.run()
+
+        return commit, problems
+
+    def _warn_of_rounding(self, averaged: list[Tensor]) -> None:
+        step = 1 - self.decay
+        if not 0 < step < torch.finfo(torch.bfloat16).eps or id(self.target) in _warned_of_rounding:
+            return
+        dtypes = set(map(operator.attrgetter("dtype"), averaged))
+        for dtype in dtypes & {torch.bfloat16, torch.float16}:
+            if step < torch.finfo(dtype).eps:
+                _warned_of_rounding[id(self.target)] = self.target
+                warn_caller(
+                    f"with decay={self.decay}, most steps are too small for {dtype} and the "
+                    "average will be stuck. Keep it in float32: clone(model, dtype=torch.float32)."
+                )
+                return
+
+
+def carry_out(verdict: _vetting.Verdict, decay: float) -> None:
+    writes = sorted(verdict.writes, key=lambda write: not write.averages)
+    targets, sources = [write.target for write in writes], [write.source for write in writes]
+    _write(targets, sources, sum(write.averages for write in writes), decay, vetted=True)
+    torch.autograd.graph.increment_version(verdict.bystanders)
+
+
+def _write(
+    targets: list[Tensor], sources: list[Tensor], averaged: int, decay: float, vetted: bool
+) -> bool:
+    """Averages the first pairs and copies the rest. False if they need vetting first."""
+    core = _usable_core()
+    if core is None:
+        leftovers = list(range(len(targets)))
+    elif (leftovers := core.update(targets, sources, averaged, 1 - decay, vetted)) is None:
+        return False
+    if leftovers:
+        for rate, chosen in (
+            (decay, [i for i in leftovers if i < averaged]),
+            (0.0, [i for i in leftovers if i >= averaged]),
+        ):
+            _operators.write([targets[i] for i in chosen], [sources[i] for i in chosen], rate)
+    # An open autocast block keeps its casts of the old values.
+    torch.clear_autocast_cache()
+    return True
+
+
+def _usable_core() -> Any:
+    core = _native.load()
+    return None if core is None or core.are_operators_observed() else core
+
+
+def refuse(problems: list[Problem]) -> None:
+    if problems:
+        lines = "".join(f"\n  {name or '(root)'}: {what}" for name, what in problems)
+        message = f"the source does not fit the target, which is unchanged:{lines}"
+        raise CloneError(message, problems[0][0])
