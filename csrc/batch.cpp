@@ -64,12 +64,13 @@ void allocate_in_mapping(std::vector<Allocation>& allocations, Transfers& transf
 }
 
 c10::Storage allocate_alone(size_t nbytes, at::Device device, const CpuAllocator& allocator) {
+  const c10::SymInt size(static_cast<int64_t>(nbytes));
   if (!device.is_cpu()) {
-    const c10::SymInt size(static_cast<int64_t>(nbytes));
     return at::_ops::empty_memory_format::call({size}, at::kByte, {}, device, {}, {}).storage();
   }
   if (!allocator) {
-    return {c10::Storage::use_byte_size_t(), nbytes, c10::GetCPUAllocator(), /*resizable=*/true};
+    return c10::Storage(c10::Storage::use_byte_size_t(), size, c10::GetCPUAllocator(),
+                        /*resizable=*/true);
   }
   c10::Storage storage = allocator(nbytes);
   TORCH_CHECK(storage.device().is_cpu() && storage.nbytes() >= nbytes,

@@ -41,6 +41,10 @@ void Memo::remember(PyObject* source, PyObject* copy, bool unshared) {
   }
 }
 
+void Memo::confirm(PyObject* source, PyObject* copy) {
+  if (dict_) checked(PyDict_SetItem(dict_, id_of(source), copy));
+}
+
 bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy) {
   if (!dict_) {
     storages_.emplace_back(source, copy);

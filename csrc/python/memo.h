@@ -30,6 +30,9 @@ class Memo {
   // An object that is `unshared` cannot be met again except through Python.
   void remember(PyObject* source, PyObject* copy, bool unshared = false);
 
+  // Writes an entry again, once its copy is complete.
+  void confirm(PyObject* source, PyObject* copy);
+
   // Files a storage's copy where Tensor.__deepcopy__ looks for it. False if another is there.
   bool remember_storage(const c10::Storage& source, const c10::Storage& copy);
 

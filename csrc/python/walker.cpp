@@ -22,6 +22,12 @@ bool is_batchable(PyObject* object, Kind kind) {
          (kind == Kind::kParameter || (tensor.is_leaf() && !tensor.grad().defined()));
 }
 
+// Through the descriptor: in 3.13, attribute lookup misses a dict set by PyObject_GenericSetDict.
+void set_dict(PyObject* object, PyObject* dict) {
+  static PyObject* const name = Ref::steal(PyUnicode_InternFromString("__dict__")).release();
+  checked(PyObject_GenericSetAttr(object, name, dict));
+}
+
 [[noreturn]] void raise_changed(const char* message) {
   PyErr_SetString(PyExc_RuntimeError, message);
   throw PythonError();
@@ -130,7 +136,16 @@ Ref Walker::visit(PyObject* object, bool unshared) {
   if (is_atom) return Ref::borrow(object);
   if (exceeds_budget(stack_start_)) return hand_over("copy_deep", object);
 
-  Ref copy;
+  const size_t calls_before = python_calls_;
+  Ref copy = copy_known(object, kind, unshared);
+  if (!copy) return hand_over("copy_unknown", object);
+  // A part's hook may have changed this entry, which then held only until now.
+  if (python_calls_ != calls_before && copy.get() != object) memo_.confirm(object, copy);
+  return copy;
+}
+
+// Null for what only the general path can copy.
+Ref Walker::copy_known(PyObject* object, Kind kind, bool unshared) {
   switch (kind) {
     case Kind::kList:
       return copy_list(object, unshared);
@@ -138,24 +153,20 @@ Ref Walker::visit(PyObject* object, bool unshared) {
       return copy_tuple(object);
     case Kind::kDict:
       return copy_dict(object, unshared);
+    case Kind::kOrderedDict:
+      return copy_ordered_dict(object, unshared);
     case Kind::kSet:
       return copy_set(object, unshared);
-    case Kind::kOrderedDict:
-      copy = copy_ordered_dict(object, unshared);
-      break;
     case Kind::kTensor:
     case Kind::kParameter:
-      copy = copy_tensor(object, kind);
-      break;
+      return copy_tensor(object, kind);
     case Kind::kObject:
     case Kind::kModule:
     case Kind::kModuleWithSetter:
-      copy = copy_instance(object, kind);
-      break;
+      return copy_instance(object, kind);
     default:
-      break;
+      return {};
   }
-  return copy ? std::move(copy) : hand_over("copy_unknown", object);
 }
 
 Ref Walker::copy_list(PyObject* list, bool unshared) {
@@ -258,7 +269,7 @@ Ref Walker::copy_tensor(PyObject* tensor, Kind kind) {
     copy = wrap(std::move(waiting.batched), Py_TYPE(tensor));
     if (existing_dict(tensor) || memo_.dict()) {
       const Ref attributes = visit(Ref::steal(PyObject_GenericGetDict(tensor, nullptr)));
-      checked(PyObject_GenericSetDict(copy, attributes, nullptr));
+      set_dict(copy, attributes);
     }
   }
   memo_.remember(tensor, copy);
@@ -288,6 +299,8 @@ Ref Walker::copy_instance(PyObject* instance, Kind kind) {
     return {};
   }
   PyTypeObject* type = Py_TYPE(instance);
+  // The class is copied too, so the memo can put another in its place.
+  if (memo_.dict() && memo_.find(reinterpret_cast<PyObject*>(type))) return {};
   Ref copy = Ref::steal(type->tp_alloc(type, 0));
   memo_.remember(instance, copy);
   if (!is_module && PyDict_GET_SIZE(attributes.get()) == 0) return copy;
@@ -297,9 +310,9 @@ Ref Walker::copy_instance(PyObject* instance, Kind kind) {
   // If no Python code ran meanwhile, the copy is still blank and setting its state is just this.
   const bool is_blank = python_calls_ == calls_before;
   if (is_blank && kind == Kind::kModule && rules_->has_all_module_fields(state)) {
-    checked(PyObject_GenericSetDict(copy, state, nullptr));
+    set_dict(copy, state);
   } else if (is_blank && kind == Kind::kObject && PyDict_CheckExact(state.get())) {
-    checked(PyObject_GenericSetDict(copy, Ref::steal(PyDict_Copy(state)), nullptr));
+    set_dict(copy, Ref::steal(PyDict_Copy(state)));
   } else {
     const Outside outside(*this);
     call(rules_->set_state, instance, copy.get(), state.get());

@@ -42,6 +42,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   };
 
   Ref visit(PyObject* object, bool unshared = false);
+  Ref copy_known(PyObject* object, Kind kind, bool unshared);
   Ref copy_list(PyObject* list, bool unshared);
   Ref copy_tuple(PyObject* tuple);
   Ref copy_dict(PyObject* dict, bool unshared);
