@@ -1,0 +1,209 @@
+"""Forks, workers, exits and exhausted memory, each in a process of its own with a deadline."""
+
+import pathlib
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc"),
+]
+
+PRELUDE = """
+import copy, gc, os, signal, sys, threading, time
+import torch
+from torch import nn
+
+def network():
+    return nn.Sequential(nn.Linear(2000, 1000), nn.Linear(100, 100))
+
+def small_layers():
+    return nn.Sequential(*(nn.Linear(100, 100) for _ in range(300)))
+
+def same(a, b):
+    # NumPy, because torch's own comparison would use its thread pool.
+    pairs = zip(a.parameters(), b.parameters(), strict=True)
+    return all((p.detach().numpy() == q.detach().numpy()).all() for p, q in pairs)
+
+def in_child(work):
+    if (pid := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            os._exit(0 if work() else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
+
+torch.set_num_threads(2)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(body):
+        root = pathlib.Path(__file__).parents[2]
+        script = tmp_path / "script.py"
+        script.write_text(f"{PRELUDE}sys.path.insert(0, {str(root)!r})\n{textwrap.dedent(body)}")
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+        assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr[-4000:]
+
+    return run
+
+
+@pytest.mark.native
+def test_a_fork_during_a_copy(run):
+    run("""
+        import fastclone
+        source, stop = network(), threading.Event()
+        survivor = [fastclone.deepcopy(source)]
+        def keep_copying():
+            while not stop.is_set():
+                fastclone.deepcopy(source), fastclone.clone(source)
+        thread = threading.Thread(target=keep_copying)
+        thread.start()
+        def child():
+            intact = same(survivor.pop(), source)
+            return intact and gc.isenabled() and same(fastclone.clone(source), source)
+        try:
+            for _ in range(15):
+                in_child(child)
+        finally:
+            stop.set()
+        thread.join()
+        assert same(survivor[0], source)
+        print("done")
+    """)
+
+
+def test_a_child_that_is_the_first_to_import_fastclone(run):
+    run("""
+        import fastclone._native
+        source = small_layers()
+        torch.ones(1 << 20).sum()  # starts the thread pool
+        def child():
+            import fastclone
+            return same(fastclone.deepcopy(source), source)
+        in_child(child)
+        print("done")
+    """)
+
+
+def test_small_tensors_do_not_start_the_pool_that_a_child_would_hang_on(run):
+    run("""
+        import fastclone
+        source = small_layers()
+        copied = fastclone.deepcopy(source)
+        in_child(lambda: torch.ones(1 << 20).sum() == 1 << 20)
+        assert same(copied, source)
+        print("done")
+    """)
+
+
+def test_data_loader_workers_and_other_processes(run):
+    run("""
+        import fastclone
+        import torch.multiprocessing as mp
+
+        class Copies(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                made = snapshot.clone() if index % 2 else fastclone.deepcopy(inherited)
+                weight = made[0].weight.detach()
+                weight += index
+                return weight
+
+        def add_one(model):
+            model[0].weight.detach().add_(1)
+
+        if __name__ == "__main__":
+            source = network()
+            inherited, snapshot = fastclone.clone(source), fastclone.Snapshot(source)
+            loader = torch.utils.data.DataLoader(
+                Copies(), batch_size=None, num_workers=2, multiprocessing_context="fork"
+            )
+            for index, weight in enumerate(loader):
+                assert torch.equal(weight, source[0].weight + index)
+            for sent in (inherited, snapshot.clone()):
+                process = mp.get_context("spawn").Process(target=add_one, args=(sent,))
+                process.start()
+                process.join()
+                assert torch.equal(sent[0].weight, source[0].weight + 1)
+            assert same(snapshot.clone(), source)
+            print("done")
+    """)
+
+
+@pytest.mark.native
+def test_exit_with_copies_alive_and_one_in_progress(run):
+    run("""
+        import atexit, fastclone
+        source = network()
+        snapshot = fastclone.Snapshot(source)
+        alive = [fastclone.deepcopy(source), fastclone.clone(source), snapshot.clone()]
+        alive.append(alive)
+        started = threading.Event()
+        class Slow:
+            def __deepcopy__(self, memo):
+                started.set()
+                while True:
+                    time.sleep(0.001)
+        threading.Thread(target=fastclone.deepcopy, args=([source, [Slow()]],), daemon=True).start()
+        started.wait()
+        atexit.register(lambda: same(fastclone.deepcopy(source), source) and print("done"))
+    """)
+
+
+def test_running_out_of_memory(run):
+    run("""
+        import resource, fastclone
+        source = nn.ParameterList(torch.ones(1 << 24) for _ in range(8))
+        fastclone.clone(network()), fastclone.Snapshot(network()).clone()
+        def address_space():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[0]) * resource.getpagesize()
+        before = address_space()
+        resource.setrlimit(resource.RLIMIT_AS, (before + (200 << 20), -1))
+        for copier in (fastclone.deepcopy, fastclone.clone, fastclone.Snapshot):
+            try:
+                copier(source)
+            except RuntimeError as error:
+                assert "memory" in str(error)
+            else:
+                raise AssertionError("it should not have fitted")
+            assert address_space() < before + (32 << 20)
+        assert gc.isenabled() and all(p.min() == p.max() == 1 for p in source)
+        print("done")
+    """)
+
+
+@pytest.mark.native
+def test_each_python_allocation_failing_in_turn(run):
+    pytest.importorskip("_testcapi")
+    run("""
+        import _testcapi, fastclone
+        source = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        source.extra = [{"a": (1, [2])}, {3, 4}, nn.ReLU()]
+        reference = fastclone.deepcopy(source)
+        watched = [source, source[0], source[0].weight, source[1]._forward_hooks, source.extra]
+        counts, failures = list(map(sys.getrefcount, watched)), 0
+        for make_memo in (lambda: None, dict):
+            for point in range(400):
+                memo = make_memo()
+                _testcapi.set_nomemory(point, point + 1)
+                try:
+                    fastclone.deepcopy(source[1], memo), fastclone.deepcopy(source.extra, memo)
+                except MemoryError:
+                    failures += 1
+                finally:
+                    _testcapi.remove_mem_hooks()
+                assert gc.isenabled()
+        del memo
+        gc.collect()
+        assert failures > 40 and same(source, reference)
+        assert list(map(sys.getrefcount, watched)) == counts
+        print("done")
+    """)
