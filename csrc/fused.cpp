@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "plan.h"
+
 namespace fastclone {
 namespace {
 
@@ -14,17 +16,28 @@ constexpr size_t kWorthOwnLaunch = size_t{16} << 20;
 
 std::atomic<bool> fused_forced{false};
 
+// The multi-tensor kernel takes 16-bit floats through float, which rewrites NaNs, and has no
+// version for some types. Integers of the same width have neither fault.
+at::Tensor as_bits(const at::Tensor& tensor) {
+  Layout layout = Layout::of(tensor);
+  for (const at::ScalarType integer : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (c10::elementSize(integer) == tensor.itemsize()) layout.dtype = integer;
+  }
+  return layout.over(tensor.storage());
+}
+
 // One pair that fails _foreach_copy_'s checks sends its whole list down the per-tensor path.
 bool is_fusable(const TensorPair& pair) {
-  const auto has_kernel = [](at::ScalarType type) {
-    return type <= at::kBFloat16 && type != at::kComplexHalf;
-  };
-  const auto is_real_float = [](const at::Tensor& t) { return t.is_floating_point(); };
   return pair.to.device() == pair.from.device() && pair.to.nbytes() < kWorthOwnLaunch &&
          pair.to.is_non_overlapping_and_dense() && pair.to.strides() == pair.from.strides() &&
-         has_kernel(pair.to.scalar_type()) && has_kernel(pair.from.scalar_type()) &&
          (pair.to.dtype() == pair.from.dtype() ||
-          (is_real_float(pair.to) && is_real_float(pair.from)));
+          (is_common_float(pair.to.scalar_type()) && is_common_float(pair.from.scalar_type())));
+}
+
+// Any other transfer goes through a temporary, which torch does not wait for unless it blocks.
+bool is_plain_host_transfer(const TensorPair& pair) {
+  return pair.to.is_cpu() != pair.from.is_cpu() && pair.to.dtype() == pair.from.dtype() &&
+         are_dense_alike(pair.to, pair.from);
 }
 
 struct Group {
@@ -49,10 +62,12 @@ void copy_fused(const std::vector<TensorPair>& pairs) {
   std::vector<Group> fused, with_host;
   for (const TensorPair& pair : pairs) {
     if (is_fusable(pair)) {
-      join(fused, pair, [](const at::Tensor& a, const at::Tensor& b) {
-        return a.device() == b.device() && a.dtype() == b.dtype();
-      });
-    } else if (pair.to.is_cpu() != pair.from.is_cpu()) {
+      const bool casts = pair.to.dtype() != pair.from.dtype();
+      join(fused, casts ? pair : TensorPair{as_bits(pair.to), as_bits(pair.from)},
+           [](const at::Tensor& a, const at::Tensor& b) {
+             return a.device() == b.device() && a.dtype() == b.dtype();
+           });
+    } else if (is_plain_host_transfer(pair)) {
       join(with_host, pair,
            [](const at::Tensor& a, const at::Tensor& b) { return a.device() == b.device(); });
     } else {

@@ -123,10 +123,6 @@ void copy_span(const Span& span, [[maybe_unused]] Stores stores) {
   copy_cached(span.to, span.from, span.nbytes());
 }
 
-bool can_average(c10::ScalarType type) {
-  return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
-}
-
 void average_span(const Span& span, double weight) {
   if (span.to_type != span.from_type) return average_converted(span, weight);
   switch (span.to_type) {

@@ -23,9 +23,7 @@ enum class Stores { kCached, kStreaming };
 // Converts, where the types differ, exactly as Tensor.to does.
 void copy_span(const Span& span, Stores stores);
 
-bool can_average(c10::ScalarType type);
-
-// to = (1 - weight) * to + weight * from
+// to = (1 - weight) * to + weight * from, where `to` holds common floats.
 void average_span(const Span& span, double weight);
 
 }  // namespace fastclone

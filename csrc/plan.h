@@ -18,6 +18,10 @@ inline bool is_readable(const at::Tensor& tensor) {
   return is_plain(tensor) && fits_storage(tensor);
 }
 
+inline bool is_common_float(at::ScalarType type) {
+  return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
+}
+
 // The first element's address. Reading it leaves a copy-on-write storage lazy.
 const char* first_byte(const at::Tensor& tensor);
 

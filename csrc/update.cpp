@@ -97,7 +97,7 @@ Update::Update(at::TensorList targets, at::TensorList sources, size_t averaged, 
     if (verdicts[i] == Verdict::kRepeat) continue;
     if (copies) {
       transfers_.add_copy(target, source);
-    } else if (can_average(target.scalar_type()) && Transfers::is_direct(target, source)) {
+    } else if (is_common_float(target.scalar_type()) && Transfers::is_direct(target, source)) {
       transfers_.add_average(target, source, weight);
     } else {
       leftovers_.push_back(i);

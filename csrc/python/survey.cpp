@@ -38,6 +38,13 @@ class Survey::Scan {
     }
   }
 
+  // Not needed for an object with one owner: every cycle is entered at a member that has two.
+  bool is_first_visit(PyObject* object) {
+    if (!survey_.seen_.insert(object).second) return false;
+    survey_.kept_.push_back(Ref::borrow(object));
+    return true;
+  }
+
   void meet(PyObject* borrowed) {
     if (is_scalar(borrowed)) return;
     const bool has_one_owner = Py_REFCNT(borrowed) == 1;
@@ -47,10 +54,7 @@ class Survey::Scan {
     if (list_objects_) found_.objects.push_back(object);
     if (is_empty(object, kind)) return;
     const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;
-    if (is_tensor || !has_one_owner) {
-      if (!survey_.seen_.insert(object).second) return;
-      survey_.kept_.push_back(object);
-    }
+    if ((is_tensor || !has_one_owner) && !is_first_visit(object)) return;
     if (memo_ && lookup(memo_, id_of(object))) return;
     stack_.emplace_back(std::move(object), kind);
   }
@@ -66,7 +70,7 @@ class Survey::Scan {
 
   void enter_attributes(const Ref& object, PyObject* attributes, bool usual) {
     if (!usual) return found_.stops.push_back(object);
-    if (!attributes) return;
+    if (!attributes || (Py_REFCNT(attributes) > 1 && !is_first_visit(attributes))) return;
     if (list_objects_) found_.objects.push_back(Ref::borrow(attributes));
     meet_items(Ref::borrow(attributes));
   }
