@@ -8,8 +8,10 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The tests run on the binary that was built with warnings as errors, which saves a build.
 STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
 NATIVE := FASTCLONE_REQUIRE_NATIVE=1
+APART := (soak or sanitized or race)
 
-.PHONY: demo bench test lint format test-native test-fallback test-packaging soak matrix gpu
+.PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
+.PHONY: soak race matrix gpu
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
 
@@ -19,7 +21,7 @@ demo: $(READY)
 bench: $(READY)
 	$(NATIVE) $(BIN)/python -m bench $(ARGS)
 
-test: lint test-native test-fallback test-packaging
+test: lint test-native test-fallback test-sanitized test-packaging
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,17 +36,23 @@ format: $(READY)
 
 test-native: $(READY)
 	$(STRICT) $(BIN)/python -m fastclone build
-	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -m "not packaging and not soak" $(ARGS)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -m "not packaging and not $(APART)" $(ARGS)
 
 test-fallback: $(READY)
 	FASTCLONE_DISABLE_NATIVE=1 $(BIN)/python -m pytest \
-		-m "not native and not packaging and not slow and not soak" $(ARGS)
+		-m "not native and not packaging and not slow and not $(APART)" $(ARGS)
+
+test-sanitized: $(READY)
+	$(BIN)/python -m pytest -m sanitized tests/sanitizers $(ARGS)
 
 test-packaging: $(READY)
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 soak: $(READY)
 	$(NATIVE) $(BIN)/python -m pytest -m soak $(ARGS)
+
+race: $(READY)
+	$(BIN)/python -m pytest -m race tests/sanitizers $(ARGS)
 
 matrix:
 	scripts/matrix.sh $(ARGS)
