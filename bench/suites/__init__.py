@@ -19,6 +19,7 @@ SUITES: dict[str, Callable[[Config], Iterator[Row]]] = {
     "deepcopy": deepcopy.rows,
     "one-thread": deepcopy.one_thread_rows,
     "no-huge-pages": deepcopy.no_huge_pages_rows,
+    "warm-heap": deepcopy.warm_heap_rows,
     "memory": memory.rows,
     "plain": plain.rows,
     "clone": clone.rows,
@@ -30,6 +31,6 @@ SUITES: dict[str, Callable[[Config], Iterator[Row]]] = {
 }
 
 # These read or set things that only Linux has.
-LINUX_ONLY = {"no-huge-pages", "memory", "sharded", "growth"}
+LINUX_ONLY = {"no-huge-pages", "warm-heap", "memory", "sharded", "growth"}
 # These follow --device. The rest are about the CPU.
 ANY_DEVICE = ["accelerator", "clone", "inplace"]

@@ -35,6 +35,10 @@ def no_huge_pages_rows(config: Config) -> Iterator[Row]:
     return _rows_under(system.no_huge_pages, config)
 
 
+def warm_heap_rows(config: Config) -> Iterator[Row]:
+    return _rows_under(system.warm_heap, config)
+
+
 def _rows_under(condition: Condition, config: Config) -> Iterator[Row]:
     def measure(name: str) -> Outcome:
         figures = race.run(name, condition)
