@@ -7,7 +7,8 @@ know alike, so no rank is left waiting for another.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from .handles import derives_from
 
 FSDP2 = "torch.distributed.fsdp._fully_shard"
+MODULE_STATES = "torch.distributed._composable_state"
 
 _FSDP1_ADVICE = (
     "FSDP1 keeps its weights in flat parameters that cannot be copied on one rank",
@@ -25,6 +27,8 @@ _ZERO3_ADVICE = (
     "Copy the model before deepspeed.initialize, and fill it from a gathered state dict "
     "(deepspeed.zero.GatheredParameters).",
 )
+# The attribute that each scheme sets on the parameters that it has taken over.
+_MARKS = {"_fsdp_flattened": _FSDP1_ADVICE, "ds_id": _ZERO3_ADVICE}
 
 
 def is_dtensor(cls: type) -> bool:
@@ -39,18 +43,15 @@ def is_fsdp1(cls: type) -> bool:
     return derives_from(cls, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def any_partitioned(tensors: Iterable[Any]) -> bool:
-    return any(map(hasattr, tensors, itertools.repeat("ds_id")))
+def any_partitioned(tensors: Sequence[Any]) -> bool:
+    return any(any(map(hasattr, tensors, itertools.repeat(mark))) for mark in _MARKS)
 
 
 def refusal(obj: Any) -> tuple[str, str] | None:
     """Why this module or tensor cannot be copied, and what to do instead."""
-    cls = type(obj)
-    if is_fsdp1(cls) or derives_from(cls, "torch.distributed.fsdp._flat_param", "FlatParameter"):
-        return _FSDP1_ADVICE
-    if issubclass(cls, Tensor) and "ds_id" in vars(obj):
-        return _ZERO3_ADVICE
-    return None
+    if issubclass(type(obj), Tensor):
+        return next((advice for mark, advice in _MARKS.items() if mark in vars(obj)), None)
+    return _FSDP1_ADVICE if is_fsdp1(type(obj)) else None
 
 
 def _groups(module: Any) -> list[Any]:
@@ -63,6 +64,35 @@ def _groups(module: Any) -> list[Any]:
 def managed_parameters(modules: Iterable[Any]) -> Iterator[Any]:
     """FSDP2's record of each parameter of these FSDP2 modules."""
     return (record for module in modules for g in _groups(module) for record in g.fsdp_params)
+
+
+def holders(record: Any) -> list[tuple[Any, str]]:
+    """Each module that has this managed parameter, and its name for it."""
+    info = record._module_info
+    ties = zip(info.shared_modules, info.shared_param_names, strict=True)
+    return [(info.module, info.param_name), *ties]
+
+
+def enclosing(root: Any) -> list[Any]:
+    """The FSDP2 modules above `root` that have gathered some parameter of it.
+
+    A module does not know its parent, so this goes through torch's table of all such modules.
+    """
+    states = sys.modules.get(MODULE_STATES)
+    if states is None or not states._module_state_mapping or is_fsdp2(type(root)):
+        return []
+    gathered = [
+        module
+        for module in list(states._module_state_mapping)
+        if is_fsdp2(type(module)) and not all(group.is_sharded for group in _groups(module))
+    ]
+    inside = set(map(id, root.modules())) if gathered else set()
+    return [
+        module
+        for module in gathered
+        if id(module) not in inside
+        and any(id(m) in inside for r in managed_parameters([module]) for m, _ in holders(r))
+    ]
 
 
 def shards_of_gathered(modules: Iterable[Any]) -> dict[int, Any]:
@@ -81,6 +111,8 @@ def shards_of_gathered(modules: Iterable[Any]) -> dict[int, Any]:
 def reshard(modules: Iterable[Any]) -> None:
     """Lets go of gathered parameters, so that the next forward pass gathers the new values."""
     for module in modules:
+        # The next gather would wait for this event alone, and not for the writes that followed it.
+        module._get_fsdp_state()._state_ctx.post_optim_event = None
         for group in _groups(module):
             if group._all_gather_result is not None:
                 group.wait_for_unshard()
@@ -106,11 +138,21 @@ def mismatch(target: Any, source: Any) -> str | None:
             f"placements {ours.placements} in the target, but {theirs.placements} in the source. "
             "Shard both alike, or redistribute the source first"
         )
+    if getattr(ours, "shard_order", None) != getattr(theirs, "shard_order", None):
+        return (
+            f"sharded in the order {ours.shard_order} in the target, but {theirs.shard_order} in "
+            "the source. Shard both alike, or redistribute the source first"
+        )
     return None
 
 
 def local(tensor: Any) -> Any:
-    return tensor._local_tensor
+    """This rank's shard, once a collective that is still filling it has finished."""
+    shard = tensor._local_tensor
+    is_pending = type(shard) is not Tensor and derives_from(
+        type(shard), "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+    )
+    return shard.trigger_wait() if is_pending else shard
 
 
 def localize(targets: list[Any], sources: list[Any]) -> list[Tensor] | None:
