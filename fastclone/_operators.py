@@ -25,12 +25,13 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
     for target, source in zip(targets, sources, strict=True):
         if decay == 0:
             target.copy_(source)
-        elif memory.is_strided(target) and memory.is_strided(source):
+        elif _can_fuse(target) and memory.is_strided(source):
             groups[target.device, target.dtype, source.device, source.dtype].append(
                 (target, source)
             )
         elif target.layout != torch.strided:
-            target.add_(source.to(target) - target, alpha=1 - decay)
+            # Compressed layouts have no subtraction.
+            target.add_(source.to(target).add(target, alpha=-1), alpha=1 - decay)
         else:
             target.copy_(_average(target, source.to(target.device, target.dtype), decay))
     for pairs in groups.values():
@@ -41,12 +42,17 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
             memory.copy_all(olds, memory.unflatten(average, olds))
 
 
+def _can_fuse(target: Tensor) -> bool:
+    return memory.is_strided(target) and not (target.is_conj() or target.is_neg())
+
+
 def _average(old: Tensor, new: Tensor, decay: float) -> Tensor:
     """`lerp` keeps equal values exactly, but turns infinities, such as a mask's, into NaN."""
     if old.element_size() == 1:
         return _average(old.float(), new.float(), decay).to(old.dtype)
     lerp = torch.lerp(old, new, 1 - decay)
-    return torch.where(lerp.isfinite(), lerp, (old * decay).add_(new, alpha=1 - decay))
+    # Not `alpha`, which half precision may round to 0.
+    return torch.where(lerp.isfinite(), lerp, (old * decay).add_(new * (1 - decay)))
 
 
 def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:

@@ -32,6 +32,18 @@ def has_memory(obj: Any) -> bool:
     return start < end
 
 
+def uncovered(items: dict[_Label, Any], tensors: list[Tensor]) -> list[_Label]:
+    """The labels of the objects that are not among `tensors`, nor made of the elements of one."""
+    identities = set(map(id, tensors))
+    spans = {label: extent(obj) for label, obj in items.items() if id(obj) not in identities}
+    covers = [extent(tensor) for tensor in tensors if memory.is_dense(tensor)] if spans else []
+    return [
+        label
+        for label, (start, end) in spans.items()
+        if not (start < end and any(c.start <= start and end <= c.end for c in covers))
+    ]
+
+
 def _by_address(items: Iterable[tuple[Any, _Label]]) -> list[tuple[Extent, tuple[Any, _Label]]]:
     located = ((extent(item[0]), item) for item in items)
     present = (entry for entry in located if entry[0].start < entry[0].end)

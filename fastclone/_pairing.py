@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import enum
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from ._errors import CloneError, where
 from ._graph import join
 from ._select import Selector, select, selected_objects
 
+# A name, and what is wrong with it.
 Problem = tuple[str, str]
 
 
@@ -29,68 +31,10 @@ class Pairing:
     pairs: list[Pair] = dataclasses.field(default_factory=list)
     loads: list[loading.Load] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    # What `skip` selects on either side, with its name. No write may reach it.
+    spared: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     # The target's, which must let go of gathered parameters after the write.
     fsdp_modules: list[Any] = dataclasses.field(default_factory=list)
-
-
-class _Entry(NamedTuple):
-    value: Any
-    role: str  # "parameter", "buffer", "transient" (a buffer that is not saved) or "outside"
-    owner: str
-
-
-class _Table:
-    """A module's state by name, with wrappers looked through and every name of a tie listed."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.entries: dict[str, _Entry] = {}
-        self.modules: dict[str, Any] = {}
-        # Names that are registered as None.
-        self.holes: set[str] = set()
-        self.fsdp_modules: list[Any] = []
-        self._shards: dict[int, Any] = {}
-        plain: dict[type, bool] = {}
-        stack: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
-        while stack:
-            path, module, ancestors = stack.pop()
-            cls = type(module)
-            if not (plain.get(cls) or plain.setdefault(cls, loading.is_plain(cls))):
-                module = wrappers.unwrap(module)
-                for name, value in loading.outside_state(module).items():
-                    self.entries[join(path, name)] = _Entry(value, "outside", path)
-            self.modules[path] = module
-            _refuse_hidden_shards(path, module)
-            if sharding.is_fsdp2(type(module)):
-                self.fsdp_modules.append(module)
-                self._shards.update(sharding.shards_of_gathered([module]))
-            parameters, buffers, children = loading.registries(module)
-            for name, value in parameters.items():
-                self._add(path, name, value, "parameter")
-            for name, value in buffers.items():
-                self._add(
-                    path,
-                    name,
-                    value,
-                    "buffer" if loading.is_persistent(module, name) else "transient",
-                )
-            ancestors = (*ancestors, id(module))
-            for name, child in reversed(list(children.items())):
-                if child is None:
-                    self.holes.add(join(path, name))
-                elif id(child) not in ancestors:
-                    stack.append((join(path, name), child, ancestors))
-
-    def _add(self, path: str, name: str, value: Any, role: str) -> None:
-        if value is None:
-            self.holes.add(join(path, name))
-        else:
-            _refuse_hidden_shards(join(path, name), value)
-            self.entries[join(path, name)] = _Entry(self._shards.get(id(value), value), role, path)
-
-
-def _refuse_hidden_shards(path: str, obj: object) -> None:
-    if advice := sharding.refusal(obj):
-        raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
 
 
 def pair(
@@ -102,71 +46,18 @@ def pair(
     skips_holes: bool,
 ) -> Pairing:
     """With `skips_holes`, what is None in the source is left alone in the target."""
-    table = _Table(target)
-    if isinstance(source, nn.Module):
-        theirs = _Table(source)
-        values = {name: entry.value for name, entry in theirs.entries.items()}
-        unwanted = {n for n, e in theirs.entries.items() if not buffers and e.role != "parameter"}
-        holes = theirs.holes if skips_holes else set()
-    else:
-        theirs, values, unwanted = None, _renamed(source, target, table), set()
-        holes = {name for name, value in values.items() if value is None and skips_holes}
-    is_skipped = _skipper(target, source if theirs else values, skip, holes)
-
-    result = Pairing(fsdp_modules=table.fsdp_modules)
-    absent: list[str] = []
-    # What each module's loader is to be given, and which of that it may refuse.
-    given: dict[str, dict[str, Any]] = {}
-    doubtful: dict[str, dict[str, str]] = {}
-
-    def delegate(owner: str, name: str, complaint: str = "") -> None:
-        local = name.removeprefix(f"{owner}." if owner else "")
-        given.setdefault(owner, {})[local] = values[name]
-        if complaint:
-            doubtful.setdefault(owner, {})[local] = complaint
-
-    for name, (value, role, owner) in table.entries.items():
-        new: Any = values.get(name)
-        if (not buffers and role != "parameter") or is_skipped(name, owner, table, value, new):
-            continue
-        if name not in values:
-            if theirs is not None or role != "transient":
-                absent.append(name)
-        elif role == "outside":
-            if (ours := loading.packed_shapes(value)) != (others := loading.packed_shapes(new)):
-                result.problems.append((name, shape_complaint(ours, others)))
-            elif theirs is None or theirs.modules.get(owner) is not table.modules[owner]:
-                delegate(owner, name)
-        elif role == "buffer" and _may_be_resized(value, new, table.modules[owner]):
-            delegate(owner, name, shape_complaint([value.shape], [new.shape]))
-        else:
-            result.pairs.append(Pair(name, value, new, role == "parameter"))
-
-    absent = absent if theirs is not None else list(_not_tied(absent, table, result.pairs))
-    result.problems += ((name, "missing from the source") for name in absent)
-    for name in values.keys() - table.entries.keys() - unwanted:
-        owner = name.rpartition(".")[0]
-        if is_skipped(name, owner, table, None, values[name]):
-            continue
-        if (
-            theirs is None
-            and owner in table.modules
-            and loading.has_own_loader(type(table.modules[owner]))
-        ):
-            delegate(owner, name, "not in the target")
-        else:
-            result.problems.append((name, "not in the target"))
-
-    for owner, entries in given.items():
-        module = table.modules[owner]
-        if theirs is None:
-            version = loading.saved_version(source, owner) or loading.version_of(module)
-        else:
-            version = loading.version_of(theirs.modules.get(owner, module))
-        if owner in doubtful:
-            trial = loading.Load(module, {name: entries[name] for name in doubtful[owner]}, version)
-            result.problems += ((join(owner, n), doubtful[owner][n]) for n in trial.rejected())
-        result.loads.append(loading.Load(module, entries, version))
+    ours = _ModuleState(target)
+    theirs = _ModuleState(source) if isinstance(source, nn.Module) else _SavedState(source, ours)
+    sides: list[_State] = [ours, theirs]
+    skipped = _skipped(ours, theirs, skip)
+    ignored = set(skipped)
+    if skips_holes:
+        ignored.update(_under(theirs.holes, {**ours.values, **theirs.values}))
+    if not buffers:
+        roles = {**theirs.roles, **ours.roles}
+        ignored.update(name for name, role in roles.items() if role is not _Role.PARAMETER)
+    result = _Matcher(ours, theirs).match(ignored)
+    result.spared = [(v, n) for side in sides for n, v in side.values.items() if n in skipped]
     return result
 
 
@@ -175,69 +66,240 @@ def shape_complaint(ours: list[Any], theirs: list[Any]) -> str:
     return f"shape {target} in the target, but {source} in the source"
 
 
-def _may_be_resized(buffer: Any, new: Any, module: nn.Module) -> bool:
+class _Role(enum.Enum):
+    PARAMETER = enum.auto()
+    BUFFER = enum.auto()
+    # A buffer that state dicts leave out.
+    TRANSIENT = enum.auto()
+    # State that only its module's saver and loader know.
+    OUTSIDE = enum.auto()
+
+
+class _State:
+    """One side's state by name, with wrappers looked through and every name of a tie listed."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self.values: dict[str, Any] = {}
+        # Names that stand for None.
+        self.holes: set[str] = set()
+        # A state dict leaves these two empty.
+        self.roles: dict[str, _Role] = {}
+        self.modules: dict[str, Any] = {}
+
+
+class _ModuleState(_State):
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(root)
+        # The path of the module that each name belongs to.
+        self.owners: dict[str, str] = {}
+        self.fsdp_modules = sharding.enclosing(root)
+        self._shards = sharding.shards_of_gathered(self.fsdp_modules)
+        self._plain_classes: set[type] = set()
+        stack: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
+        while stack:
+            path, module, ancestors = stack.pop()
+            children = self._add_module(path, module)
+            ancestors = (*ancestors, id(module), id(self.modules[path]))
+            for name, child in reversed(list(children.items())):
+                if child is None:
+                    self.holes.add(join(path, name))
+                elif id(child) not in ancestors:
+                    stack.append((join(path, name), child, ancestors))
+
+    def _add_module(self, path: str, module: Any) -> Any:
+        """Returns its children."""
+        outside = {}
+        if type(module) in self._plain_classes or loading.is_plain(type(module)):
+            self._plain_classes.add(type(module))
+        else:
+            module = wrappers.unwrap(module)
+            _refuse_hidden_shards(path, module)
+            outside = loading.outside_state(module)
+        self.modules[path] = module
+        if sharding.is_fsdp2(type(module)):
+            self.fsdp_modules.append(module)
+            self._shards.update(sharding.shards_of_gathered([module]))
+        parameters, buffers, children = loading.registries(module)
+        for name, value in parameters.items():
+            self._add(path, name, value, _Role.PARAMETER)
+        for name, value in buffers.items():
+            is_saved = loading.is_persistent(module, name)
+            self._add(path, name, value, _Role.BUFFER if is_saved else _Role.TRANSIENT)
+        for name, value in outside.items():
+            self._add(path, name, value, _Role.OUTSIDE)
+        return children
+
+    def _add(self, owner: str, local_name: str, value: Any, role: _Role) -> None:
+        name = join(owner, local_name)
+        if value is None and role is not _Role.OUTSIDE:
+            self.holes.add(name)
+        else:
+            _refuse_hidden_shards(name, value)
+            self.values[name] = self._shards.get(id(value), value)
+            self.roles[name], self.owners[name] = role, owner
+
+
+def _refuse_hidden_shards(path: str, obj: object) -> None:
+    if advice := sharding.refusal(obj):
+        raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
+
+
+class _SavedState(_State):
+    """A state dict, under the names that the target has for its entries."""
+
+    def __init__(self, saved: Mapping[str, Any], target: _ModuleState) -> None:
+        super().__init__(saved)
+        for key in saved:
+            if not isinstance(key, str):
+                raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
+        self.values = dict(saved)
+        self._rename({key: wrappers.without_wrappers(key) for key in saved})
+        known = target.values.keys()
+        if not self.values.keys() <= known:
+            self._rename(wrappers.without_parallel_wrappers(self.values, known))
+        if not self.values.keys() <= known:
+            self._rename(_names_by_saved_key(target))
+        self.holes = {name for name, value in self.values.items() if value is None}
+
+    def _rename(self, names: dict[str, str]) -> None:
+        """No entry displaces another: the one that would is left to be reported."""
+        renamed: dict[str, Any] = {}
+        for key, value in self.values.items():
+            name = names.get(key, key)
+            is_taken = name in renamed or (name in self.values and names.get(name, name) == name)
+            renamed[key if is_taken else name] = value
+        self.values = renamed
+
+
+def _names_by_saved_key(target: _ModuleState) -> dict[str, str]:
+    """The target's own state dict shows what its hooks call each tensor."""
+    names = {id(value): name for name, value in target.values.items()}
+    keys = {
+        wrappers.without_wrappers(key): names[id(value)]
+        for key, value in target.root.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor) and id(value) in names
+    }
+    return {key: name for key, name in keys.items() if key not in target.values}
+
+
+def _skipped(ours: _ModuleState, theirs: _State, skip: Selector | None) -> set[str]:
+    """Paths and objects may belong to either side. Types and functions are asked of the target."""
+    if skip is None:
+        return set()
+    names = {**ours.values, **theirs.values}
+    # Outside state, the modules behind a state dict's keys and wrapped parts have paths too.
+    paths = dict.fromkeys(path for name in names for path in _lineage(name) if path)
+    also = [theirs.root, theirs.values, paths, wrappers.unwrap(ours.root)]
+    matches = select(ours.root, skip, "skip", also)
+    chosen = {wrappers.without_wrappers(match.path) for match in matches}
+    # Where the path says what is meant, a tie that only the source has must not add to it.
+    objects = selected_objects(m for m in matches if m.path not in paths)
+    for side in (ours, theirs):
+        parts = (*side.modules.items(), *side.values.items())
+        chosen.update(name for name, part in parts if id(part) in objects)
+    skipped = set(_under(chosen, names))
+    ties = {_identity(ours, name) for name in skipped & ours.values.keys()}
+    return skipped | {name for name in ours.values if _identity(ours, name) in ties}
+
+
+def _identity(state: _ModuleState, name: str) -> object:
+    """Equal for the names of a tie, be it of objects or of memory."""
+    if state.roles[name] is _Role.OUTSIDE:
+        return id(state.modules[state.owners[name]]), name.rpartition(".")[2]
+    value = state.values[name]
+    is_solid = _overlap.has_memory(value) and memory.is_dense(value)
+    return _overlap.extent(value) if is_solid else id(value)
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """The name, then each path above it up to the root's."""
+    yield name
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _under(paths: set[str], names: Iterable[str]) -> Iterator[str]:
+    return (name for name in names if not paths.isdisjoint(_lineage(name)))
+
+
+class _Matcher:
+    """Sorts each name into a pair of tensors, an entry for its module's loader, or a problem."""
+
+    def __init__(self, ours: _ModuleState, theirs: _State) -> None:
+        self._ours, self._theirs = ours, theirs
+        self._result = Pairing(fsdp_modules=ours.fsdp_modules)
+        # By module: the names for its loader, each with the problem that it is if not taken.
+        self._delegated: dict[str, dict[str, str | None]] = {}
+
+    def match(self, ignored: set[str]) -> Pairing:
+        ours, theirs = self._ours.values, self._theirs.values
+        for name in ours:
+            if name in theirs and name not in ignored:
+                self._add_common(name)
+        self._add_absent([name for name in ours if name not in theirs and name not in ignored])
+        for name in theirs:
+            if name not in ours and name not in ignored:
+                self._add_extra(name)
+        for owner, names in self._delegated.items():
+            self._add_load(owner, names)
+        return self._result
+
+    def _add_common(self, name: str) -> None:
+        old, new = self._ours.values[name], self._theirs.values[name]
+        role, owner = self._ours.roles[name], self._ours.owners[name]
+        module = self._ours.modules[owner]
+        if role is _Role.OUTSIDE:
+            shapes = [loading.packed_shapes(module, state) for state in (old, new)]
+            if shapes[0] != shapes[1]:
+                self._result.problems.append((name, shape_complaint(*shapes)))
+            elif module is self._theirs.modules.get(owner):
+                return
+            elif loading.can_load(module):
+                self._delegate(owner, name)
+            else:
+                self._result.problems.append((name, "its module saves it but cannot load it"))
+        elif role is _Role.BUFFER and _may_be_resized(module, old, new):
+            self._delegate(owner, name, shape_complaint([old.shape], [new.shape]))
+        else:
+            self._result.pairs.append(Pair(name, old, new, role is _Role.PARAMETER))
+
+    def _add_absent(self, names: list[str]) -> None:
+        """A state dict needs no transient buffer, and only one name of a tie."""
+        if isinstance(self._theirs, _SavedState):
+            names = [name for name in names if self._ours.roles[name] is not _Role.TRANSIENT]
+            written = [pair.target for pair in self._result.pairs]
+            names = _overlap.uncovered({name: self._ours.values[name] for name in names}, written)
+        self._result.problems += ((name, "missing from the source") for name in names)
+
+    def _add_extra(self, name: str) -> None:
+        """A loader may know a key from an older version of its module."""
+        owner = name.rpartition(".")[0]
+        module = self._ours.modules.get(owner) if isinstance(self._theirs, _SavedState) else None
+        if module is not None and loading.has_own_loader(type(module)):
+            self._delegate(owner, name, "not in the target")
+        else:
+            self._result.problems.append((name, "not in the target"))
+
+    def _delegate(self, owner: str, name: str, doubt: str | None = None) -> None:
+        self._delegated.setdefault(owner, {})[name.removeprefix(f"{owner}.")] = doubt
+
+    def _add_load(self, owner: str, doubts: dict[str, str | None]) -> None:
+        module = self._ours.modules[owner]
+        version = loading.saved_version(self._theirs.root, owner) or loading.version_of(
+            self._theirs.modules.get(owner, module)
+        )
+        entries = {name: self._theirs.values[join(owner, name)] for name in doubts}
+        if doubtful := {name: doubt for name, doubt in doubts.items() if doubt}:
+            trial = loading.Load(module, {name: entries[name] for name in doubtful}, version)
+            self._result.problems += ((join(owner, n), doubtful[n]) for n in trial.rejected())
+        self._result.loads.append(loading.Load(module, entries, version))
+
+
+def _may_be_resized(module: nn.Module, buffer: Any, new: Any) -> bool:
     if not (isinstance(new, Tensor) and loading.has_own_loader(type(module))):
         return False
     if any(nn.parameter.is_lazy(t) or memory.is_freed(t) for t in (buffer, new)):
         return False
     return bool(buffer.shape != new.shape)
-
-
-def _renamed(state: Mapping[str, Any], target: nn.Module, table: _Table) -> dict[str, Any]:
-    """A state dict's entries under the table's names."""
-    for key in state:
-        if not isinstance(key, str):
-            raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
-    values = {wrappers.without_wrappers(key): value for key, value in state.items()}
-    if values.keys() <= table.entries.keys():
-        return values
-    prefix = wrappers.PARALLEL_PREFIX
-    if all(key.startswith(prefix) for key in values):
-        bare = {key.removeprefix(prefix): value for key, value in values.items()}
-        if len(bare.keys() & table.entries.keys()) > len(values.keys() & table.entries.keys()):
-            return bare
-    # The target's own state dict shows what its hooks and inner wrappers call each tensor.
-    names = {id(entry.value): name for name, entry in table.entries.items()}
-    aliases = {
-        wrappers.without_wrappers(key): names[id(value)]
-        for key, value in target.state_dict(keep_vars=True).items()
-        if isinstance(value, Tensor) and id(value) in names
-    }
-    return {k if k in table.entries else aliases.get(k, k): v for k, v in values.items()}
-
-
-def _not_tied(absent: list[str], table: _Table, pairs: list[Pair]) -> Iterator[str]:
-    """A state dict needs only one name of a tie."""
-    written = {id(pair.target) for pair in pairs}
-    covers = [
-        _overlap.extent(pair.target)
-        for pair in (pairs if absent else ())
-        if memory.is_dense(pair.target)
-    ]
-    for name in absent:
-        value = table.entries[name].value
-        start, end = _overlap.extent(value)
-        is_covered = start < end and any(c.start <= start and end <= c.end for c in covers)
-        if id(value) not in written and not is_covered:
-            yield name
-
-
-def _skipper(
-    target: nn.Module, source: Any, skip: Selector | None, holes: set[str]
-) -> Callable[[str, str, _Table, Any, Any], bool]:
-    """Paths and objects may belong to either side. Types and functions are asked of the target."""
-    inner = [wrappers.unwrap(side) for side in (target, source) if wrappers.is_wrapper(type(side))]
-    matches = select(target, skip, "skip", also=[source, *inner])
-    objects = selected_objects(matches)
-    paths = holes | {wrappers.without_wrappers(match.path) for match in matches}
-
-    def is_skipped(name: str, owner: str, table: _Table, ours: Any, theirs: Any) -> bool:
-        if not paths:
-            return False
-        if any(id(obj) in objects for obj in (ours, theirs, table.modules.get(owner))):
-            return True
-        while name and name not in paths:
-            name = name.rpartition(".")[0]
-        return name in paths
-
-    return is_skipped

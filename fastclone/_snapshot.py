@@ -22,10 +22,15 @@ class _Frozen(NamedTuple):
     selection: Selection
     has_holes: bool
 
-    def thaw(self, part: Any, device: Device | None = None) -> Any:
+    def thaw(
+        self, part: Any, device: Device | None = None, *, stand_ins: dict[int, Any] | None = None
+    ) -> Any:
         options = Options(device=None if device is None else checked_device(device), grads=True)
-        self.selection.check_unconverted(part, options)
-        return Pipeline(part, options, self.selection, copier=self.store.thaw).run(warn=False)[0]
+        selection = self.selection
+        selection.check_unconverted(part, options)
+        if stand_ins:
+            selection = Selection({**selection.shared, **stand_ins}, selection.aliased)
+        return Pipeline(part, options, selection, copier=self.store.thaw).run(warn=False)[0]
 
 
 class Snapshot(Generic[_T]):

@@ -27,7 +27,7 @@ class Twins(NamedTuple):
 
 def pair(target: Any, source: Any) -> Twins | None:
     """None if they are not twins."""
-    fsdp_modules: _Sides = ([], [])
+    fsdp_modules: _Sides = (sharding.enclosing(target), sharding.enclosing(source))
     fsdp_classes: set[type] = set()
     parameters: _Sides = ([], [])
     buffers: _Sides = ([], [])

@@ -20,6 +20,7 @@ from ._select import Selector
 
 Commit = Callable[[], None]
 
+_dtype_of = operator.attrgetter("dtype")
 _warned_of_rounding: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
@@ -74,7 +75,9 @@ class Update(NamedTuple):
                 buffers=self.buffers != "keep",
                 skips_holes=self.skips_holes,
             )
-            verdict = _vetting.vet(pairing.pairs, self.decay, self.buffers == "average")
+            verdict = _vetting.vet(
+                pairing.pairs, self.decay, self.buffers == "average", pairing.spared
+            )
         problems = pairing.problems + verdict.problems
         loads = [] if problems else pairing.loads
         loads = [load._replace(entries=self.fresh(load.entries)) for load in loads]
@@ -90,18 +93,21 @@ class Update(NamedTuple):
         return commit, problems
 
     def _warn_of_rounding(self, averaged: list[Tensor]) -> None:
-        step = 1 - self.decay
-        if not 0 < step < torch.finfo(torch.bfloat16).eps or id(self.target) in _warned_of_rounding:
+        if not _is_too_fine(self.decay, torch.bfloat16) or id(self.target) in _warned_of_rounding:
             return
-        dtypes = set(map(operator.attrgetter("dtype"), averaged))
-        for dtype in dtypes & {torch.bfloat16, torch.float16}:
-            if step < torch.finfo(dtype).eps:
+        for dtype in {torch.bfloat16, torch.float16} & set(map(_dtype_of, averaged)):
+            if _is_too_fine(self.decay, dtype):
                 _warned_of_rounding[id(self.target)] = self.target
                 warn_caller(
                     f"with decay={self.decay}, most steps are too small for {dtype} and the "
                     "average will be stuck. Keep it in float32: clone(model, dtype=torch.float32)."
                 )
                 return
+
+
+def _is_too_fine(decay: float, dtype: torch.dtype) -> bool:
+    """Whether rounding undoes every step of a value that is within an eighth of its source."""
+    return decay > 0 and 0 < 1 - decay < 2 * torch.finfo(dtype).eps
 
 
 def carry_out(verdict: _vetting.Verdict, decay: float) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,13 @@ class Verdict(NamedTuple):
     problems: list[Problem]
 
 
-def vet(pairs: list[Pair], decay: float, averages_buffers: bool) -> Verdict:
+def vet(
+    pairs: list[Pair],
+    decay: float = 0.0,
+    averages_buffers: bool = False,
+    spared: Iterable[tuple[object, str]] = (),
+) -> Verdict:
+    """`spared` names the tensors that must not change, besides the sources."""
     writes: list[Write] = []
     problems: list[Problem] = []
     bystanders: list[Tensor] = []
@@ -50,12 +56,8 @@ def vet(pairs: list[Pair], decay: float, averages_buffers: bool) -> Verdict:
         except _Unwritable as error:
             problems.append((name, str(error)))
         read.append((source, name))
-    sources = _overlap.Atlas(read)
-    for write in writes:
-        if (other := sources.find(write.target)) is not None:
-            problems.append((write.name, f"lies in the memory of the source's {other!r}"))
-    if problems:
-        return Verdict([], [], problems)
+    problems += _trespasses(writes, read, spared)
+
     tangled: dict[int, Tensor] = {}
     untangled: list[Write] = []
     for group in _overlap.groups((write.target, write) for write in writes):
@@ -64,11 +66,29 @@ def vet(pairs: list[Pair], decay: float, averages_buffers: bool) -> Verdict:
             untangled += _untangle([write for _, write in group], decay)
         except _Unwritable as error:
             problems.append((group[0][1].name, str(error)))
-    lone = [write for write in writes if id(write) not in tangled]
-    return Verdict(lone + untangled, [*bystanders, *tangled.values()], problems)
+    writes = [write for write in writes if id(write) not in tangled] + untangled
+    # Only now: an average that stays put still overrules a copy into the same memory.
+    writes = [write for write in writes if not (write.averages and decay == 1)]
+    return Verdict(writes, [*bystanders, *tangled.values()], problems)
+
+
+def _trespasses(
+    writes: list[Write], read: list[tuple[object, str]], spared: Iterable[tuple[object, str]]
+) -> Iterator[Problem]:
+    sources = _overlap.Atlas(read)
+    skipped = _overlap.Atlas((tensor, (tensor, name)) for tensor, name in spared)
+    for name, target, _, _ in writes:
+        if (other := sources.find(target)) is not None:
+            yield name, f"lies in the memory of the source's {other!r}"
+        elif found := skipped.find(target):
+            neighbour: Any = found[0]
+            # Two views with gaps, such as columns of one matrix, only seem to overlap.
+            if memory.is_dense(target) or memory.is_dense(neighbour):
+                yield name, f"shares memory with {found[1]!r}, which is skipped"
 
 
 def _writes(write: Write, decay: float) -> Iterator[Write]:
+    """The write as it will be done, unless there is nothing to do."""
     name, target, source, averages = write
     if target is source or (nn.parameter.is_lazy(target) and nn.parameter.is_lazy(source)):
         return
@@ -76,8 +96,6 @@ def _writes(write: Write, decay: float) -> Iterator[Write]:
     if target.is_meta or target.numel() == 0:
         return
     averages = averages and subclasses.holds_floats(target)
-    if averages and decay == 1:
-        return
     if not (memory.is_strided(target) and memory.is_strided(source)):
         _rehearse(target, source, decay if averages else 0)
     elif memory.is_same_view(target, source):
@@ -132,28 +150,36 @@ def _each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _untangle(group: list[Write], decay: float) -> list[Write]:
-    """Writes that give each of several overlapping targets its right value, each element once."""
+    """Writes that give each of several overlapping targets its right value, each element once.
+
+    An element that belongs both to a parameter and to a copied buffer is averaged.
+    """
     needed: list[Write] = []
-    for write in sorted(group, key=lambda write: -write.target.numel()):
+    for write in sorted(group, key=lambda write: (not write.averages, -write.target.numel())):
         if not any(_includes(other, write) for other in needed):
             needed.append(write)
     if len(needed) == 1:
         return needed
-    # Work out each result apart, and see whether they can all hold at once.
-    results = [write.target.clone() for write in needed]
+    # Work the result out apart, to see whether the new values can all hold at once.
+    results = memory.overlapping_alike([write.target for write in needed])
+    _operators.write(results, [write.source for write in needed], 0)
     for write, result in zip(needed, results, strict=True):
-        _operators.write([result], [write.source], decay if write.averages else 0)
-    stand_ins = memory.overlapping_alike([write.target for write in needed])
-    _operators.write(stand_ins, results, 0)
-    if not all(map(_same_values, stand_ins, results)):
-        others = ", ".join(repr(write.name) for write in group[1:])
-        raise _Unwritable(f"tied to {others} in the target, but their new values differ")
+        if not _same_values(result, torch.empty_like(result).copy_(write.source)):
+            others = ", ".join(repr(write.name) for write in group[1:])
+            raise _Unwritable(f"tied to {others} in the target, but their new values differ")
+    for write, result in zip(needed, results, strict=True):
+        if write.averages:
+            result.copy_(write.target)
+            if decay < 1:
+                _operators.write([result], [write.source], decay)
     return [Write(w.name, w.target, r, False) for w, r in zip(needed, results, strict=True)]
 
 
 def _includes(outer: Write, inner: Write) -> bool:
     """Whether doing `outer` does `inner` too: the two are tied alike in target and source."""
-    if outer.averages != inner.averages or not memory.is_strided(outer.source):
+    if inner.averages and not outer.averages:
+        return False
+    if not (memory.is_strided(outer.source) and memory.is_strided(inner.source)):
         return False
     sides = [(outer.target, inner.target), (outer.source, inner.source)]
     if all(memory.is_same_view(a, b) for a, b in sides):

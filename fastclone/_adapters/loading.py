@@ -10,18 +10,28 @@ from torch import Tensor, nn
 from . import script, sharding, stock, wrappers
 
 _SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
+_EXTRA_STATE = "_extra_state"
 
 
 def _overrides(cls: type, method: str) -> bool:
     return getattr(cls, method) is not getattr(nn.Module, method)
 
 
-def has_outside_state(cls: type) -> bool:
+def _has_outside_state(cls: type) -> bool:
     return any(_overrides(cls, method) for method in _SAVERS)
 
 
 def has_own_loader(cls: type) -> bool:
     return _overrides(cls, "_load_from_state_dict")
+
+
+def _takes_over_loading(module: Any) -> bool:
+    return has_own_loader(type(module)) or bool(module._load_state_dict_pre_hooks)
+
+
+def can_load(module: Any) -> bool:
+    """Whether it has any way to take back what it saves beyond parameters and buffers."""
+    return _takes_over_loading(module) or _overrides(type(module), "set_extra_state")
 
 
 def is_plain(cls: type) -> bool:
@@ -31,7 +41,7 @@ def is_plain(cls: type) -> bool:
         and not issubclass(cls, torch.jit.ScriptModule)
         and not wrappers.is_wrapper(cls)
         and not sharding.is_fsdp1(cls)
-        and not has_outside_state(cls)
+        and not _has_outside_state(cls)
     )
 
 
@@ -48,7 +58,7 @@ def is_persistent(module: Any, buffer: str) -> bool:
 
 def outside_state(module: Any) -> dict[str, Any]:
     """What its state dict has beyond its parameters and buffers."""
-    if not has_outside_state(type(module)):
+    if not _has_outside_state(type(module)):
         return {}
     saved: dict[str, Any] = {}
     module._save_to_state_dict(saved, "", True)
@@ -60,16 +70,23 @@ def version_of(module: Any) -> int:
     return int(module._version)
 
 
-def saved_version(state_dict: Any, path: str) -> int | None:
-    version: int | None = getattr(state_dict, "_metadata", {}).get(path, {}).get("version")
+def saved_version(source: Any, path: str) -> int | None:
+    """Of the module at `path`, if `source` is a state dict that records it."""
+    metadata = {} if isinstance(source, nn.Module) else getattr(source, "_metadata", {})
+    version: int | None = metadata.get(path, {}).get("version")
     return version
 
 
-def packed_shapes(state: Any) -> list[torch.Size]:
+def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
     """A quantized module's loader takes weights of any shape, without a word."""
-    if type(state) is tuple:
-        return [shape for item in state for shape in packed_shapes(item)]
-    return [state.shape] if isinstance(state, Tensor) and state.is_quantized else []
+    if not any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__):
+        return []
+    if isinstance(state, torch.ScriptObject):
+        packed: Any = state
+        state = packed.__getstate__()
+    if isinstance(state, (tuple, list)):
+        return [shape for item in state for shape in packed_shapes(module, item)]
+    return [state.shape] if isinstance(state, Tensor) else []
 
 
 class Load(NamedTuple):
@@ -81,7 +98,10 @@ class Load(NamedTuple):
 
     def run(self) -> None:
         """Call it once the module's other tensors are written: the loader gets those back."""
-        if errors := self._run_on(self.module)[1]:
+        if self.entries.keys() == {_EXTRA_STATE} and not _takes_over_loading(self.module):
+            # The stock loader would also rewrite tensors that are to be left alone.
+            self.module.set_extra_state(self.entries[_EXTRA_STATE])
+        elif errors := self._run_on(self.module)[1]:
             raise RuntimeError("\n".join(errors))
 
     def rejected(self) -> list[str]:

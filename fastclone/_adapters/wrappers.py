@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Set
 from typing import Any
 
 from .handles import derives_from
 
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
-PARALLEL_PREFIX = "module."
+_PARALLEL = "module"
 
 # Each class, and its name for what it wraps.
 _WRAPPERS = {
     ("torch._dynamo.eval_frame", "OptimizedModule"): _COMPILED,
-    ("torch.nn.parallel", "DistributedDataParallel"): "module",
-    ("torch.nn.parallel", "DataParallel"): "module",
+    ("torch.nn.parallel", "DistributedDataParallel"): _PARALLEL,
+    ("torch.nn.parallel", "DataParallel"): _PARALLEL,
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): (
         _CHECKPOINTED
     ),
@@ -40,3 +41,17 @@ def without_wrappers(path: str) -> str:
     if _COMPILED not in path and _CHECKPOINTED not in path:
         return path
     return ".".join(name for name in path.split(".") if name not in (_COMPILED, _CHECKPOINTED))
+
+
+def without_parallel_wrappers(keys: Collection[str], known: Set[str]) -> dict[str, str]:
+    """New names for a state dict's keys, without each `module` that `known` shows is a wrapper."""
+    prefix = f"{_PARALLEL}."
+    names = {key: key for key in keys}
+    if all(key.startswith(prefix) for key in keys):
+        bare = {key: key.removeprefix(prefix) for key in keys}
+        if len(known & set(bare.values())) >= len(known & set(keys)):
+            names = bare
+    for key, name in names.items():
+        if name not in known and (inner := name.replace(f".{prefix}", ".")) in known:
+            names[key] = inner
+    return names
