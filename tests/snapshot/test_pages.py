@@ -1,0 +1,190 @@
+"""Copies share pages until they write, never see each other's writes, and give everything back."""
+
+import contextlib
+import gc
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import fastclone
+from fastclone import Snapshot, _native
+
+from ..inplace.common import assert_same, normed, values
+from .common import held, is_mapped, large, on_linux, private_bytes
+
+resource = pytest.importorskip("resource")
+pytestmark = on_linux
+
+WRITES = {
+    "in_place": lambda t: t.zero_(),
+    "numpy": lambda t: t.numpy().fill(0),
+    "dlpack": lambda t: torch.from_dlpack(t).zero_(),
+    "resize": lambda t: t.resize_(2 * t.numel()).zero_(),
+    "share_memory": lambda t: t.share_memory_().zero_(),
+    "freed": lambda t: t.untyped_storage().resize_(0),
+    "copy_into": lambda t: fastclone.copy_into(nn.ParameterList([t]), {"0": torch.zeros_like(t)}),
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": torch.half},
+        {"requires_grad": False},
+        {"grads": True},
+        {"device": "cpu"},
+        {"share": "0"},
+        {"drop": "0"},
+    ],
+    ids=str,
+)
+def test_a_copy_takes_only_the_pages_that_it_writes(options):
+    source = large()
+    source(torch.randn(2, 4)).sum().backward()
+    snapshot = Snapshot(source, **options)
+    gc.collect()
+    before = private_bytes()
+    copies = [snapshot.clone() for _ in range(5)]
+    for model in copies:
+        assert torch.equal(model[2].weight, source[2].weight.to(model[2].weight.dtype))
+        assert all(map(is_mapped, (*model[2].parameters(), *model[1].buffers())))
+    assert private_bytes() == before
+    copies[0][2].weight.data[0, 0] = 1
+    assert private_bytes() == before + resource.getpagesize()
+
+
+@pytest.mark.native
+def test_ties_and_optimizer_state_are_mapped_too():
+    flat = torch.randn(1 << 19)
+    model = nn.ParameterList([flat[:1000], flat[500:]])
+    optimizer = torch.optim.Adam(model.parameters())
+    model[1].sum().backward()
+    optimizer.step()
+    model, optimizer = Snapshot((model, optimizer)).clone()
+    assert is_mapped(model[0]) and is_mapped(optimizer.state[model[1]]["exp_avg"])
+    assert model[1].data_ptr() - model[0].data_ptr() == 2000
+
+
+def test_a_small_model_is_copied_eagerly(native_calls):
+    before = held()
+    snapshot = Snapshot(normed())
+    with native_calls(1):
+        model = snapshot.clone()
+    assert held() == before and not is_mapped(model[0].weight)
+
+
+@pytest.mark.parametrize("how", WRITES)
+@pytest.mark.parametrize("writer", ["source", "copy"])
+def test_no_write_shows_elsewhere(how, writer):
+    if how == "numpy":
+        pytest.importorskip("numpy")
+    source = large()
+    expected, snapshot = values(source), Snapshot(source)
+    models = {"source": source, "copy": snapshot.clone(), "sibling": snapshot.clone()}
+    written = models.pop(writer)
+    WRITES[how](written[2].weight.detach())
+    for model in (*models.values(), snapshot.clone(), snapshot.restore(large())):
+        assert_same(model, expected)
+    assert_same(written[2].bias, expected["2.bias"])
+
+
+def test_a_view_taken_before_the_snapshot():
+    source = large()
+    view, expected = torch.from_dlpack(source[2].weight.detach()), values(source)
+    snapshot = Snapshot(source)
+    view.zero_()
+    assert_same(snapshot.clone(), expected)
+
+
+def test_a_written_tensor_survives_the_release_of_its_neighbours():
+    parts = Snapshot([torch.zeros(n) for n in (300_001, 7, 300_001, 5000)]).clone()
+    for part in parts:
+        part.add_(1)
+    del parts[2], parts[0], part
+    assert all(part.eq(1).all() for part in parts)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_writes_do_not_cross_a_fork():
+    snapshot = Snapshot(torch.ones(1 << 19))
+    inherited, (wait, go) = snapshot.clone(), os.pipe()
+    if (child := os.fork()) == 0:
+        is_right = False
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            torch.set_num_threads(1)
+            os.read(wait, 1)
+            is_right = inherited[0] == 1 and snapshot.clone()[:2].tolist() == [1, 1]
+            inherited[1] = snapshot.clone()[1] = 3
+            snapshot.close()
+            del inherited
+        finally:
+            os._exit(0 if is_right else 1)
+    inherited[0] = 2
+    os.write(go, b"!")
+    status = os.waitpid(child, 0)[1]
+    os.close(wait), os.close(go)
+    assert status == 0
+    assert inherited[:2].tolist() == [2, 1] and snapshot.clone()[:2].tolist() == [1, 1]
+
+
+@pytest.mark.native
+def test_descriptors_and_mappings_are_given_back():
+    mappings, descriptors = held()
+    snapshot = Snapshot(large())
+    copies = [snapshot.clone() for _ in range(20)]
+    assert held() == (mappings + 21, descriptors + 1)
+    bias = copies[0][2].bias
+    snapshot.close()
+    del copies
+    assert held() == (mappings + 1, descriptors)
+    del bias
+    Snapshot(large()).restore(large())
+    assert held() == (mappings, descriptors)
+
+
+def test_a_failed_snapshot_holds_nothing():
+    before, source = held(), large()
+    source.stream = (n for n in range(3))
+    with pytest.raises(fastclone.CloneError, match="stream"):
+        Snapshot(source)
+    assert held() == before
+
+
+@contextlib.contextmanager
+def limited(kind, value):
+    old = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, old[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, old)
+
+
+@pytest.mark.parametrize("kind", ["RLIMIT_NOFILE", "RLIMIT_FSIZE"])
+def test_a_system_error_means_eager_copies(kind):
+    source = large()
+    Snapshot(source).clone()  # Whatever is imported on need, while files can still be opened.
+    with limited(getattr(resource, kind), 0):
+        snapshot = Snapshot(source)
+    model = snapshot.clone()
+    assert not is_mapped(model[2].weight)
+    assert_same(model, source)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("method", ["map", "remap"])
+def test_a_shortage_of_mappings_means_eager_copies(method, monkeypatch):
+    monkeypatch.setattr(_native.load().Image, method, lambda image, orders: None)
+    source = large()
+    snapshot = Snapshot(source)
+    model = snapshot.clone()
+    assert not is_mapped(model[2].weight)
+    model[2].weight.data.zero_()
+    assert_same(snapshot.clone(), source)
