@@ -84,28 +84,31 @@ class _Audit:
         return id(obj) not in self._intended and not is_shared_part
 
     def findings(self) -> Iterator[Finding]:
-        source_memory = _overlap.Atlas(
-            (obj, path) for path, obj in self._in_source.values() if _overlap.has_memory(obj)
-        )
+        # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
+        held = [(b, path) for path, obj in self._in_source.values() for b in _memory_of(obj)]
+        source_memory = _overlap.Atlas(held)
         intended_memory = _overlap.Atlas(
-            (inner, "")
+            (block, "")
             for obj in self._intended.values()
             if is_a(obj, Tensor)
             for _, inner in _graph.walk(obj)
-            if _overlap.has_memory(inner)
+            for block in _memory_of(inner)
         )
         for key, (path, obj) in self._in_copy.items():
             if key in self._intended:
                 continue
             if key in self._in_source and (is_a(obj, (nn.Module, Tensor)) or key in self._tables):
                 yield Finding("shared", path, f"the source's own {type(obj).__qualname__}")
-            elif _overlap.has_memory(obj) and intended_memory.find(obj) is None:
-                if (other := source_memory.find(obj)) is not None:
+            elif blocks := [b for b in _memory_of(obj) if intended_memory.find(b) is None]:
+                others = (source_memory.find(block) for block in blocks)
+                if (other := next((o for o in others if o is not None), None)) is not None:
                     yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
-                elif is_a(obj, Tensor):
-                    yield from self._autograd(path, obj)
+            if key not in self._in_source and (leaf := self._leaf_behind(obj)) is not None:
+                yield Finding("autograd", path, f"its gradient flows to the source's {leaf!r}")
             if _leaks.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
                 yield from self._reference(path, obj, source_memory)
+            elif call := _leaks.call_of(type(obj)):
+                yield from self._reference(path, call, source_memory)
             elif is_a(obj, Tensor):
                 hooks = getattr(obj, subclasses.POST_ACCUMULATE_HOOKS) or {}
                 for hook in hooks.values():
@@ -124,7 +127,7 @@ class _Audit:
                 continue
             name = self._in_source[id(target)][0] if id(target) in self._in_source else None
             if name is None and is_a(target, Tensor) and _overlap.has_memory(target):
-                name = memory.find(target)
+                name = memory.find(target) or self._leaf_behind(target)
             if name is not None and not handles.is_handle(type(target)):
                 what = f"the source's {name!r}" if name else "the source"
                 yield Finding(
@@ -132,17 +135,10 @@ class _Audit:
                 )
                 return
 
-    def _autograd(self, path: str, tensor: Tensor) -> Iterator[Finding]:
-        nodes = [tensor.grad_fn] if tensor.grad_fn is not None else []
-        seen = set(nodes)
-        while nodes:
-            node = nodes.pop()
-            if (leaf := self._in_source.get(id(getattr(node, "variable", None)))) is not None:
-                yield Finding("autograd", path, f"its gradient flows to the source's {leaf[0]!r}")
-                return
-            following = {n for n, _ in node.next_functions if n is not None} - seen
-            seen |= following
-            nodes += following
+    def _leaf_behind(self, obj: Any) -> str | None:
+        """The path of a tensor in the source that a backward pass from `obj` would reach."""
+        leaves = _graph.leaves_behind(obj) if is_a(obj, Tensor) else ()
+        return next((self._in_source[id(t)][0] for t in leaves if id(t) in self._in_source), None)
 
     def _structure(self) -> Iterator[Finding]:
         """Walks the two in step, for what the copy lacks and for ties that have come apart."""
@@ -165,12 +161,18 @@ class _Audit:
                 yield Finding("shared", path, "its class, which torch edits for one module alone")
             theirs = {part.name: part.value for part in reversed(_graph.parts(new))}
             for part in _graph.parts(old):
+                if part.name in stock.REGISTRIES and not part.public:
+                    continue
                 if part.name in theirs:
                     queue.append((_graph.join(path, part.name), part.value, theirs[part.name]))
                 elif _is_owed(old, part):
                     yield Finding("missing", _graph.join(path, part.name), "not in the copy")
             yield from _missing_hooks(path, old, new)
         yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
+
+
+def _memory_of(obj: Any) -> list[Any]:
+    return list(filter(_overlap.has_memory, (obj, *subclasses.hidden_tensors(obj))))
 
 
 def _has_own_class(module: object) -> bool:
@@ -190,7 +192,7 @@ def _is_owed(holder: Any, part: _graph.Part) -> bool:
 
 
 def _missing_hooks(path: str, old: Any, new: Any) -> Iterator[Finding]:
-    if is_a(old, Tensor) and is_a(new, Tensor) and old.is_leaf:
+    if is_a(old, Tensor) and is_a(new, Tensor) and memory.is_leaf(old):
         name = subclasses.GRADIENT_HOOKS
         tables = [(name, getattr(old, name), getattr(new, name) or ())]
     elif is_a(old, nn.Module) and not stock.has_foreign_hook(type(old), *registry.STATE_HOOKS):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import sys
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from . import _graph
-from ._adapters import dynamo
+from ._adapters import dynamo, stock
 from ._graph import is_a
 
 _CACHED = type(functools.lru_cache(len))
@@ -87,6 +90,39 @@ def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] | None = None)
                     stack.append(held)
 
 
+def private_cells(roots: list[Any]) -> set[int]:
+    """The `id` of each `nonlocal` variable that these callables assign and nothing else can see.
+
+    It is their state, as an attribute would be. One that a running function or an outside
+    closure holds too is outside the source, and only its reference count tells.
+    """
+    carriers = [root for root in roots if is_a(root, CARRIERS)]
+    functions = {
+        id(f): f for f in (*carriers, *reachable(carriers)) if type(f) is types.FunctionType
+    }
+    holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
+    # The first has no holder, and so shows how many references the counting itself makes.
+    cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
+    unheld, *counts = map(sys.getrefcount, cells)
+    keys = map(id, cells[1:])
+    return {key for key, count in zip(keys, counts, strict=True) if count == unheld + holders[key]}
+
+
+def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:
+    return {
+        id(cell): cell
+        for f in functions
+        if f.__closure__ and not stock.is_library(stock.defining_module(f))
+        for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
+        if name in _assigned_names(f.__code__)
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_names(code: types.CodeType) -> frozenset[str]:
+    return frozenset(s.argval for s in dis.get_instructions(code) if s.opname == "STORE_DEREF")
+
+
 def rebuild(x: Any, binder: Rebinder) -> Any:
     """A carrier like `x` that holds `binder.rebind` of whatever `x` holds."""
     cls, rebind = type(x), binder.rebind
@@ -95,10 +131,11 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
     if cls is types.CellType:
         cell = types.CellType()
         binder.remember(x, cell)
-        cell.cell_contents = rebind(x.cell_contents)
+        for _, held in captures(x):
+            cell.cell_contents = rebind(held)
         return cell
     if cls is types.MethodType:
-        return types.MethodType(rebind(x.__func__), rebind(x.__self__))
+        return bind(rebind(x.__func__), rebind(x.__self__))
     if cls in _BUILTIN_METHODS:
         return _rebuild_builtin_method(x, rebind(x.__self__))
     if cls is _CACHED:
@@ -115,13 +152,18 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
     return _rebuild_weak_reference(x, binder)
 
 
+def bind(function: Any, owner: Any) -> types.MethodType | None:
+    """A method goes with its owner, where that was dropped."""
+    return None if function is None or owner is None else types.MethodType(function, owner)
+
+
 def _rebind_values(mapping: dict[str, Any], binder: Rebinder) -> dict[str, Any]:
     return {name: binder.rebind(value) for name, value in mapping.items()}
 
 
 def _rebuild_function(x: Any, binder: Rebinder) -> Any:
-    # Functions that share a cell still do, and a cell with nothing of the source in it is shared
-    # with the source. Cells come first, and one of them may lead back here and do the work.
+    # Functions that share a cell still do, and a cell with nothing of the source's in it is
+    # shared with it. Cells come first, and one of them may lead back here and do the work.
     cells = x.__closure__ and tuple(binder.rebind(cell) for cell in x.__closure__)
     if (done := binder.memo.get(id(x))) is not None:
         return done

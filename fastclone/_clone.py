@@ -90,6 +90,8 @@ def shared_clone(
     selection = resolve(module, share, None, Options())
     index = Index(module, selection.seeds())
     weights = {id(tensor): tensor for tensor in index.tensors if index.is_parameter(tensor)}
+    if not grads and any(map(nn.parameter.is_lazy, weights.values())):
+        raise ValueError("grads=False needs memory to share: run the lazy module once first")
     (selection.shared if grads else selection.aliased).update(weights)
     if buffers:
         modules = [obj for obj in index.members.values() if _graph.is_a(obj, nn.Module)]

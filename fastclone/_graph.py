@@ -67,14 +67,28 @@ def slots(obj: object) -> Iterator[tuple[Any, Any]]:
 
 def gradient(tensor: Tensor) -> Tensor | None:
     with memory.unobserved():
-        return tensor.grad if tensor.is_leaf else None
+        return tensor.grad if memory.is_leaf(tensor) else None
 
 
-def can_train(tensor: Tensor, is_parameter: Callable[[Tensor], bool] | None = None) -> bool:
-    """Whether it is a parameter that `requires_grad_` applies to."""
+def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
+    """The leaves that a backward pass from `tensor` would reach."""
     with memory.unobserved():
-        is_float = tensor.is_floating_point() or tensor.is_complex()
-    return is_float and (is_parameter(tensor) if is_parameter else isinstance(tensor, nn.Parameter))
+        node = memory.history(tensor)
+    nodes = [] if node is None else [node]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf
+        following = {n for n, _ in node.next_functions if n is not None} - seen
+        seen |= following
+        nodes += following
+
+
+def can_train(tensor: Tensor) -> bool:
+    """Whether its type lets it have a gradient."""
+    with memory.unobserved():
+        return tensor.is_floating_point() or tensor.is_complex()
 
 
 def parts(obj: Any) -> list[Part]:
@@ -149,3 +163,18 @@ def follow(root: Any, names: Iterable[str]) -> Any:
     for name in names:
         root = next((part.value for part in parts(root) if part.name == name), None)
     return root
+
+
+def replace(holder: Any, name: str, value: Any) -> bool:
+    """Puts `value` in place of an attribute or an item. Returns whether there was such a place."""
+    if name in (own := attributes(holder)):
+        own[name] = value
+    elif slot := next((slot for slot, _ in slots(holder) if slot.__name__ == name), None):
+        slot.__set__(holder, value)
+    elif is_a(holder, dict) and (keys := [key for key in holder if str(key) == name]):
+        holder[keys[0]] = value
+    elif is_a(holder, (list, deque)):
+        holder[int(name)] = value
+    else:
+        return False
+    return True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import _callables, _graph, _kinds, _native
+from . import _callables, _graph, _kinds, _leaks, _native
 from ._adapters import handles, memory, registry, script, sharding, stock, subclasses
 from ._graph import is_a
 
@@ -30,6 +30,9 @@ def classify(cls: type) -> _kinds.Kind:
     if handles.is_handle(cls):
         return "atom"
     kind = _kinds.classify(cls)
+    if kind == "object" and _leaks.call_of(cls):
+        # The policy must see it, for the globals that it names.
+        kind = "transparent"
     if kind != "opaque" and registry.find(cls) is None:
         return kind
     copies_every_attribute = (
@@ -63,8 +66,9 @@ class Index:
         self.shards = sharding.shards_of_gathered(
             obj for obj in self.of_type(nn.Module) if sharding.is_fsdp2(type(obj))
         )
-        self._captured_views = self._find_captured_views()
-        self.tensors += [*self.storage_views.values(), *self._captured_views]
+        self._captured_tensors = self._find_captured_tensors()
+        self.tensors += [*self.storage_views.values(), *self._captured_tensors]
+        self.private_cells = _callables.private_cells(self.others)
 
     def _explore(
         self, parts_of: Callable[[Any], list[_graph.Part]], list_objects: bool
@@ -95,8 +99,8 @@ class Index:
             tensors = list({**{id(tensor): tensor for tensor in tensors}, **adorned}.values())
         return tensors, [obj for key, obj in others.items() if key not in adorned], objects
 
-    def _find_captured_views(self) -> list[Tensor]:
-        """A closure over `weight.data` or `weight.t()` holds part of the source all the same."""
+    def _find_captured_tensors(self) -> list[Tensor]:
+        """A closure over `weight.data` or `weight * 2` holds part of the source all the same."""
         captured = {
             id(obj): obj
             for obj in _callables.reachable(self.others)
@@ -105,23 +109,27 @@ class Index:
         if not captured:
             return []
         storages = {memory.storage_id(t) for t in self.tensors if memory.is_strided(t)}
-        for tensor in self.tensors:
-            captured.pop(id(tensor), None)
-        views = [view for view in captured.values() if memory.storage_id(view) in storages]
-        self.adorned.update(map(id, views))
-        return views
+        own = set(map(id, self.tensors))
+        found = [
+            tensor
+            for key, tensor in captured.items()
+            if key not in own
+            if memory.storage_id(tensor) in storages
+            or not own.isdisjoint(map(id, _graph.leaves_behind(tensor)))
+        ]
+        self.adorned.update(map(id, found))
+        return found
 
     @functools.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
         *_, objects = self._explore(_kept_parts, list_objects=True)
-        objects += self._captured_views
+        objects += self._captured_tensors
         return {id(obj): obj for obj in objects if not handles.is_handle(type(obj))}
 
     @functools.cached_property
     def script_parameters(self) -> set[int]:
-        scripted = filter(script.is_scripted, self.others)
-        return {id(tensor) for module in scripted for tensor in script.parameters(module)}
+        return script.parameter_ids(self.others)
 
     def is_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or id(tensor) in self.script_parameters
@@ -131,7 +139,7 @@ class Index:
 
 
 def _is_bare(tensor: Tensor) -> bool:
-    return subclasses.is_bare(tensor) and not (tensor.is_leaf and tensor.grad is not None)
+    return subclasses.is_bare(tensor) and not (memory.is_leaf(tensor) and tensor.grad is not None)
 
 
 def _kept_parts(obj: Any) -> list[_graph.Part]:

@@ -41,6 +41,12 @@ def is_carrier(obj: object) -> bool:
     return is_a(obj, _callables.CARRIERS)
 
 
+def call_of(cls: type) -> types.FunctionType | None:
+    """The user's code that runs when an instance is called, unless it is a module."""
+    call = None if issubclass(cls, nn.Module) else stock.class_attribute(cls, "__call__")
+    return call if type(call) is types.FunctionType and _is_users(call) else None
+
+
 def routes(start: Any, stops_at: Callable[[Any], bool]) -> Iterator[Route]:
     """Each object that `start` can reach, nearest first. Does not look inside a stop."""
     queue = deque([(start, "", frozenset[str](), True)])

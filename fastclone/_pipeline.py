@@ -12,10 +12,10 @@ from ._adapters import memory, sharding, stock
 from ._errors import CloneError, Refusal, warn_caller
 from ._index import Index, native_rules
 from ._options import Options
-from ._orders import Copier, Order, copy_orders
+from ._orders import Copier, copy_orders
 from ._policy import Context, Policy
-from ._select import Match, Selection
-from ._tensors import Destinations, TensorStage
+from ._select import Selection
+from ._tensors import TensorStage, views_within
 
 
 class Pipeline:
@@ -60,7 +60,7 @@ class Pipeline:
         context = Context(index, self._options, self._selection, stage)
         for table in self.tables:
             table.update((key, stage.alias(tensor)) for key, tensor in aliased.items())
-        tensors = _Survey(index)(self._source, self._seeds)
+        tensors = _Survey(index, stage)(self._source, self._seeds)
         stage.prepare(tensors, self.tables)
         first = self.tables[0]
         bare = [t for t in tensors if id(t) in first and id(t) not in index.adorned]
@@ -72,6 +72,9 @@ class Pipeline:
         if index.shards and self._selection.substitute(index.shards):
             self._seeds = self._selection.seeds()
             return self._index()
+        if kept := [*self._selection.shared.values(), *self._selection.aliased.values()]:
+            # A view of what is shared would come untied if it were copied.
+            self._selection.aliased.update(views_within(kept, index.tensors))
         adorned = [t for t in index.tensors if id(t) in index.adorned] if index.adorned else []
         for obj in (*index.of_type(nn.Module), *adorned):
             if advice := sharding.refusal(obj):
@@ -82,7 +85,8 @@ class Pipeline:
         policies: list[Policy] = []
 
         def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
-            policies.append(Policy(walker, memo, context, table, _Survey(context.source)))
+            survey = _Survey(context.source, context.tensors)
+            policies.append(Policy(walker, memo, context, table, survey))
             return policies[0]
 
         if core := _native.load():
@@ -95,8 +99,8 @@ class Pipeline:
         else:
             result = make_policy(None, dict(self._seeds)).copy(self._source)
         for match in self._selection.drops:
-            if _graph.is_value(match.value) and match.value is not None:
-                _blank(result, match)
+            if match.is_constant and match.value is not None:
+                result = _blanked(self._source, result, match.names, match.path)
         for policy in policies:
             self._find_leaks(policy)
             if policy.ran_foreign_hook and (self._seeds or self._selection.aliased):
@@ -124,18 +128,8 @@ class Pipeline:
         """Applies the options to tensors that a hook made by itself."""
         known = {id(t): t for t in (*table.values(), *index.tensors)}
         made = Index(result, {**known, **self._seeds})
-        destinations, allocate = Destinations(made, self._options), self._options.allocate
-        for tensor in made.tensors:
-            if memory.is_wrapper(tensor) or memory.is_freed(tensor):
-                continue
-            dtype, device = destinations.of(tensor)
-            with memory.unobserved():
-                requires_grad = destinations.requires_grad(tensor)
-                if dtype or device not in (None, tensor.device) or (allocate and tensor.is_cpu):
-                    order = Order(memory.as_plain(tensor), dtype, device, Tensor, False)
-                    memory.replace_data(tensor, self._copier([order], allocate)[0])
-                if tensor.is_leaf:
-                    tensor.requires_grad_(requires_grad)
+        if made.tensors:
+            TensorStage(made, self._options, self._copier).convert_in_place()
 
     def _find_leaks(self, policy: Policy) -> None:
         memo = policy.memo
@@ -174,8 +168,8 @@ class Pipeline:
 class _Survey:
     """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
 
-    def __init__(self, index: Index) -> None:
-        self._shards = index.shards
+    def __init__(self, index: Index, stage: TensorStage) -> None:
+        self._shards, self._gradient = index.shards, stage.gradient
         core = _native.load()
         self._native = core and core.Survey(native_rules(core), False)
 
@@ -188,6 +182,8 @@ class _Survey:
         if self._shards:
             subclasses = [self._shards.get(id(t), t) for t in (*found, *subclasses)]
             found = []
+        gradients = [self._gradient(t) for t in subclasses if memory.is_wrapper(t)]
+        subclasses += (gradient for gradient in gradients if gradient is not None)
         return found + [data for tensor in subclasses for data in _data(tensor)]
 
 
@@ -201,19 +197,20 @@ def _data(subclass: Any) -> list[Tensor]:
     ]
 
 
-def _blank(result: Any, match: Match) -> None:
-    """Drops a number or a string, by its place."""
-    *way, name = match.names
-    holder = _graph.follow(result, way)
-    if name in (own := _graph.attributes(holder)):
-        own[name] = None
-    elif isinstance(holder, dict):
-        holder.update({key: None for key in holder if str(key) == name})
-    elif isinstance(holder, list):
-        holder[int(name)] = None
-    for slot, _ in _graph.slots(holder):
-        if slot.__name__ == name:
-            slot.__set__(holder, None)
+def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
+    """`copy` with None at the end of `names`. A tuple on the way is made anew."""
+    if not names or copy is None:
+        return None
+    name, part = names[0], _graph.follow(copy, names[:1])
+    new = _blanked(_graph.follow(source, names[:1]), part, names[1:], path)
+    if new is part:
+        return copy
+    if _graph.is_a(copy, tuple) and name.isdigit():
+        items = [new if str(i) == name else item for i, item in enumerate(copy)]
+        return tuple.__new__(type(copy), items)
+    if copy is source or not _graph.replace(copy, name, new):
+        raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
+    return copy
 
 
 def _clone_error(refusal: Refusal, source: object) -> CloneError:

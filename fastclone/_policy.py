@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import traceback
 import types
 from collections.abc import Callable, Container, Iterator, MutableMapping
@@ -54,7 +55,7 @@ class Policy(Rebuild):
         self._running_hooks: set[int] = set()
         self._adapters: dict[type, registry.Adapter | None] = {}
         self.ran_foreign_hook = False
-        # Each callable that the source stores, and what the copy stores in its place.
+        # Each callable that the copy runs, after the part of the source that gives it a path.
         self.callables: list[tuple[Any, Any]] = []
 
     def resume_survey(self, state: object) -> None:
@@ -67,8 +68,10 @@ class Policy(Rebuild):
     def copier_for(self, x: Any) -> Callable[[Any], Any]:
         cls = type(x)
         if issubclass(cls, Tensor):
-            is_hooked = stock.has_foreign_hook(cls, "__deepcopy__")
-            return super().copier_for(x) if is_hooked else self.copy_tensor
+            is_ours = id(x) in self.selection.aliased or not stock.has_foreign_hook(
+                cls, "__deepcopy__"
+            )
+            return self.copy_tensor if is_ours else super().copier_for(x)
         if issubclass(cls, _callables.CAPTURING):
             return self.copy_callable
         if handles.is_handle(cls):
@@ -77,6 +80,8 @@ class Policy(Rebuild):
             self._adapters[cls] = registry.find(cls)
         if (adapter := self._adapters[cls]) is not None:
             return functools.partial(adapter, self)
+        if call := _leaks.call_of(cls):
+            self.callables.append((x, call))
         return super().copier_for(x)
 
     # The copy protocol, with hooks looked up past any `__getattr__` that forwards them.
@@ -87,9 +92,13 @@ class Policy(Rebuild):
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
         self.ran_foreign_hook = True
         self._running_hooks.add(id(x))
+        routed = _RoutedMemo(self)
         try:
-            return hook(_RoutedMemo(self))
+            return hook(routed)
         finally:
+            # `copy` files what it keeps alive under the memo's `id`, which another object may get.
+            if (kept := self.memo.pop(id(routed), None)) is not None:
+                self.remember(kept, kept)
             self._running_hooks.discard(id(x))
 
     def route(self, key: Any) -> Any:
@@ -147,7 +156,7 @@ class Policy(Rebuild):
         return y
 
     def copy_method(self, x: types.MethodType) -> Any:
-        y = types.MethodType(self.rebind(x.__func__), self.copy(x.__self__))
+        y = _callables.bind(self.rebind(x.__func__), self.copy(x.__self__))
         self.callables.append((x, y))
         return y
 
@@ -167,7 +176,8 @@ class Policy(Rebuild):
             self.resume_survey(x)
             return self.copy(x)
         held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
-        if not any(map(self.is_copied, held)):
+        private = self.index.private_cells
+        if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
             return x
         y = _callables.rebuild(x, self)
         if id(x) not in self.memo:
@@ -186,11 +196,13 @@ class Policy(Rebuild):
         y: Any = self._table.get(id(x))
         if y is None:
             y = registry.for_wrapper(type(x))(self, x)
+            if type(y) is not type(x):
+                raise Refusal(f"its class's own operators made a {type(y).__qualname__} of it")
             y = self._table[id(x)] = y.requires_grad_(self.tensors.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
         with memory.unobserved():
-            grad, is_leaf = self.tensors.gradient(x), x.is_leaf
+            grad, is_leaf = self.tensors.gradient(x), memory.is_leaf(x)
             hooks = getattr(x, subclasses.GRADIENT_HOOKS)
             after = getattr(x, subclasses.POST_ACCUMULATE_HOOKS)
             if subclasses.has_own_grad_dtype(x):
@@ -201,7 +213,7 @@ class Policy(Rebuild):
         if hooks is not None and is_leaf:
             setattr(y, subclasses.GRADIENT_HOOKS, self.copy(hooks))
         if after is not None:
-            setattr(y, subclasses.POST_ACCUMULATE_HOOKS, self._copy_optimizer_hooks(after))
+            setattr(y, subclasses.POST_ACCUMULATE_HOOKS, self._copy_optimizer_hooks(x, after))
         return y
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
@@ -212,21 +224,26 @@ class Policy(Rebuild):
                 made[name] = self.copy(value)
         filled = dict(_graph.slots(y))
         for slot, value in _graph.slots(x):
-            if slot not in filled:
+            if filled.get(slot, value) is value:
                 slot.__set__(y, self.copy(value))
 
-    def _copy_optimizer_hooks(self, hooks: Any) -> Any:
+    def _copy_optimizer_hooks(self, owner: Tensor, hooks: Any) -> Any:
         """Keeps a post-accumulate hook unless it would step an optimizer that was not copied."""
         kept = self.memo.get(id(hooks))
         if kept is None:
             self.remember(hooks, kept := type(hooks)())
+
+        def is_end(obj: Any) -> bool:
+            return is_a(obj, torch.optim.Optimizer) or (
+                is_a(obj, nn.Module) and self.is_copied(obj)
+            )
+
         for key, hook in hooks.items():
-            reached = (route.target for route in _leaks.routes(hook, self.is_copied))
+            reached = (route.target for route in _leaks.routes(hook, is_end))
             driven = [obj for obj in reached if is_a(obj, torch.optim.Optimizer)]
-            held = set(map(id, _callables.reachable([hook])))
-            if all(self.is_copied(obj) and id(obj) in held for obj in driven):
+            if all(self.is_copied(o) and self.memo.get(id(o), o) is not None for o in driven):
                 kept[key] = self.rebind(hook)
-                self.callables.append((hook, kept[key]))
+                self.callables.append((owner, kept[key]))
             else:
                 kept.pop(key, None)
         return kept
@@ -284,6 +301,10 @@ class _RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
 
     def __len__(self) -> int:
         return len(self._policy.memo)
+
+    def __bool__(self) -> bool:
+        # Hooks often begin with `memo = memo or {}`.
+        return True
 
     def copy(self) -> dict[Any, Any]:
         return self._policy.memo.copy()

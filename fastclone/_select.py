@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import enum
 import re
+import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import loading, memory, wrappers
+from ._adapters import loading, memory, script, stock, wrappers
 from ._graph import is_a
 from ._options import Options
 
@@ -35,6 +37,16 @@ class Match(NamedTuple):
     names: tuple[str, ...]
     value: Any
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether its place is what is meant: a number or `F.relu` may be in many others."""
+        value = self.value
+        if type(value) is types.BuiltinFunctionType:
+            return value.__self__ is None or is_a(value.__self__, (type, types.ModuleType))
+        if type(value) is types.FunctionType:
+            return not value.__closure__ and stock.is_library(stock.defining_module(value))
+        return _graph.is_value(value) or is_a(value, enum.Enum)
+
 
 def select(
     root: object, selector: Selector | None, option: str, also: Iterable[object] = ()
@@ -54,6 +66,9 @@ def select(
             matches += _match_path([place for place in everywhere if place.names], one, option)
         elif is_a(one, type):
             matches += (place for place in places if _is_instance(place.value, one))
+        elif one is frozen:
+            is_parameter = _parameter_test(place.value for place in places)
+            matches += (p for p in places if is_parameter(p.value) and not p.value.requires_grad)
         elif not is_a(one, (nn.Module, Tensor)):
             matches += (place for place in places[1:] if one(place.path, place.value))
         elif id(one) in by_identity:
@@ -65,6 +80,12 @@ def select(
                 + _suggestion(alike[:3])
             )
     return matches
+
+
+def _parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
+    """A loaded TorchScript module's parameters are plain Tensors, which only it can tell."""
+    scripted = script.parameter_ids(objects)
+    return lambda obj: _is_instance(obj, nn.Parameter) or id(obj) in scripted
 
 
 def _flatten(selector: Any, option: str) -> Iterator[Any]:
@@ -152,8 +173,8 @@ class Selection:
         return bool(self.shared or self.aliased)
 
     def seeds(self) -> dict[Any, Any]:
-        """Memo entries. A dropped number or string has no identity to be found by."""
-        dropped = (id(match.value) for match in self.drops if not _graph.is_value(match.value))
+        """Memo entries. Constants are dropped afterwards, by their place."""
+        dropped = (id(match.value) for match in self.drops if not match.is_constant)
         return {**self.shared, **dict.fromkeys(dropped)}
 
     def substitute(self, stand_ins: dict[int, Any]) -> bool:
@@ -186,22 +207,27 @@ def resolve(
 ) -> Selection:
     sharing, drops = select(root, share, "share"), select(root, drop, "drop")
     selection = Selection(selected_objects(sharing), {}, drops)
-    for match in drops:
-        if id(match.value) in selection.shared:
+    shared_places = {match.names for match in sharing}
+    for match in drops if sharing else ():
+        holders = (match.names[:end] for end in range(len(match.names) + 1))
+        if id(match.value) in selection.shared or not shared_places.isdisjoint(holders):
             raise ValueError(f"share and drop conflict: both select {match.path!r}")
     selection.check_unconverted(root, options)
     if options.requires_grad is not None:
-        _alias_where_changed(selection, options.requires_grad)
+        _alias_where_changed(root, selection, options.requires_grad)
     return selection
 
 
-def _alias_where_changed(selection: Selection, requires_grad: bool) -> None:
+def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
     """The modules above such a parameter can then no longer be the source's own."""
+    if not selection.shared:
+        return
+    is_parameter = _parameter_test(obj for _, obj in _graph.walk(root))
     with memory.unobserved():
         selection.aliased = {
             key: obj
             for key, obj in selection.shared.items()
-            if is_a(obj, Tensor) and _graph.can_train(obj) and obj.requires_grad != requires_grad
+            if is_parameter(obj) and _graph.can_train(obj) and obj.requires_grad != requires_grad
         }
     if selection.aliased:
         selection.shared = {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from . import _graph
 from ._adapters import memory, optimizers, subclasses
+from ._errors import Refusal
 from ._index import Index
 from ._options import Options
 from ._orders import Copier, Order, batchable_storages
@@ -42,9 +43,9 @@ class Destinations:
 
     def requires_grad(self, tensor: Tensor) -> bool:
         wanted = self._options.requires_grad
-        if wanted is not None and _graph.can_train(tensor, self._index.is_parameter):
+        if wanted is not None and self._index.is_parameter(tensor) and _graph.can_train(tensor):
             return wanted
-        return tensor.requires_grad and (tensor.is_leaf or type(tensor) is nn.Parameter)
+        return tensor.requires_grad and (memory.is_leaf(tensor) or type(tensor) is nn.Parameter)
 
     @functools.cached_property
     def _exempt(self) -> dict[int, bool]:
@@ -83,13 +84,15 @@ class TensorStage:
         tensors = list(wanted.values())
         storages = _storages(tensors)
         counts = Counter(storages)
+        with memory.unobserved():
+            hollow = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
         lone, orders, ties = [], [], defaultdict(list)
         special: list[tuple[Order, _Finish]] = []
         for tensor, storage in zip(tensors, storages, strict=True):
             cls = type(tensor)
             if storage and (storage in self._views or counts[storage] > 1):
                 ties[storage].append(tensor)
-            elif not storage and not self._can_copy(tensor):
+            elif (not storage or id(tensor) in hollow) and not self._can_copy(tensor):
                 continue
             elif cls is nn.Parameter or (cls is Tensor and not (storage and 0 in tensor.stride())):
                 lone.append(tensor)
@@ -114,6 +117,28 @@ class TensorStage:
             table.update(zip(keys, own, strict=False))
             for (_, finish), data in zip(special, own[len(lone) :], strict=True):
                 table.update((id(source), copy) for source, copy in finish(data))
+
+    def convert_in_place(self) -> None:
+        """Applies the options to the indexed tensors themselves, which are someone's copies."""
+        tensors = self._index.tensors
+        tensors = [t for t in tensors if not (memory.is_wrapper(t) or memory.is_freed(t))]
+        table: dict[int, Tensor] = {}
+        self.prepare(list(filter(self._must_move, tensors)), [table])
+        with memory.unobserved():
+            for tensor in tensors:
+                requires_grad = self.requires_grad(tensor)
+                if id(tensor) in table:
+                    memory.replace_data(tensor, memory.as_plain(table[id(tensor)]))
+                elif reason := refusal(tensor, self._options):
+                    raise Refusal(reason, "Leave device= out, or select it with drop=.")
+                if memory.is_leaf(tensor):
+                    tensor.requires_grad_(requires_grad)
+
+    def _must_move(self, tensor: Tensor) -> bool:
+        dtype, device = self.destination(tensor)
+        with memory.unobserved():
+            relocates = self._options.allocate is not None and tensor.is_cpu
+            return dtype is not None or device not in (None, tensor.device) or relocates
 
     def gradient(self, tensor: Tensor) -> Tensor | None:
         """The gradient that the copy should have a copy of."""
@@ -196,6 +221,21 @@ def refusal(tensor: Tensor, options: Options) -> str | None:
     return None
 
 
+def views_within(shared: Iterable[Any], tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By `id`, those of `tensors` that are made of a shared tensor's elements."""
+    outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
+    by_storage = defaultdict(list)
+    for tensor, storage in zip(outer, _storages(outer), strict=True):
+        by_storage[storage].append(tensor)
+    with memory.unobserved():
+        return {
+            id(tensor): tensor
+            for tensor, storage in zip(tensors, _storages(tensors), strict=True)
+            if storage and storage in by_storage and tensor.numel()
+            if any(memory.offset_within(other, tensor) is not None for other in by_storage[storage])
+        }
+
+
 def _view(data: Tensor, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Tensor:
     return memory.view_of(data.untyped_storage(), dtype, offset, shape, strides)
 
@@ -212,9 +252,7 @@ def _storages(tensors: list[Tensor]) -> list[int]:
 
 
 def _is_readable_view(tensor: Tensor) -> bool:
-    with memory.unobserved():
-        has_data = not tensor.is_meta
-    return has_data and memory.is_strided(tensor) and not memory.is_freed(tensor)
+    return memory.is_strided(tensor) and not memory.is_freed(tensor)
 
 
 def _parameter_gradients(index: Index) -> set[int]:

@@ -28,9 +28,17 @@ def copy_graph(policy: Policy, x: Any) -> Any:
         policy.remember(old, new)
         # The generated code, and tables of observers, know nodes by name.
         new.name = old.name
+        new.meta = _with_new_containers(old.meta)
     y._tracer_extras, y._co_fields = x._tracer_extras, dict(x._co_fields)
     y.owning_module = policy.rebind(x.owning_module)
     return y
+
+
+def _with_new_containers(value: Any) -> Any:
+    """Passes edit the containers in `meta`. What they hold, such as fake tensors, is fixed."""
+    if type(value) is dict:
+        return {key: _with_new_containers(item) for key, item in value.items()}
+    return type(value)(map(_with_new_containers, value)) if type(value) in (list, set) else value
 
 
 def copy_node(policy: Policy, x: Any) -> Any:

@@ -18,6 +18,7 @@ _HANDLES = (
     ("torch.distributed", "ProcessGroup"),
     ("torch.distributed.device_mesh", "DeviceMesh"),
     ("torch._dynamo.eval_frame", "_TorchDynamoContext"),
+    ("torch._library.custom_ops", "CustomOpDef"),
     ("torch._ops", "OperatorBase"),
     ("torch._ops", "OpOverloadPacket"),
     ("torch._subclasses.fake_tensor", "FakeTensorMode"),

@@ -38,6 +38,22 @@ def is_strided(tensor: Tensor) -> bool:
         )
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """torch raises for some views, such as `chunk`'s, once their base has been written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def history(tensor: Tensor) -> Any:
+    """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(_C._storage_id(tensor))
 

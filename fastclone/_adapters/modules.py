@@ -45,15 +45,16 @@ def copy_parametrized(policy: Policy, x: Any) -> Any:
     names = list(_graph.attributes(x)["_modules"].get("parametrizations") or ())
     body = {name: value for name, value in vars(cls).items() if name not in names}
     own_class = type(cls)(cls.__name__, cls.__bases__, body)
-    blank = object.__new__(own_class)
     if stock.has_foreign_hook(cls, "__deepcopy__"):
         y = policy.run_hook(x, x.__deepcopy__)
         if y is x or type(y) is not cls:
             return y
         y.__class__ = own_class
     else:
-        y = policy.copy_structure(x, into=blank)
-    # A property keeps its module only for the `id` that keys `parametrize.cached`.
+        y = policy.copy_structure(x, into=object.__new__(own_class))
+    # A property keeps its module, only for the `id` that keys `parametrize.cached`. Given the
+    # copy itself, it would keep the weights alive until the next collection.
+    stand_in = type("StandIn", (), {"__class__": own_class})()
     for name in names:
-        parametrize._inject_property(y, name)
+        parametrize._inject_property(stand_in, name)
     return y

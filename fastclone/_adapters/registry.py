@@ -38,7 +38,7 @@ _ENTRIES = (
     _Entry("torch._dynamo.eval_frame", "OptimizedModule", "modules.copy_structure"),
     _Entry("torch.jit", "ScriptModule", "script.copy_module"),
     _Entry("torch._C", "ScriptMethod", "script.copy_method"),
-    _Entry("torch._C", "ScriptObject", "script.copy_object"),
+    _Entry("torch._C", "ScriptObject", "script.copy_object", ()),
     _Entry("torch.fx.graph_module", "GraphModule", "fx.copy_module"),
     _Entry("torch.fx.graph", "Graph", "fx.copy_graph"),
     _Entry("torch.fx.node", "Node", "fx.copy_node"),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torch.jit import _script
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ def parts(module: Any) -> tuple[dict[str, Any], frozenset[str]]:
     return {**held, **dict(inner._modules.items())}, _MACHINERY
 
 
-def parameters(module: Any) -> list[Tensor]:
-    """They are plain Tensors once a module has been saved and loaded."""
-    inner = innermost(module)
-    return [] if inner is None else list(inner._parameters.values())
+def parameter_ids(objects: Iterable[Any]) -> set[int]:
+    """Of the scripted modules among these. Once saved and loaded, they are plain Tensors."""
+    inners = (innermost(obj) for obj in objects if is_scripted(obj))
+    return {id(t) for inner in inners if inner is not None for t in inner._parameters.values()}
 
 
 def _attributes(inner: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
 # Caches of C++ objects that belong to one wrapper.
 SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
 
+_COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
 
@@ -37,16 +39,34 @@ def has_own_grad_dtype(tensor: Any) -> bool:
     return bool(
         _HAS_GRAD_DTYPE
         and tensor.requires_grad
-        and tensor.is_leaf
+        and memory.is_leaf(tensor)
         and tensor.grad_dtype is not tensor.dtype
     )
 
 
 def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors that a wrapper can be rebuilt from. A jagged tensor's shape depends on their
-    identity, so it cannot."""
+    """The tensors that hold a wrapper's data. A jagged tensor's offsets are its shape instead."""
     if hasattr(type(wrapper), "__tensor_flatten__") and not wrapper.is_nested:
         yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
+
+
+def hidden_tensors(obj: Any) -> Iterator[Tensor]:
+    """What C++ holds for `obj`: packed weights, per-channel scales, a sparse tensor's values."""
+    cls: type = type(obj)
+    if cls is torch.ScriptObject and obj._has_method("__getstate__"):
+        pending: list[Any] = [obj.__getstate__()]
+        while pending:
+            part = pending.pop()
+            pending += part if type(part) in (list, tuple) else ()
+            yield from [part] if isinstance(part, Tensor) else ()
+            yield from hidden_tensors(part)
+    elif issubclass(cls, Tensor) and not memory.is_wrapper(obj):
+        if obj.is_quantized and obj.qscheme() != torch.per_tensor_affine:
+            yield from (obj.q_per_channel_scales(), obj.q_per_channel_zero_points())
+        elif obj.is_sparse:
+            yield obj._values()
+        elif obj.layout in _COMPRESSED_LAYOUTS:
+            yield obj.detach().values()
 
 
 def holds_floats(tensor: Tensor) -> bool:
@@ -66,12 +86,14 @@ def typed_parts(tensor: Any) -> list[Any]:
 
 def copy_wrapper(policy: Policy, x: Any) -> Any:
     """The data alone. Inner tensors keep their type, because only the wrapper knows how to cast."""
-    inner = dict(inner_tensors(x))
+    names, context = x.__tensor_flatten__() if hasattr(type(x), "__tensor_flatten__") else ((), ())
     y: Any
-    if inner:
+    if inner := {name: getattr(x, name) for name in names}:
         policy.resume_survey(inner)
         copies = {name: policy.copy(tensor) for name, tensor in inner.items()}
-        y = type(x).__tensor_unflatten__(copies, x.__tensor_flatten__()[1], x.shape, x.stride())
+        if x.is_nested:
+            _keep_ragged_size(inner, copies)
+        y = type(x).__tensor_unflatten__(copies, context, x.shape, x.stride())
     else:
         y = x.clone()
     dtype, device = policy.tensors.destination(x)
@@ -80,6 +102,14 @@ def copy_wrapper(policy: Policy, x: Any) -> Any:
     if dtype is not None and y.dtype != dtype:
         y = y.to(dtype)
     return y
+
+
+def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> None:
+    """A ragged size is a symbol filed under the offsets, so new offsets would be another shape."""
+    symbols = sys.modules["torch.nested._internal.nested_tensor"]._tensor_symint_registry
+    for name, tensor in sources.items():
+        if tensor in symbols:
+            symbols[copies[name]] = symbols[tensor]
 
 
 def copy_quantized(source: Any, device: torch.device) -> Tensor:
