@@ -1,0 +1,206 @@
+"""Locks, handles, refusals, and other classes' own copy hooks."""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import multiprocessing
+import pickle
+import queue
+import socket
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import fastclone
+from tests.support.cases import Net, X
+
+from .checks import checked_clone, holding, independent_clone, storage
+
+
+@pytest.mark.parametrize(
+    "make",
+    [threading.Lock, threading.RLock, threading.Condition, multiprocessing.Lock],
+)
+def test_a_held_lock_comes_out_new_and_unlocked(make):
+    lock, acquired = make(), []
+    with lock:
+        first, second = checked_clone([lock, lock])
+        thread = threading.Thread(target=lambda: acquired.append(first.acquire(False)))
+        thread.start()
+        thread.join()
+    assert first is second and type(first) is type(lock) and acquired == [True]
+
+
+def test_what_is_built_on_locks():
+    lock = threading.Lock()
+    source = [lock, threading.Condition(lock), queue.Queue(), threading.Event(), asyncio.Lock()]
+    source[2].put(1)
+    new_lock, condition, items, event, async_lock = checked_clone(source)
+    with condition:
+        assert new_lock.locked() and not lock.locked()
+    event.set()
+    assert items.get_nowait() == 1 and source[2].qsize() == 1 and not source[3].is_set()
+    assert async_lock is not source[4] and not async_lock.locked()
+
+
+def double(x):
+    return 2 * x
+
+
+def test_handles_are_shared(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        source = [torch, file, torch.jit.script(double), torch.Stream(), logging.getLogger("x")]
+        source += [torch.ops.aten.add, torch.ops.aten.add.Tensor]
+        assert all(a is b for a, b in zip(source, checked_clone(source), strict=True))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: (i for i in ()), socket.socket, threading.local, lambda: memoryview(b"")]
+)
+def test_what_cannot_be_copied_is_named_with_ways_out_that_work(make):
+    net, culprit = Net(), make()
+    net.b.extras = {"items": [0, culprit]}
+    with pytest.raises(fastclone.CloneError, match=type(culprit).__name__) as caught:
+        fastclone.clone(net)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, RuntimeError) and error.path == "b.extras.items.1"
+    assert f"share={error.path!r}" in str(error) and f"drop={error.path!r}" in str(error)
+    assert checked_clone(net, share=error.path).b.extras["items"][1] is culprit
+    assert checked_clone(net, drop=error.path).b.extras["items"] == [0, None]
+    getattr(culprit, "close", int)()
+
+
+class Whole(Net):
+    def __deepcopy__(self, memo):
+        new = memo[id(self)] = object.__new__(type(self))
+        new.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return new
+
+
+class ByItem(Net):
+    def __deepcopy__(self, memo=None):
+        memo = memo or {}
+        new = memo[id(self)] = object.__new__(type(self))
+        vars(new).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items()})
+        return new
+
+
+class ByTemporary(Net):
+    def __deepcopy__(self, memo):
+        new = memo[id(self)] = object.__new__(type(self))
+        new.__setstate__(copy.deepcopy(dict(vars(self)), memo))
+        return new
+
+
+class ByFastclone(Net):
+    def __deepcopy__(self, memo):
+        new = memo[id(self)] = object.__new__(type(self))
+        new.__setstate__(fastclone.deepcopy(dict(vars(self)), memo))
+        return new
+
+
+class ByState(Net):
+    def __getstate__(self):
+        return {"packed": dict(vars(self))}
+
+    def __setstate__(self, state):
+        vars(self).update(state["packed"])
+
+
+class NoMemo(Net):
+    def __deepcopy__(self, memo):
+        new = object.__new__(type(self))
+        vars(new).update(copy.deepcopy(vars(self)))
+        return new
+
+
+class ByPickle(Net):
+    def __deepcopy__(self, memo):
+        return pickle.loads(pickle.dumps(self))
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, fastclone.patch])
+@pytest.mark.parametrize("cls", [Whole, ByItem, ByTemporary, ByFastclone, ByState])
+def test_rules_and_options_reach_through_a_hook_that_uses_the_memo(cls, context):
+    source = cls()
+    source.lock, source.hidden, source.a.weight.note = threading.Lock(), source.a(X), 1
+    with context():
+        assert independent_clone(source).a.weight.note == 1
+        assert checked_clone(source, dtype=torch.float64).hidden.dtype == torch.float64
+        made = checked_clone(source, share="a.weight", drop="b")
+    assert made.a.weight is source.a.weight and made.b is None
+
+
+def test_many_hooks_leave_no_stale_entry_in_the_memo():
+    class Memos:
+        def __deepcopy__(self, memo):
+            assert not any(key in memo for key in seen)
+            copy.deepcopy([[]], memo)
+            seen.append(id(memo))
+            memos.append(memo)
+            return self
+
+    seen, memos = [], []
+    fastclone.clone([Memos(), Memos()])
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("cls", [NoMemo, ByPickle])
+def test_a_hook_that_ignores_the_memo(cls):
+    source = nn.Sequential(cls())
+    independent_clone(source)
+    made = checked_clone(source, dtype=torch.float64, requires_grad=False)
+    assert made(X.double()).dtype == torch.float64 and not made[0].a.weight.requires_grad
+    assert all(p.is_meta for p in checked_clone(source, device="meta").parameters())
+    assert all(p.is_shared() for p in checked_clone(source, share_memory=True).parameters())
+    with pytest.raises(fastclone.CloneError, match="ignores the memo") as caught:
+        fastclone.clone(source, share="0.a.weight")
+    assert caught.value.path == "0.a.weight"
+
+
+def test_views_that_such_a_hook_kept_tied_stay_tied_through_a_cast():
+    source = NoMemo()
+    source.flat = torch.arange(4.0)
+    source.tail = source.flat[2:]
+    made = checked_clone(source, dtype=torch.float64)
+    assert made.tail.dtype == torch.float64 and storage(made.tail) == storage(made.flat)
+
+
+def test_a_hook_that_returns_its_object_leaves_the_source_as_it_is():
+    class Singleton(Net):
+        def __deepcopy__(self, memo):
+            return self
+
+    source = holding(only=Singleton())
+    assert fastclone.clone(source, dtype=torch.float64, requires_grad=False).only is source.only
+    assert source.only.a.weight.dtype == torch.float32 and source.only.a.weight.requires_grad
+    with pytest.raises(fastclone.CloneError, match="drop"):
+        fastclone.clone(source, drop="only.a.in_features")
+    assert source.only.a.in_features == 4
+
+
+def test_what_getstate_drops_is_not_copied_and_what_setstate_makes_is_cast():
+    class Cached(Net):
+        def __getstate__(self):
+            return {**vars(self), "stream": None}
+
+        def __setstate__(self, state):
+            vars(self).update(state, twice=state["_modules"]["a"].bias.detach().float() * 2)
+
+    source = Cached()
+    source.stream = (i for i in ())
+    made = checked_clone(source, dtype=torch.float64)
+    assert made.stream is None and torch.equal(made.twice, source.a.bias.double() * 2)
+
+
+@pytest.mark.parametrize("hook", ["__deepcopy__", "__getstate__", "__setstate__", "__reduce_ex__"])
+def test_a_hooks_exception_keeps_its_type(hook):
+    def fail(*args):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine") as caught:
+        fastclone.clone(holding(part=type("Failing", (Net,), {hook: fail})()))
+    assert "'part'" in caught.value.__notes__[0]

@@ -1,0 +1,178 @@
+"""The options of `clone`, and selectors."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+import fastclone
+from tests.support.cases import Net, X
+
+from .checks import checked_clone, holding, storage
+
+FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+@pytest.mark.parametrize("new", FLOATS, ids=str)
+@pytest.mark.parametrize("old", FLOATS, ids=str)
+def test_casts_are_bit_for_bit(old, new):
+    # Random bits hold subnormals, overflows and ties to round. The size is worth several threads.
+    bits = torch.randint(0, 256, (600_003 * old.itemsize,), dtype=torch.uint8).view(old)
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65520.0, 1 + 2**-8])
+    source = [
+        bits,
+        special.to(old),
+        torch.randn(33, 65).to(old).t(),
+        torch.randn(9, 8).to(old)[:, ::2],
+    ]
+    for tensor, made in zip(source, fastclone.clone(source, dtype=new), strict=True):
+        expected = tensor.to(new)
+        # torch's own NaN payloads differ between its vector and scalar loops.
+        numbers = ~expected.double().isnan()
+        integer = getattr(torch, f"int{8 * new.itemsize}")
+        assert made.dtype == new and torch.equal(made.double().isnan(), ~numbers)
+        assert not ((made.view(integer) != expected.view(integer)) & numbers).any()
+
+
+def test_dtype_reaches_every_floating_tensor_and_no_other(either_path):
+    source = nn.BatchNorm1d(2)
+    source.extras = [torch.ones(1), torch.ones(1, dtype=torch.complex64), torch.ones(1).bool()]
+    made = checked_clone(source, dtype=torch.float16)
+    assert made.weight.dtype == made.running_var.dtype == torch.float16
+    assert [t.dtype for t in made.extras] == [torch.float16, torch.complex64, torch.bool]
+    assert made.num_batches_tracked.dtype == torch.int64 and source.weight.dtype == torch.float32
+
+
+def test_meta_copies_the_structure_and_cannot_come_back():
+    net = Net()
+    net.b.weight, net.extra = net.a.weight, torch.eye(2)
+    made = checked_clone(net, device="meta", dtype=torch.float16)
+    assert made.extra.is_meta and made.a.weight is made.b.weight
+    assert made(X.to("meta", torch.float16)).shape == X.shape
+    with pytest.raises(fastclone.CloneError, match="no data"):
+        fastclone.clone(made, device="cpu")
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_requires_grad_is_for_floating_and_complex_parameters(wanted):
+    source = holding(
+        real=nn.Parameter(torch.ones(1), not wanted),
+        complex=nn.Parameter(torch.ones(1, dtype=torch.complex64), not wanted),
+        codes=nn.Parameter(torch.ones(1, dtype=torch.int8), False),
+        plain=torch.ones(1, requires_grad=not wanted),
+    )
+    made = checked_clone(source, requires_grad=wanted)
+    assert [p.requires_grad for p in made.parameters()] == [wanted, wanted, False]
+    assert made.plain.requires_grad == source.real.requires_grad == (not wanted)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": torch.float64}, {"requires_grad": False}], ids=str
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_grads(sparse, options):
+    source = nn.Embedding(4, 2, sparse=sparse)
+    source(torch.tensor([1, 1])).sum().backward()
+    assert checked_clone(source, **options).weight.grad is None
+    made = checked_clone(source, grads=True, **options).weight
+    assert torch.equal(made.grad.to_dense(), source.weight.grad.to_dense().to(made.dtype))
+
+
+def test_shared_memory():
+    source = nn.Sequential(nn.BatchNorm1d(2), nn.LSTM(2, 2))
+    made = checked_clone(source, share_memory=True, dtype=torch.float64)
+    assert all(t.is_shared() for t in made.state_dict().values())
+    assert not any(t.is_shared() for t in source.state_dict().values())
+    assert torch.equal(made[1].weight_hh_l0, source[1].weight_hh_l0.double())
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"dtype": torch.int8}, ValueError),
+        ({"dtype": "float16"}, TypeError),
+        ({"device": "nowhere"}, ValueError),
+        ({"device": 1.5}, TypeError),
+        ({"requires_grad": 1}, TypeError),
+        ({"grads": None}, TypeError),
+        ({"share": 3}, TypeError),
+        ({"drop": "c"}, ValueError),
+        ({"share": nn.Linear(1, 1)}, ValueError),
+        ({"pin_memory": True, "share_memory": True}, ValueError),
+        ({"share_memory": True, "device": "meta"}, ValueError),
+        ({"share": "a", "dtype": torch.float16}, ValueError),
+        ({"share": "a.bias", "device": "meta"}, ValueError),
+        ({"share": "a", "drop": "a.bias"}, ValueError),
+        ({"share": "a", "drop": "a.in_features"}, ValueError),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named_before_anything_is_copied(options, error, native_calls):
+    net = Net()
+    with native_calls(0), pytest.raises(error, match=next(iter(options))):
+        fastclone.clone(net, **options)
+    assert net.a.in_features == 4
+
+
+SELECTORS = {
+    "path": (lambda m: "0.a.weight", {"0.a.weight"}),
+    "module path": (lambda m: "0.b", {"0.b.weight", "0.b.bias"}),
+    "star crosses dots": (lambda m: "0*bias", {"0.a.bias", "0.b.bias"}),
+    "second name of a tie": (lambda m: "2.weight", {"0.a.weight"}),
+    "type": (lambda m: nn.LayerNorm, {"1.weight", "1.bias"}),
+    "absent type": (lambda m: nn.Conv2d, set()),
+    "module": (lambda m: m[1], {"1.weight", "1.bias"}),
+    "tensor": (lambda m: m[1].bias, {"1.bias"}),
+    "function": (lambda m: lambda path, obj: path == "1.bias", {"1.bias"}),
+    "frozen": (lambda m: fastclone.frozen, {"0.b.bias"}),
+    "generator": (lambda m: m[1].parameters(), {"1.weight", "1.bias"}),
+    "mixed": (lambda m: ["1.bias", (fastclone.frozen,)], {"1.bias", "0.b.bias"}),
+}
+
+
+@pytest.mark.parametrize(("selector", "expected"), SELECTORS.values(), ids=SELECTORS)
+def test_selectors(selector, expected):
+    source = nn.Sequential(Net(), nn.LayerNorm(4), nn.Linear(4, 4, bias=False))
+    source[2].weight = source[0].a.weight
+    source[0].b.bias.requires_grad = False
+    shared = dict(fastclone.clone(source, share=selector(source)).named_parameters())
+    kept = dict(fastclone.clone(source, drop=selector(source)).named_parameters())
+    assert {name for name, p in source.named_parameters() if shared[name] is p} == expected
+    assert shared.keys() - kept.keys() == expected
+
+
+def test_paths_through_containers_and_suggestions():
+    source = (nn.Linear(2, 2), {"data": [torch.ones(1)]})
+    made = checked_clone(source, share=["0.weight", "1.data"])
+    assert made[0].weight is source[0].weight and made[1]["data"] is source[1]["data"]
+    with pytest.raises(ValueError, match=r"Did you mean '0\.weight'"):
+        fastclone.clone(source, share="0.wieght")
+
+
+@pytest.mark.parametrize("value", [4, "name", (1, 2), nn.functional.relu, torch.tanh, nn.Linear])
+def test_a_constant_is_dropped_only_where_it_is_named(value):
+    pair = collections.namedtuple("Pair", "first second")
+    source = holding(one=value, two=value, table={0: [value, value]}, pair=pair(value, value))
+    made = checked_clone(source, drop=["one", "table.0.1", "pair.0"])
+    assert (made.one, made.two, made.table) == (None, value, {0: [value, None]})
+    assert made.pair.first is None and made.pair.second == value
+    assert (source.one, source.table, source.pair) == (value, {0: [value, value]}, (value, value))
+
+
+def test_requires_grad_gives_a_shared_parameter_a_new_object():
+    net = Net()
+    net.a.bias.requires_grad = False
+    made = checked_clone(net, share="a", requires_grad=False, dtype=torch.float32)
+    assert made.a.bias is net.a.bias and storage(made.a.weight) == storage(net.a.weight)
+    assert net.a.weight.requires_grad and not made.a.weight.requires_grad
+
+
+def test_a_view_of_a_shared_weight_stays_tied_but_its_neighbour_is_copied():
+    flat = torch.arange(8.0)
+    first = flat[:4].view(2, 2)
+    source = holding(a=nn.Parameter(first), tied=nn.Parameter(first.t()), b=nn.Parameter(flat[4:]))
+    made = checked_clone(source, share="a")
+    flat.zero_()
+    assert made.tied is not source.tied and not made.tied.any() and made.b.all()
