@@ -276,6 +276,8 @@ def copy_ddp(policy: Policy, x: Any) -> Any:
     hooks, state["_comm_hooks"] = state["_comm_hooks"], []
     reduced = _parameters_to_reduce(policy, x, state["_modules"]["module"])
     _follow_move(state)
+    if not policy.options.grads:
+        _retie_delayed_gradients(state)
     # The reducer takes the parameters that need a gradient at this moment.
     thawed = [
         parameter.requires_grad_(True) for parameter in reduced if not parameter.requires_grad
@@ -286,7 +288,8 @@ def copy_ddp(policy: Policy, x: Any) -> Any:
     for hook, hook_state in hooks:
         y.register_comm_hook(hook_state, hook)
     builtin = x._get_ddp_logging_data().get("comm_hook", "")
-    for kind in torch.distributed.BuiltinCommHookType.__members__.values():
+    private: Any = torch.distributed
+    for kind in private.BuiltinCommHookType.__members__.values():
         if builtin == str(kind):
             y._register_builtin_comm_hook(kind)
     return y
@@ -315,6 +318,13 @@ def _parameters_to_reduce(policy: Policy, x: Any, module: Any) -> list[Any]:
     if is_exclusive and not shared.isdisjoint(map(id, reduced)):
         raise Refusal("with these settings, two reducers cannot share a parameter", _WITHOUT_DDP)
     return reduced
+
+
+def _retie_delayed_gradients(state: dict[str, Any]) -> None:
+    """These views are the source's gradients too, and the ties of those are not kept."""
+    if views := state.get("_delay_grad_views"):
+        pieces = state["_delay_grad_buffer"].split([view.numel() for view in views])
+        views[:] = (p.view_as(view).detach() for p, view in zip(pieces, views, strict=True))
 
 
 def _follow_move(state: dict[str, Any]) -> None:
