@@ -259,7 +259,7 @@ class _Matcher:
             elif loading.can_load(module):
                 self._delegate(owner, name)
             else:
-                self._result.problems.append((name, "its module saves it but cannot load it"))
+                self._result.problems.append((name, "its module cannot load this state"))
         elif role is _Role.BUFFER and _may_be_resized(module, old, new):
             self._delegate(owner, name, shape_complaint([old.shape], [new.shape]))
         else:
@@ -287,14 +287,21 @@ class _Matcher:
 
     def _add_load(self, owner: str, doubts: dict[str, str | None]) -> None:
         module = self._ours.modules[owner]
-        version = loading.saved_version(self._theirs.root, owner) or loading.version_of(
-            self._theirs.modules.get(owner, module)
-        )
+        version = self._version(owner, join(owner, next(iter(doubts))))
         entries = {name: self._theirs.values[join(owner, name)] for name in doubts}
         if doubtful := {name: doubt for name, doubt in doubts.items() if doubt}:
             trial = loading.Load(module, {name: entries[name] for name in doubtful}, version)
             self._result.problems += ((join(owner, n), doubtful[n]) for n in trial.rejected())
         self._result.loads.append(loading.Load(module, entries, version))
+
+    def _version(self, owner: str, name: str) -> int:
+        """Of the format that the source has `name` in."""
+        # Where the key was renamed, the version under this path is a wrapper's.
+        is_recorded = isinstance(self._theirs, _SavedState) and name in self._theirs.root
+        saved = loading.saved_version(self._theirs.root, owner) if is_recorded else None
+        return saved or loading.version_of(
+            self._theirs.modules.get(owner, self._ours.modules[owner])
+        )
 
 
 def _may_be_resized(module: nn.Module, buffer: Any, new: Any) -> bool:

@@ -31,6 +31,8 @@ def _takes_over_loading(module: Any) -> bool:
 
 def can_load(module: Any) -> bool:
     """Whether it has any way to take back what it saves beyond parameters and buffers."""
+    if script.is_scripted(module):
+        return False
     return _takes_over_loading(module) or _overrides(type(module), "set_extra_state")
 
 
@@ -58,6 +60,9 @@ def is_persistent(module: Any, buffer: str) -> bool:
 
 def outside_state(module: Any) -> dict[str, Any]:
     """What its state dict has beyond its parameters and buffers."""
+    if script.is_scripted(module):
+        # Its state dict leaves packed weights out, so a copy of the rest would be wrong.
+        return {k: v for k, v in script.parts(module)[0].items() if _is_packed(v)}
     if not _has_outside_state(type(module)):
         return {}
     saved: dict[str, Any] = {}
@@ -66,14 +71,19 @@ def outside_state(module: Any) -> dict[str, Any]:
     return {k: v for k, v in saved.items() if k not in parameters and k not in buffers}
 
 
+def _is_packed(obj: Any) -> bool:
+    if type(obj) is not torch.ScriptObject:
+        return False
+    packed: Any = obj
+    return str(packed._type().qualified_name()).endswith("ParamsBase")
+
+
 def version_of(module: Any) -> int:
     return int(module._version)
 
 
-def saved_version(source: Any, path: str) -> int | None:
-    """Of the module at `path`, if `source` is a state dict that records it."""
-    metadata = {} if isinstance(source, nn.Module) else getattr(source, "_metadata", {})
-    version: int | None = metadata.get(path, {}).get("version")
+def saved_version(state_dict: Any, path: str) -> int | None:
+    version: int | None = getattr(state_dict, "_metadata", {}).get(path, {}).get("version")
     return version
 
 

@@ -146,3 +146,15 @@ def test_a_per_channel_observer_does_not_share_its_new_buffers(given):
     source(torch.randn(3, 4))
     assert_same(copy_into(target, given(source)), source)
     assert target.min_val.data_ptr() != source.min_val.data_ptr()
+
+
+def test_a_wrappers_version_is_not_taken_for_the_modules():
+    target, source = (dynamic(nn.Linear(4, 3))[0] for _ in range(2))
+    assert_same(copy_into(target, nn.DataParallel(source).state_dict())(IMAGE), source(IMAGE))
+
+
+@pytest.mark.parametrize("kind", ["static", "lstm"])
+def test_packed_weights_in_torchscript_are_not_passed_over(kind, given):
+    target, source = (torch.jit.script(QUANTIZED[kind][0]()) for _ in range(2))
+    with refused(target, "param.*: (missing|its module cannot load)"):
+        copy_into(target, given(source))
