@@ -144,7 +144,12 @@ class _Audit:
         """Walks the two in step, for what the copy lacks and for ties that have come apart."""
         partners: dict[int, tuple[str, Any, Any]] = {}
         queue = deque([("", self._source, self._copy)])
-        while queue:
+        # Positions say nothing where the keys are objects, so those wait for their keys' partners.
+        keyed: list[tuple[str, Any, Any]] = []
+        while queue or keyed:
+            if not queue:
+                queue += _values_by_partner(*keyed.pop(), partners)
+                continue
             path, old, new = queue.popleft()
             # None is what `drop` leaves.
             if new is None or _graph.is_value(old):
@@ -155,13 +160,16 @@ class _Audit:
                     yield Finding("untied", path, f"one object with {first!r} in the source")
                 continue
             partners[id(old)] = path, old, new
-            if old is new:
+            if old is new or is_a(old, (set, frozenset)):
                 continue
+            if is_a(old, dict) and is_a(new, dict):
+                keyed.append((path, old, new))
             if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(old):
                 yield Finding("shared", path, "its class, which torch edits for one module alone")
             theirs = {part.name: part.value for part in reversed(_graph.parts(new))}
             for part in _graph.parts(old):
-                if part.name in stock.REGISTRIES and not part.public:
+                is_registry = part.name in stock.REGISTRIES and not part.public
+                if is_registry or part.name.startswith(("keys().", "values().")):
                     continue
                 if part.name in theirs:
                     queue.append((_graph.join(path, part.name), part.value, theirs[part.name]))
@@ -169,6 +177,16 @@ class _Audit:
                     yield Finding("missing", _graph.join(path, part.name), "not in the copy")
             yield from _missing_hooks(path, old, new)
         yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
+
+
+def _values_by_partner(
+    path: str, old: Any, new: Any, partners: dict[int, tuple[str, Any, Any]]
+) -> Iterator[tuple[str, Any, Any]]:
+    theirs = {id(key): value for key, value in dict.items(new)}
+    for position, (key, value) in enumerate(dict.items(old)):
+        if id(key) in partners:
+            mate = theirs.get(id(partners[id(key)][2]))
+            yield _graph.join(path, f"values().{position}"), value, mate
 
 
 def _memory_of(obj: Any) -> list[Any]:

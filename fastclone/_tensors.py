@@ -66,8 +66,7 @@ class TensorStage:
         self._index, self._options, self._copier = index, options, copier
         destinations = Destinations(index, options)
         self.destination, self.requires_grad = destinations.of, destinations.requires_grad
-        self._unwanted = set() if options.grads else _parameter_gradients(index)
-        tensors = [t for t in index.tensors if id(t) not in self._unwanted]
+        tensors = index.tensors
         storages = _storages(tensors)
         counts = Counter(storages)
         self._views: dict[int, list[Tensor]] = defaultdict(list)
@@ -253,8 +252,3 @@ def _storages(tensors: list[Tensor]) -> list[int]:
 
 def _is_readable_view(tensor: Tensor) -> bool:
     return memory.is_strided(tensor) and not memory.is_freed(tensor)
-
-
-def _parameter_gradients(index: Index) -> set[int]:
-    adorned = (t for t in index.tensors if id(t) in index.adorned) if index.adorned else ()
-    return {id(_graph.gradient(t)) for t in adorned if index.is_parameter(t)}

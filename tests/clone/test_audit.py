@@ -79,6 +79,17 @@ def test_weak_references_broken_ties_and_lost_parts():
     assert kinds(fastclone.audit(net, made)) == expected
 
 
+def test_entries_are_paired_by_their_keys_and_not_by_order():
+    net = Net()
+    net.members = set(net.parameters())
+    net.weights = {net.a: net.a.weight, net.b: net.b.weight}
+    made = copy.deepcopy(net)
+    made.weights = dict(reversed(made.weights.items()))
+    assert fastclone.audit(net, made).findings == []
+    made.weights[made.b] = made.b.weight.detach()
+    assert kinds(fastclone.audit(net, made)) == {("untied", "weights.values().1")}
+
+
 def test_a_trained_copy_passes():
     net = Net()
     made = copy.deepcopy(net)

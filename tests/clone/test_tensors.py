@@ -62,6 +62,16 @@ def test_parameters_in_a_flat_buffer_follow_it():
     assert not made(X).any() and net(X).any()
 
 
+@pytest.mark.parametrize("grads", [True, False])
+def test_gradients_that_the_model_holds_as_views_stay_tied(grads):
+    net = Net()
+    net.flat = torch.zeros(8)
+    net.views = net.a.bias.grad, net.b.bias.grad = net.flat.chunk(2)
+    made = checked_clone(net, grads=grads)
+    assert storage(made.views[1]) == storage(made.flat)
+    assert made.b.bias.grad is (made.views[1] if grads else None)
+
+
 def test_non_leaves_are_detached_wherever_they_are():
     net = Net()
     hidden = net.a(X)
