@@ -67,7 +67,6 @@ _PARAMETER_RESETS: _Resets = {
 }
 # These exist only in some states, or in some versions of torch.
 _OCCASIONAL_RESETS: _Resets = {
-    "_all_gather_output": lambda buffer: buffer.new_empty(0),
     "_sharded_post_forward_param": _none,
     "_sharded_post_forward_param_data": _none,
     "_extensions_data": _new,
@@ -187,7 +186,12 @@ def copy_fsdp_group(policy: Policy, x: Any) -> Any:
     ]
     if not kept:
         raise Refusal("FSDP2 would be left with no parameter to manage", "Drop less, or all of it.")
-    return _copy_at_rest(policy, x, {**_GROUP_RESETS, "fsdp_params": lambda _: policy.copy(kept)})
+    resets: _Resets = {**_GROUP_RESETS, "fsdp_params": lambda _: policy.copy(kept)}
+    if "_all_gather_output" in vars(x):
+        # A placeholder. Made as the options want it, it needs no native call of its own.
+        dtype, device = policy.tensors.destination(x._all_gather_output)
+        resets["_all_gather_output"] = lambda old: old.new_empty(0, dtype=dtype, device=device)
+    return _copy_at_rest(policy, x, resets)
 
 
 def _has_unreduced_gradients(group: Any) -> bool:
