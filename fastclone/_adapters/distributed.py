@@ -280,8 +280,6 @@ def copy_ddp(policy: Policy, x: Any) -> Any:
     hooks, state["_comm_hooks"] = state["_comm_hooks"], []
     reduced = _parameters_to_reduce(policy, x, state["_modules"]["module"])
     _follow_move(state)
-    if not policy.options.grads:
-        _retie_delayed_gradients(state)
     # The reducer takes the parameters that need a gradient at this moment.
     thawed = [
         parameter.requires_grad_(True) for parameter in reduced if not parameter.requires_grad
@@ -322,13 +320,6 @@ def _parameters_to_reduce(policy: Policy, x: Any, module: Any) -> list[Any]:
     if is_exclusive and not shared.isdisjoint(map(id, reduced)):
         raise Refusal("with these settings, two reducers cannot share a parameter", _WITHOUT_DDP)
     return reduced
-
-
-def _retie_delayed_gradients(state: dict[str, Any]) -> None:
-    """These views are the source's gradients too, and the ties of those are not kept."""
-    if views := state.get("_delay_grad_views"):
-        pieces = state["_delay_grad_buffer"].split([view.numel() for view in views])
-        views[:] = (p.view_as(view).detach() for p, view in zip(pieces, views, strict=True))
 
 
 def _follow_move(state: dict[str, Any]) -> None:
