@@ -176,9 +176,17 @@ class _Survey:
     def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
         if self._native is None:
             return []
-        tensors, stops, _ = self._native.scan(root, memo or None, False)
-        found: list[Tensor] = tensors
-        subclasses = [stop for stop in stops if _graph.is_a(stop, Tensor)]
+        found: list[Tensor] = []
+        subclasses: list[Tensor] = []
+        pending, entered = [root], set[int]()
+        while pending:
+            tensors, stops, _ = self._native.scan(pending, memo or None, False)
+            found += tensors
+            subclasses += (stop for stop in stops if _graph.is_a(stop, Tensor))
+            # FSDP2 files its state under a name that the scan takes for an instance's copy hook.
+            sharded = [s for s in stops if sharding.is_fsdp2(type(s)) and id(s) not in entered]
+            entered.update(map(id, sharded))
+            pending = [value for module in sharded for value in vars(module).values()]
         if self._shards:
             subclasses = [self._shards.get(id(t), t) for t in (*found, *subclasses)]
             found = []
