@@ -59,7 +59,7 @@ matrix:
 
 # For a machine that has its own CUDA torch: uses the python on PATH and installs nothing.
 gpu:
-	$(NATIVE) python -m pytest -m gpu
+	$(NATIVE) python -m pytest -m gpu tests/gpu tests/deepcopy/test_gpu.py tests/deepcopy/test_private_parts.py
 	$(NATIVE) python -m bench --device cuda $(ARGS)
 
 # torch goes in first and alone, or a test library would pull in the newest one.

@@ -75,8 +75,9 @@ Update::Update(at::TensorList targets, at::TensorList sources, size_t averaged, 
   std::vector<Verdict> verdicts(targets.size());
   for (size_t i = 0; i < targets.size(); ++i) {
     // A lazy clone gets memory of its own now, as it would on the write.
-    if (is_readable(targets[i]) && !targets[i].is_alias_of(sources[i]))
+    if (is_readable(targets[i]) && is_plain(sources[i]) && !targets[i].is_alias_of(sources[i])) {
       targets[i].mutable_data_ptr();
+    }
     verdicts[i] = judge(targets[i], sources[i]);
   }
   mark_overlaps(targets, sources, verdicts);

@@ -13,6 +13,12 @@ constexpr const char* kKindNames[] = {
     "opaque"};
 static_assert(std::size(kKindNames) == static_cast<size_t>(Kind::kOpaque) + 1);
 
+bool is_dunder(PyObject* name) {
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
+  return length > 4 && PyUnicode_READ_CHAR(name, 1) == '_' && PyUnicode_READ_CHAR(name, 0) == '_' &&
+         PyUnicode_READ_CHAR(name, length - 1) == '_';
+}
+
 }  // namespace
 
 Rules::Rules(Ref classify, Ref set_state, PyObject* module_fields, PyObject* unusual_field,
@@ -63,11 +69,7 @@ bool Rules::has_no_own_hooks(PyObject* attributes) {
   if (!PyDict_CheckExact(attributes)) return false;
   PyObject* name;
   for (Py_ssize_t position = 0; PyDict_Next(attributes, &position, &name, nullptr);) {
-    if (!PyUnicode_CheckExact(name)) return false;
-    if (PyUnicode_GET_LENGTH(name) > 4 && PyUnicode_READ_CHAR(name, 1) == '_' &&
-        PyUnicode_READ_CHAR(name, 0) == '_') {
-      return false;
-    }
+    if (!PyUnicode_CheckExact(name) || is_dunder(name)) return false;
   }
   return true;
 }
