@@ -11,19 +11,20 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ._adapters import memory, stock
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from . import _C
 
 MISSING: Any = object()
 
 _ATOMS_SKIP_THE_MEMO = sys.version_info >= (3, 14)
-_BUILTIN_ITERATORS = frozenset(
-    type(iter(items)) for items in ([], deque[Any](), {}.items(), OrderedDict[Any, Any]().items())
-)
+_BUILTIN_ITEMS: tuple[Iterable[Any], ...] = ([], deque(), {}.items(), OrderedDict().items())
+_BUILTIN_ITERATORS = frozenset(type(iter(items)) for items in _BUILTIN_ITEMS)
 
 
 class Rebuild:
@@ -101,7 +102,7 @@ class Rebuild:
         if type(hook) is types.MethodType and hook.__self__ is x:
             if stock.is_parametrized_copier(hook.__func__):
                 return self.copy_attributes
-            if stock.is_parameter_copier(hook.__func__) and memory.is_freed(x):
+            if stock.is_parameter_copier(hook.__func__) and memory.is_freed(cast("Tensor", x)):
                 raise RuntimeError("cannot copy a Parameter whose storage was freed or shrunk")
         return lambda x: self.run_hook(x, hook)
 
