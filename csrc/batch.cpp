@@ -105,6 +105,7 @@ Batch::Batch(const std::vector<Request>& requests, const CpuAllocator& allocator
     }
   }
 
+  transfers_.reserve(allocations.size());
   if (!allocator) allocate_in_mapping(allocations, transfers_);
   for (Allocation& a : allocations) {
     if (!a.storage) a.storage = allocate_alone(a.nbytes, a.device, allocator);

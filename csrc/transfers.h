@@ -20,6 +20,7 @@ class Transfers {
   // Names the untouched mapping that holds targets. Call it before adding them.
   void use_fresh_mapping(char* start, size_t nbytes);
 
+  void reserve(size_t writes) { scattered_.reserve(writes); }
   void add_copy(const at::Tensor& to, const at::Tensor& from);
   // Both must be direct, and the target of a type that can be averaged.
   void add_average(const at::Tensor& to, const at::Tensor& from, double weight);

@@ -9,7 +9,7 @@
 namespace fastclone {
 namespace {
 
-enum class Verdict : char { kWrite, kSkip, kRepeat, kDoubtful };
+using Verdict = Update::Verdict;
 
 struct Extent {
   const char* begin;
@@ -34,83 +34,101 @@ Verdict judge(const at::Tensor& target, const at::Tensor& source) {
                                                                    : Verdict::kDoubtful;
 }
 
-void mark_overlaps(at::TensorList targets, at::TensorList sources, std::vector<Verdict>& verdicts) {
-  std::vector<Extent> extents;
-  extents.reserve(2 * verdicts.size());
-  const auto add = [&](const at::Tensor& tensor, size_t pair, bool written) {
-    const char* begin = first_byte(tensor);
-    if (tensor.numel()) extents.push_back({begin, begin + spanned_bytes(tensor), pair, written});
-  };
-  for (size_t i = 0; i < verdicts.size(); ++i) {
-    if (verdicts[i] == Verdict::kDoubtful) continue;
-    add(sources[i], i, false);
-    if (verdicts[i] == Verdict::kWrite) add(targets[i], i, true);
-  }
+Extent extent_of(const at::Tensor& tensor, size_t pair, bool written) {
+  const char* begin = first_byte(tensor);
+  return {begin, begin + spanned_bytes(tensor), pair, written};
+}
+
+// Returns whether there was any.
+bool mark_overlaps(std::vector<Extent>& extents, Update::Tensors targets, Update::Tensors sources,
+                   std::vector<Verdict>& verdicts) {
   std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) {
     return a.begin != b.begin ? a.begin < b.begin : a.pair < b.pair;
   });
+  bool found = false;
   // Of the extents seen so far, those that reach furthest.
   const Extent *write = nullptr, *read = nullptr;
   for (const Extent& extent : extents) {
     const size_t i = extent.pair;
-    if (extent.written && write && is_same_view(targets[i], targets[write->pair]) &&
-        is_same_view(sources[i], sources[write->pair])) {
+    if (extent.written && write && extent.begin == write->begin &&
+        is_same_view(targets(i), targets(write->pair)) &&
+        is_same_view(sources(i), sources(write->pair))) {
       verdicts[i] = Verdict::kRepeat;
+      found = true;
       continue;
     }
     for (const Extent* other : {write, extent.written ? read : nullptr}) {
       if (other && extent.begin < other->end) {
         verdicts[i] = verdicts[other->pair] = Verdict::kDoubtful;
+        found = true;
       }
     }
     const Extent*& furthest = extent.written ? write : read;
     if (!furthest || extent.end > furthest->end) furthest = &extent;
   }
+  return found;
 }
 
 }  // namespace
 
-Update::Update(at::TensorList targets, at::TensorList sources, size_t averaged, double weight) {
-  TORCH_CHECK(targets.size() == sources.size(), "every target needs one source");
-  std::vector<Verdict> verdicts(targets.size());
-  for (size_t i = 0; i < targets.size(); ++i) {
+Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, double weight)
+    : averaged_(averaged), weight_(weight) {
+  std::vector<Verdict> verdicts(count);
+  std::vector<Extent> extents;
+  extents.reserve(2 * count);
+  written_.reserve(count);
+  transfers_.reserve(count);
+  // One pass, on the assumption that nothing overlaps.
+  bool moved = false;
+  for (size_t i = 0; i < count; ++i) {
+    const at::Tensor &target = targets(i), &source = sources(i);
     // A lazy clone gets memory of its own now, as it would on the write.
-    if (is_readable(targets[i]) && is_plain(sources[i]) && !targets[i].is_alias_of(sources[i])) {
-      targets[i].mutable_data_ptr();
+    if (is_readable(target) && is_plain(source) && !target.is_alias_of(source)) {
+      const char* before = first_byte(target);
+      moved |= target.mutable_data_ptr() != before;
     }
-    verdicts[i] = judge(targets[i], sources[i]);
+    verdicts[i] = judge(target, source);
+    if (verdicts[i] != Verdict::kDoubtful && target.numel() > 0) {
+      extents.push_back(extent_of(source, i, false));
+      if (verdicts[i] == Verdict::kWrite) extents.push_back(extent_of(target, i, true));
+    }
+    add(i, target, source, verdicts[i]);
   }
-  mark_overlaps(targets, sources, verdicts);
-
-  written_.reserve(targets.size());
-  for (size_t i = 0; i < targets.size(); ++i) {
-    const at::Tensor &target = targets[i], &source = sources[i];
-    if (verdicts[i] == Verdict::kSkip) continue;
-    if (verdicts[i] == Verdict::kDoubtful) {
-      simple_ = false;
-      leftovers_.push_back(i);
-      continue;
-    }
-    const bool copies =
-        i >= averaged || weight == 1 || !(target.is_floating_point() || target.is_complex());
-    if (!copies && weight == 0) continue;
-    written_.push_back(target);
-    if (verdicts[i] == Verdict::kRepeat) continue;
-    if (copies) {
-      transfers_.add_copy(target, source);
-    } else if (is_common_float(target.scalar_type()) && Transfers::is_direct(target, source)) {
-      transfers_.add_average(target, source, weight);
-    } else {
-      leftovers_.push_back(i);
-    }
+  if (moved) {
+    *this = Update(count, targets, sources, averaged, weight);
+  } else if (mark_overlaps(extents, targets, sources, verdicts)) {
+    transfers_ = {};
+    written_.clear();
+    leftovers_.clear();
+    for (size_t i = 0; i < count; ++i) add(i, targets(i), sources(i), verdicts[i]);
   }
 }
 
-void Update::run() const {
-  for (const at::Tensor& target : written_) {
-    if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
+void Update::add(size_t index, const at::Tensor& target, const at::Tensor& source,
+                 Verdict verdict) {
+  if (verdict == Verdict::kSkip) return;
+  if (verdict == Verdict::kDoubtful) {
+    simple_ = false;
+    return leftovers_.push_back(index);
   }
-  transfers_.run(Stores::kStreaming);
+  const bool copies =
+      index >= averaged_ || weight_ == 1 || !(target.is_floating_point() || target.is_complex());
+  if (!copies && weight_ == 0) return;
+  written_.push_back(target.unsafeGetTensorImpl());
+  if (verdict == Verdict::kRepeat) return;
+  if (copies) {
+    transfers_.add_copy(target, source);
+  } else if (is_common_float(target.scalar_type()) && Transfers::is_direct(target, source)) {
+    transfers_.add_average(target, source, weight_);
+  } else {
+    leftovers_.push_back(index);
+  }
+}
+
+void Update::bump_versions() const {
+  for (c10::TensorImpl* target : written_) {
+    if (!target->is_inference()) target->bump_version();
+  }
 }
 
 }  // namespace fastclone

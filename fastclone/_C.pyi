@@ -14,7 +14,8 @@ class Rules:
         self,
         classify: Callable[[type], str],
         set_state: Callable[[Any, Any, Any], None],
-        module_fields: tuple[str, ...],
+        run_hook: Callable[[Any, dict[Any, Any]], Any],
+        backfilled_fields: Callable[[type], tuple[str, ...] | None],
         unusual_field: str,
         copyreg_table: dict[type, Any],
         copy_table: dict[type, Any],
@@ -44,7 +45,7 @@ class Walker:
     def prepare(self, root: object, /) -> None:
         """Batches the tensors under `root` as `deepcopy` would copy them."""
 
-    def offer(self, sources: list[Tensor], copies: list[Tensor], /) -> None:
+    def offer(self, sources: list[Any], copies: list[Any], /) -> None:
         """Supplies finished copies, to be used when their sources are reached."""
 
     def close(self) -> None: ...
@@ -73,6 +74,22 @@ def update(
     """Averages the first `averaged` pairs and copies the rest. Returns those that it left alone.
 
     Unless the pairs are `vetted`, any doubt about one makes it write nothing and return None.
+    """
+
+_Sides = tuple[list[Any], list[Any]]
+
+def twins(
+    target: object,
+    source: object,
+    registries: tuple[str, str, str],
+    unusual_attributes: tuple[str, ...],
+    judge: Callable[[type], bool | None],
+    /,
+) -> tuple[_Sides, _Sides, _Sides, bool] | None:
+    """Both sides' parameters, buffers and marked modules, if they have the same names in order.
+
+    `judge` marks a class, or rules it out with None. The flag is false if a tensor is a subclass,
+    has an unusual attribute, or holds 16-bit floats.
     """
 
 def storage_ids(tensors: list[Tensor], /) -> list[int]:

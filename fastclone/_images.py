@@ -92,7 +92,7 @@ class Store:
             order.dtype is None
             and _device(order).type == "cpu"
             and memory.address_of(frozen) == memory.address_of(order.source)
-            and memory.is_dense(order.source)
+            and (order.source.is_contiguous() or memory.is_dense(order.source))
             and order.source.nbytes == frozen.nbytes
         )
 

@@ -33,7 +33,7 @@ def classify(cls: type) -> _kinds.Kind:
     if kind == "object" and _leaks.call_of(cls):
         # The policy must see it, for the globals that it names.
         kind = "transparent"
-    if kind != "opaque" and registry.find(cls) is None:
+    if kind not in ("opaque", "hooked") and registry.find(cls) is None:
         return kind
     copies_every_attribute = (
         issubclass(cls, (nn.Module, torch.optim.Optimizer))
@@ -125,7 +125,17 @@ class Index:
         """The mutable objects that the copy will have its own of, by `id`."""
         *_, objects = self._explore(_kept_parts, list_objects=True)
         objects += self._captured_tensors
-        return {id(obj): obj for obj in objects if not handles.is_handle(type(obj))}
+        shared = set(filter(handles.is_handle, set(map(type, objects))))
+        return {id(obj): obj for obj in objects if type(obj) not in shared}
+
+    @functools.cached_property
+    def inert_functions(self) -> list[Any]:
+        """Those that lead nowhere, such as `F.relu`, and so need no look in each replica."""
+        return [
+            obj
+            for obj in self.others
+            if type(obj) in CAPTURING_ATOMS and not any(_leaks.routes(obj, lambda _: True))
+        ]
 
     @functools.cached_property
     def script_parameters(self) -> set[int]:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ._adapters import stock
-from ._rebuild import set_state
+from ._rebuild import run_hook, set_state
 
 if TYPE_CHECKING:
     from . import _C
@@ -29,9 +29,10 @@ Kind = Literal[
     "tensor",
     "parameter",
     "object",  # a blank instance, then a copy of `__dict__`
-    "module",  # likewise, through Module's own `__getstate__` and `__setstate__`
+    "module",  # likewise, through Module's `__getstate__` and a `__setstate__` of torch's
     "module with setter",  # a module with another `__setstate__`
     "transparent",  # rebuilt in Python, but certain to copy its attributes and items
+    "hooked",  # its class has a `__deepcopy__`; the survey stops here
     "opaque",  # rebuilt in Python; the survey stops here
 ]
 
@@ -73,17 +74,20 @@ def classify(cls: type) -> Kind:
         if not stock.copies_as_torch_does(cls):
             return "opaque"
         return "tensor" if cls is torch.Tensor else "parameter"
+    copier = stock.class_attribute(cls, "__deepcopy__")
+    if copier is not None and not stock.is_parametrized_copier(copier):
+        return "opaque" if issubclass(cls, torch.Tensor) else "hooked"
     if not _is_ordinary_class(cls):
         return "opaque"
-    if (copier := stock.class_attribute(cls, "__deepcopy__")) is not None:
-        return "transparent" if stock.is_parametrized_copier(copier) else "opaque"
+    if copier is not None:
+        return "transparent"
     if all(stock.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
         return "object"
     if not stock.has_module_hook(cls, "__getattr__") or not stock.hands_over_its_attributes(cls):
         return "opaque"
     if not stock.has_module_hook(cls, "__getstate__"):
         return "transparent"
-    return "module" if stock.has_module_hook(cls, "__setstate__") else "module with setter"
+    return "module" if stock.backfilled_fields(cls) else "module with setter"
 
 
 def _is_ordinary_class(cls: type) -> bool:
@@ -107,7 +111,8 @@ def native_rules(core: Any, classifier: Callable[[type], Kind]) -> _C.Rules:
     rules: _C.Rules = core.Rules(
         classifier,
         set_state,
-        stock.BACKFILLED_FIELDS,
+        run_hook,
+        stock.backfilled_fields,
         stock.COMPILED_CALL,
         stock.REDUCERS,
         stock.COPIERS,

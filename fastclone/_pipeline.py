@@ -28,7 +28,10 @@ class Pipeline:
         selection: Selection,
         count: int = 1,
         copier: Copier = copy_orders,
+        index: Index | None = None,
     ) -> None:
+        # Of the source, once run. One that never changes can be given its earlier index.
+        self.index = index
         self._source, self._options, self._selection = source, options, selection
         self._copier = copier
         self._seeds = selection.seeds()
@@ -54,7 +57,7 @@ class Pipeline:
         return copies
 
     def _run(self) -> list[Any]:
-        index = self._index()
+        index = self.index = self.index or self._index()
         aliased = self._selection.aliased
         stage = TensorStage(index, self._options, self._copier)
         context = Context(index, self._options, self._selection, stage)
@@ -93,6 +96,7 @@ class Pipeline:
             walker = core.Walker(native_rules(core), make_policy, dict(self._seeds) or None)
             try:
                 walker.offer(bare, [table[id(tensor)] for tensor in bare])
+                walker.offer(context.source.inert_functions, context.source.inert_functions)
                 result = walker.copy(self._source)
             finally:
                 walker.close()
@@ -176,17 +180,9 @@ class _Survey:
     def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
         if self._native is None:
             return []
-        found: list[Tensor] = []
-        subclasses: list[Tensor] = []
-        pending, entered = [root], set[int]()
-        while pending:
-            tensors, stops, _ = self._native.scan(pending, memo or None, False)
-            found += tensors
-            subclasses += (stop for stop in stops if _graph.is_a(stop, Tensor))
-            # FSDP2 files its state under a name that the scan takes for an instance's copy hook.
-            sharded = [s for s in stops if sharding.is_fsdp2(type(s)) and id(s) not in entered]
-            entered.update(map(id, sharded))
-            pending = [value for module in sharded for value in vars(module).values()]
+        found: list[Tensor]
+        found, stops, _ = self._native.scan(root, memo or None, False)
+        subclasses = [stop for stop in stops if _graph.is_a(stop, Tensor)]
         if self._shards:
             subclasses = [self._shards.get(id(t), t) for t in (*found, *subclasses)]
             found = []

@@ -89,6 +89,9 @@ class Policy(Rebuild):
     def find_hook(self, x: Any) -> Any:
         return x.__deepcopy__ if _has(x, "__deepcopy__") else None
 
+    def hook_runner(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: self.run_hook(x, hook)
+
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
         self.ran_foreign_hook = True
         self._running_hooks.add(id(x))

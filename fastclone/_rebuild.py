@@ -104,13 +104,13 @@ class Rebuild:
                 return self.copy_attributes
             if stock.is_parameter_copier(hook.__func__) and memory.is_freed(cast("Tensor", x)):
                 raise RuntimeError("cannot copy a Parameter whose storage was freed or shrunk")
-        return lambda x: self.run_hook(x, hook)
+        return self.hook_runner(hook)
 
     def find_hook(self, x: Any) -> Any:
         return getattr(x, "__deepcopy__", None)
 
-    def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
-        return hook(self.memo)
+    def hook_runner(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: hook(self.memo)
 
     def copy_tuple(self, x: tuple[Any, ...], copy_part: Callable[[Any], Any]) -> Any:
         items = []
@@ -165,6 +165,12 @@ class Rebuild:
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
         set_state(x, y, state)
+
+
+def run_hook(x: Any, memo: dict[Any, Any]) -> Any:
+    """For the walker. Returns this function if `x` turns out to have switched its hook off."""
+    hook = getattr(x, "__deepcopy__", None)
+    return run_hook if hook is None else hook(memo)
 
 
 def set_state(x: Any, y: Any, state: Any) -> None:

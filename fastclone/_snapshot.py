@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, NamedTuple, TypeVar
+import dataclasses
+from typing import Any, Generic, TypeVar
 
 from ._adapters.dynamo import untraced
 from ._images import Store
+from ._index import Index
 from ._options import Device, Options, checked_device, checked_options
 from ._pipeline import Pipeline
 from ._restore import Contents, restore
@@ -15,12 +17,15 @@ _T = TypeVar("_T")
 _Target = TypeVar("_Target")
 
 
-class _Frozen(NamedTuple):
+@dataclasses.dataclass
+class _Frozen:
     template: Any
     store: Store
     # What the template shares with the original, as its copies must too.
     selection: Selection
     has_holes: bool
+    # Of the template, from its first clone on.
+    index: Index | None = None
 
     def thaw(
         self, part: Any, device: Device | None = None, *, stand_ins: dict[int, Any] | None = None
@@ -30,7 +35,13 @@ class _Frozen(NamedTuple):
         selection.check_unconverted(part, options)
         if stand_ins:
             selection = Selection({**selection.shared, **stand_ins}, selection.aliased)
-        return Pipeline(part, options, selection, copier=self.store.thaw).run(warn=False)[0]
+        is_whole = part is self.template and not stand_ins
+        index = self.index if is_whole else None
+        pipeline = Pipeline(part, options, selection, copier=self.store.thaw, index=index)
+        (copy,) = pipeline.run(warn=False)
+        if is_whole:
+            self.index = pipeline.index
+        return copy
 
 
 class Snapshot(Generic[_T]):

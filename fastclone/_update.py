@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _native, _operators, _pairing, _twins, _vetting
-from ._adapters import sharding, wrappers
+from . import _native, _operators, _pairing, _vetting
+from ._adapters import loading, sharding, stock, wrappers
 from ._clone import clone
 from ._errors import CloneError, warn_caller
 from ._pairing import Problem
@@ -46,23 +46,30 @@ class Update(NamedTuple):
         core = _usable_core()
         if core is None or self.skip is not None or not isinstance(self.source, nn.Module):
             return False
-        twins = _twins.pair(wrappers.unwrap(self.target), wrappers.unwrap(self.source))
-        if twins is None or any(map(sharding.any_partitioned, twins.parameters)):
+        roots = wrappers.unwrap(self.target), wrappers.unwrap(self.source)
+        twins = core.twins(*roots, stock.REGISTRIES, tuple(sharding.MARKS), _judge)
+        if twins is None:
             return False
-        targets, sources = twins.parameters
-        averaged = len(targets) + len(twins.buffers[0]) * (self.buffers == "average")
+        (targets, sources), buffers, fsdp_modules, all_ordinary = twins
+        averaged = len(targets) + len(buffers[0]) * (self.buffers == "average")
         if self.buffers != "keep":
-            targets, sources = targets + twins.buffers[0], sources + twins.buffers[1]
-        if shards := sharding.shards_of_gathered(itertools.chain(*twins.fsdp_modules)):
+            targets += buffers[0]
+            sources += buffers[1]
+        for found, root in zip(fsdp_modules, roots, strict=True):
+            found += sharding.enclosing(root)
+        if shards := sharding.shards_of_gathered(itertools.chain(*fsdp_modules)):
             targets, sources = ([shards.get(id(t), t) for t in side] for side in (targets, sources))
-        if (distributed := sharding.localize(targets, sources)) is None:
-            return False
-        self._warn_of_rounding(targets[:averaged])
+        distributed: list[Tensor] | None = []
+        if shards or not all_ordinary:
+            is_hidden = sharding.any_partitioned(targets + sources)
+            if is_hidden or (distributed := sharding.localize(targets, sources)) is None:
+                return False
+            self._warn_of_rounding(targets[:averaged])
         if not _write(targets, sources, averaged, self.decay, vetted=False):
             return False
         if distributed:
             torch.autograd.graph.increment_version(distributed)
-        sharding.reshard(twins.fsdp_modules[0])
+        sharding.reshard(fsdp_modules[0])
         return True
 
     def prepare(self) -> tuple[Commit, list[Problem]]:
@@ -135,6 +142,11 @@ def _write(
     # An open autocast block keeps its casts of the old values.
     torch.clear_autocast_cache()
     return True
+
+
+def _judge(cls: type) -> bool | None:
+    """None for a module whose state must be paired by name; else whether FSDP2 manages it."""
+    return sharding.is_fsdp2(cls) if loading.is_plain(cls) else None
 
 
 def _usable_core() -> Any:

@@ -10,6 +10,7 @@
 #include "../snapshot.h"
 #include "../update.h"
 #include "bridge.h"
+#include "twins.h"
 #include "walker.h"
 
 namespace fastclone::python {
@@ -61,15 +62,9 @@ PyObject* optional_dict(py::handle memo) {
 }
 
 // What is not exactly a Tensor or a Parameter comes out undefined, and so not plain.
-at::Tensor exact_tensor(py::handle object) {
-  return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : at::Tensor();
-}
-
-std::vector<at::Tensor> exact_tensors(const py::list& objects) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(objects.size());
-  for (py::handle object : objects) tensors.push_back(exact_tensor(object));
-  return tensors;
+const at::Tensor& exact_tensor(py::handle object) {
+  static const at::Tensor undefined;
+  return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : undefined;
 }
 
 // Each order is (source, dtype or None, device or None, type of the copy, requires_grad).
@@ -134,11 +129,31 @@ py::object map_image(const Image& image, const std::vector<Layout>& layouts,
 
 std::optional<std::vector<size_t>> update(const py::list& targets, const py::list& sources,
                                           size_t averaged, double weight, bool vetted) {
-  const Update plan(exact_tensors(targets), exact_tensors(sources), averaged, weight);
+  if (targets.size() != sources.size()) throw py::value_error("every target needs one source");
+  const auto items = [](const py::list& list) {
+    return [&list](size_t i) -> const at::Tensor& {
+      return exact_tensor(PyList_GET_ITEM(list.ptr(), i));
+    };
+  };
+  const Update plan(targets.size(), items(targets), items(sources), averaged, weight);
   if (!vetted && !plan.is_simple()) return std::nullopt;
   ++native_calls;
+  plan.bump_versions();
   without_gil_if(plan.is_slow(), [&] { return plan.run(), true; });
   return plan.leftovers();
+}
+
+py::object twins(py::handle target, py::handle source, const py::tuple& registries,
+                 const py::tuple& unusual_attributes, py::handle judge) {
+  TwinRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()}, {}, judge.ptr()};
+  for (py::handle name : unusual_attributes) rules.unusual_attributes.push_back(name.ptr());
+  std::optional<Twins> found = pair_twins(target.ptr(), source.ptr(), rules);
+  if (!found) return py::none();
+  const auto both = [](Sides& sides) {
+    return py::make_tuple(to_list(std::move(sides[0])), to_list(std::move(sides[1])));
+  };
+  return py::make_tuple(both(found->parameters), both(found->buffers), both(found->marked_modules),
+                        found->all_ordinary);
 }
 
 void set_python_error(std::exception_ptr error) {
@@ -196,11 +211,12 @@ py::object bind_deepcopy(std::shared_ptr<Rules> rules, py::object make_general,
 
 void bind_graph(py::module_& module) {
   py::class_<Rules, std::shared_ptr<Rules>>(module, "Rules", py::module_local())
-      .def(py::init([](py::handle classify, py::handle set_state, const py::tuple& module_fields,
-                       const py::str& unusual_field, const py::dict& copyreg_table,
-                       const py::dict& copy_table) {
-        return std::make_shared<Rules>(own(classify), own(set_state), module_fields.ptr(),
-                                       unusual_field.ptr(), own(copyreg_table), own(copy_table));
+      .def(py::init([](py::handle classify, py::handle set_state, py::handle run_hook,
+                       py::handle backfilled_fields, const py::str& unusual_field,
+                       const py::dict& copyreg_table, const py::dict& copy_table) {
+        return std::make_shared<Rules>(own(classify), own(set_state), own(run_hook),
+                                       own(backfilled_fields), unusual_field.ptr(),
+                                       own(copyreg_table), own(copy_table));
       }));
   py::class_<Survey>(module, "Survey", py::module_local())
       .def(py::init<Rules&, bool>(), py::keep_alive<1, 2>())
@@ -222,6 +238,7 @@ void bind_graph(py::module_& module) {
              }
            })
       .def("close", &Walker::close);
+  module.def("twins", twins);
   module.def("bind_deepcopy", bind_deepcopy);
 }
 
@@ -230,7 +247,8 @@ void bind_tensors(py::module_& module) {
   module.def("update", update);
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;
-    for (const at::Tensor& tensor : exact_tensors(objects)) {
+    for (py::handle object : objects) {
+      const at::Tensor& tensor = exact_tensor(object);
       ids.push_back(is_readable(tensor)
                         ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl())
                         : 0);
@@ -264,6 +282,8 @@ void bind_tensors(py::module_& module) {
 }
 
 }  // namespace
+
+bool is_exact_tensor(PyObject* object) { return THPVariable_CheckExact(object); }
 
 const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
 

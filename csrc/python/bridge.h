@@ -11,6 +11,7 @@ namespace fastclone::python {
 
 class Walker;
 
+bool is_exact_tensor(PyObject* object);
 const at::Tensor& unwrap(PyObject* tensor);
 // `tensor` must be new. It becomes an instance of `type`: Tensor or Parameter.
 Ref wrap(at::Tensor tensor, PyTypeObject* type);

@@ -1,9 +1,10 @@
 // How each class is copied. Python decides; this remembers the answers.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <array>
 #include <cstdint>
-#include <vector>
 
 #include "ref.h"
 
@@ -23,6 +24,7 @@ enum class Kind : uint8_t {
   kModule,
   kModuleWithSetter,
   kTransparent,
+  kHooked,
   kOpaque,
 };
 
@@ -34,7 +36,7 @@ inline bool is_scalar(PyObject* object) {
 
 class Rules {
  public:
-  Rules(Ref classify, Ref set_state, PyObject* module_fields, PyObject* unusual_field,
+  Rules(Ref classify, Ref set_state, Ref run_hook, Ref backfilled_fields, PyObject* unusual_field,
         Ref copyreg_table, Ref copy_table);
 
   Kind kind_of(PyTypeObject* type);
@@ -42,24 +44,27 @@ class Rules {
   // Whether an instance's attributes leave its class's way of copying as it is.
   static bool has_no_own_hooks(PyObject* attributes);
   bool is_usual_module(PyObject* attributes) const;
-  // Whether Module.__setstate__ would have nothing to add.
-  bool has_all_module_fields(PyObject* attributes) const;
+  // For a class of the module kind: whether its __setstate__ would have nothing to add.
+  bool has_backfilled_fields(PyTypeObject* type, PyObject* state) const;
 
   // set_state(source, copy, state)
   const Ref set_state;
+  // run_hook(source, memo) gives the copy, or itself if there is no hook after all.
+  const Ref run_hook;
 
  private:
-  Kind ask_python(PyTypeObject* type) const;
-
-  // CPython gives a class a new tag whenever it or a base changes, so no entry can go stale.
   struct Answer {
-    const PyTypeObject* type = nullptr;
-    unsigned tag = 0;
-    Kind kind = Kind::kOpaque;
+    const PyTypeObject* type;
+    Kind kind;
+    Ref backfilled_fields;
   };
-  std::array<Answer, 509> answers_;
-  Ref classify_, unusual_field_, copyreg_table_, copy_table_;
-  std::vector<Ref> module_fields_;
+  Answer ask_python(PyTypeObject* type) const;
+  const Answer* known(const PyTypeObject* type) const;
+
+  // By version tag. CPython gives a class a new one whenever it or a base changes, so no entry can
+  // go stale.
+  ska::flat_hash_map<unsigned, Answer> answers_;
+  Ref classify_, backfilled_fields_, unusual_field_, copyreg_table_, copy_table_;
 };
 
 // Spares one walk from consulting the copy tables for every object.

@@ -164,9 +164,28 @@ Ref Walker::copy_known(PyObject* object, Kind kind, bool unshared) {
     case Kind::kModule:
     case Kind::kModuleWithSetter:
       return copy_instance(object, kind);
+    case Kind::kHooked:
+      return copy_by_hook(object);
     default:
-      return {};
+      return take_offer(object);
   }
+}
+
+Ref Walker::copy_by_hook(PyObject* object) {
+  PyObject* memo = memo_.publish();
+  const Outside outside(*this);
+  Ref copy = call(rules_->run_hook, object, memo);
+  if (copy.get() == rules_->run_hook.get()) return {};
+  if (copy.get() != object) memo_.remember(object, copy);
+  return copy;
+}
+
+Ref Walker::take_offer(PyObject* object) {
+  const auto found = waiting_.find(object);
+  if (found == waiting_.end() || !found->second.finished) return {};
+  Ref copy = found->second.finished;
+  if (copy.get() != object) memo_.remember(object, copy);
+  return copy;
 }
 
 Ref Walker::copy_list(PyObject* list, bool unshared) {
@@ -255,13 +274,13 @@ Ref Walker::copy_set(PyObject* set, bool unshared) {
 
 Ref Walker::copy_tensor(PyObject* tensor, Kind kind) {
   const auto found = waiting_.find(tensor);
-  if (found == waiting_.end()) return {};
+  if (found == waiting_.end() || found->second.finished) return take_offer(tensor);
   Waiting waiting = std::move(found->second);
   waiting_.erase(found);
-  Ref copy = std::move(waiting.finished);
-  if (!copy && kind == Kind::kParameter) {
+  Ref copy;
+  if (kind == Kind::kParameter) {
     copy = wrap(std::move(waiting.batched), Py_TYPE(tensor));
-  } else if (!copy) {
+  } else {
     if (!waiting.source_storage ||
         !memo_.remember_storage(waiting.source_storage, waiting.batched.storage())) {
       return {};
@@ -309,7 +328,7 @@ Ref Walker::copy_instance(PyObject* instance, Kind kind) {
   const Ref state = is_module ? copy_module_state(attributes) : visit(attributes);
   // If no Python code ran meanwhile, the copy is still blank and setting its state is just this.
   const bool is_blank = python_calls_ == calls_before;
-  if (is_blank && kind == Kind::kModule && rules_->has_all_module_fields(state)) {
+  if (is_blank && kind == Kind::kModule && rules_->has_backfilled_fields(type, state)) {
     set_dict(copy, state);
   } else if (is_blank && kind == Kind::kObject && PyDict_CheckExact(state.get())) {
     set_dict(copy, Ref::steal(PyDict_Copy(state)));

@@ -25,7 +25,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // Copies the tensors under `root` in one batch, as deepcopy would, to be used when reached.
   void prepare(PyObject* root);
 
-  // Supplies a tensor's finished copy, to be used when it is reached.
+  // Supplies the finished copy of a tensor or a callable, to be used when it is reached.
   void offer(PyObject* source, PyObject* copy);
 
   // Breaks the reference cycle with the general path.
@@ -43,6 +43,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
   Ref visit(PyObject* object, bool unshared = false);
   Ref copy_known(PyObject* object, Kind kind, bool unshared);
+  Ref copy_by_hook(PyObject* object);
+  Ref take_offer(PyObject* object);
   Ref copy_list(PyObject* list, bool unshared);
   Ref copy_tuple(PyObject* tuple);
   Ref copy_dict(PyObject* dict, bool unshared);

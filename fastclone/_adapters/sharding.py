@@ -28,7 +28,7 @@ _ZERO3_ADVICE = (
     "(deepspeed.zero.GatheredParameters).",
 )
 # The attribute that each scheme sets on the parameters that it has taken over.
-_MARKS = {"_fsdp_flattened": _FSDP1_ADVICE, "ds_id": _ZERO3_ADVICE}
+MARKS = {"_fsdp_flattened": _FSDP1_ADVICE, "ds_id": _ZERO3_ADVICE}
 
 
 def is_dtensor(cls: type) -> bool:
@@ -44,13 +44,13 @@ def is_fsdp1(cls: type) -> bool:
 
 
 def any_partitioned(tensors: Sequence[Any]) -> bool:
-    return any(any(map(hasattr, tensors, itertools.repeat(mark))) for mark in _MARKS)
+    return any(any(map(hasattr, tensors, itertools.repeat(mark))) for mark in MARKS)
 
 
 def refusal(obj: Any) -> tuple[str, str] | None:
     """Why this module or tensor cannot be copied, and what to do instead."""
     if issubclass(type(obj), Tensor):
-        return next((advice for mark, advice in _MARKS.items() if mark in vars(obj)), None)
+        return next((advice for mark, advice in MARKS.items() if mark in vars(obj)), None)
     return _FSDP1_ADVICE if is_fsdp1(type(obj)) else None
 
 

@@ -33,15 +33,20 @@ _PARAMETER_COPIER = nn.Parameter.__deepcopy__
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-def _fields_after(prepare: Callable[[nn.Module], None]) -> tuple[str, ...]:
-    blank = object.__new__(nn.Module)
-    prepare(blank)
+def _fields_after(cls: type, method: str, *arguments: object) -> tuple[str, ...]:
+    blank: object = object.__new__(cls)
+    getattr(blank, method)(*arguments)
     return tuple(vars(blank))
 
 
-# What every module has, and the part of that which `Module.__setstate__` adds if it is missing.
-MODULE_FIELDS = frozenset(_fields_after(nn.Module.__init__))
-BACKFILLED_FIELDS = _fields_after(lambda blank: blank.__setstate__({}))  # type: ignore[no-untyped-call]
+# What every module has.
+MODULE_FIELDS = frozenset(_fields_after(nn.Module, "__init__"))
+
+# Each `__setstate__` in these files only supplies the fields that an old pickle lacks.
+_BACKFILLERS = frozenset(
+    f"torch.nn.modules.{name}"
+    for name in ("module", "activation", "conv", "pooling", "transformer", "upsampling")
+)
 
 # A class's own attribute access is user code; these descriptors are not.
 bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -98,6 +103,18 @@ def has_module_hook(cls: type, hook: str) -> bool:
     return is_written_in(cls, hook, "torch.nn.modules.module") and (
         class_attribute(cls, hook) is vars(nn.Module).get(hook)
     )
+
+
+def backfilled_fields(cls: type) -> tuple[str, ...] | None:
+    """Given a state with these fields, `__setstate__` just takes it. None if it may do more."""
+    owners = [base for base in bases_of(cls) if "__setstate__" in namespace_of(base)]
+    if nn.Module not in owners or any(
+        defining_module(namespace_of(owner)["__setstate__"]) not in _BACKFILLERS
+        or owner.__module__ not in _BACKFILLERS
+        for owner in owners
+    ):
+        return None
+    return tuple({name for owner in owners for name in _fields_after(owner, "__setstate__", {})})
 
 
 def hands_over_its_attributes(cls: type) -> bool:

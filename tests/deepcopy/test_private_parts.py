@@ -58,10 +58,15 @@ def test_a_modules_state_is_its_attributes_but_the_compiled_call():
 
 
 def test_setstate_adds_the_backfilled_fields_and_nothing_else():
-    assert set() < set(stock.BACKFILLED_FIELDS) <= stock.MODULE_FIELDS
-    state, blank = dict.fromkeys(stock.BACKFILLED_FIELDS, "kept"), object.__new__(nn.Module)
-    blank.__setstate__(state)
-    assert vars(blank) == state
+    classes = [c for c in vars(nn).values() if isinstance(c, type) and issubclass(c, nn.Module)]
+    # Dynamo wraps `Module.__setstate__` at its first compilation, and it then does more.
+    is_stock = stock.has_module_hook(nn.Module, "__setstate__")
+    known = {cls: fields for cls in classes if (fields := stock.backfilled_fields(cls))}
+    assert (nn.Conv2d in known, nn.LSTM in known) == (is_stock, False)
+    for cls, fields in known.items():
+        state, blank = {name: object() for name in fields}, object.__new__(cls)
+        blank.__setstate__(dict(state))
+        assert list(vars(blank).items()) == list(state.items())
 
 
 def test_the_registries_hold_a_modules_parts():

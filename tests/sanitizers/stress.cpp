@@ -68,6 +68,13 @@ Tensors through_image(const Tensors& sources) {
   }
 }
 
+void update(const Tensors& targets, const Tensors& sources, size_t averaged, double weight) {
+  const auto items = [](const Tensors& all) {
+    return [&all](size_t i) -> const at::Tensor& { return all[i]; };
+  };
+  fastclone::Update(targets.size(), items(targets), items(sources), averaged, weight).run();
+}
+
 void exercise(const Tensors& sources) {
   Tensors copies = fastclone::clone_tensors(sources);
   expect_equal(copies, sources);
@@ -75,10 +82,10 @@ void exercise(const Tensors& sources) {
   expect_equal(halves, sources);
 
   for (const at::Tensor& copy : copies) copy.zero_();
-  fastclone::Update(copies, sources, 0, 1).run();
+  update(copies, sources, 0, 1);
   expect_equal(copies, sources);
-  fastclone::Update(copies, sources, copies.size(), 0.25).run();
-  fastclone::Update(halves, sources, halves.size(), 0.75).run();
+  update(copies, sources, copies.size(), 0.25);
+  update(halves, sources, halves.size(), 0.75);
   expect_equal(copies, sources);
   expect_equal(halves, sources);
 
@@ -165,7 +172,7 @@ int main() {
   const Tensors originals = fastclone::clone_tensors(sources);
   const Tensors targets = fastclone::clone_tensors(sources);
   fail_each_allocation([&] { fastclone::clone_tensors(sources); });
-  fail_each_allocation([&] { fastclone::Update(targets, sources, 2, 0.5).run(); });
+  fail_each_allocation([&] { update(targets, sources, 2, 0.5); });
   fail_each_allocation([&] { through_image(sources); });
   expect_equal(sources, originals);
 #endif
