@@ -33,7 +33,10 @@ def checked_options(
     grads: bool = False,
     pin_memory: bool = False,
     share_memory: bool = False,
+    **unknown: Any,
 ) -> Options:
+    if unknown:
+        raise TypeError(f"{next(iter(unknown))!r} is not an option of clone")
     check_flags(grads=grads, pin_memory=pin_memory, share_memory=share_memory)
     if requires_grad is not None:
         check_flags(requires_grad=requires_grad)
