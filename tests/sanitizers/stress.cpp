@@ -125,7 +125,9 @@ void fail_each_allocation(Work work) {
     } catch (const std::bad_alloc&) {
     }
     if (std::exchange(allocations_left, -1) != 0) {
-      EXPECT(point > 5 && count_mappings() == mappings);
+      EXPECT(count_mappings() == mappings);
+      // An update, which allocates least, makes four allocations.
+      EXPECT(point > 4);
       return;
     }
   }
