@@ -52,7 +52,13 @@ def double(x):
 
 def test_handles_are_shared(tmp_path):
     with (tmp_path / "log").open("w") as file:
-        source = [torch, file, torch.jit.script(double), torch.Stream(), logging.getLogger("x")]
+        source = [
+            torch,
+            file,
+            torch.jit.script(double),
+            torch.Stream("cpu"),
+            logging.getLogger("x"),
+        ]
         source += [torch.ops.aten.add, torch.ops.aten.add.Tensor]
         assert all(a is b for a, b in zip(source, checked_clone(source), strict=True))
 
