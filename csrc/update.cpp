@@ -83,7 +83,8 @@ Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, 
   for (size_t i = 0; i < count; ++i) {
     const at::Tensor &target = targets(i), &source = sources(i);
     // A lazy clone gets memory of its own now, as it would on the write.
-    if (is_readable(target) && is_plain(source) && !target.is_alias_of(source)) {
+    if (is_readable(target) && is_plain(source) &&
+        target.storage().unsafeGetStorageImpl() != source.storage().unsafeGetStorageImpl()) {
       const char* before = first_byte(target);
       moved |= target.mutable_data_ptr() != before;
     }

@@ -24,7 +24,9 @@ Ref Memo::find(PyObject* source) const {
 void Memo::remember(PyObject* source, PyObject* copy, bool unshared) {
   if (!dict_) {
     log_.emplace_back(Ref::borrow(source), Ref::borrow(copy));
-    if (!unshared) shared_[source] = copy;
+    if (unshared) return;
+    if (shared_.empty()) shared_.reserve(kSmallModel);
+    shared_[source] = copy;
     return;
   }
   checked(PyDict_SetItem(dict_, id_of(source), copy));

@@ -10,6 +10,9 @@
 
 namespace fastclone::python {
 
+// Tables start with room for this many objects, since growing one is slower than filling it.
+constexpr size_t kSmallModel = 16;
+
 // Thrown when a Python exception is already set.
 struct PythonError {};
 

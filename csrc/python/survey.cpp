@@ -40,6 +40,7 @@ class Survey::Scan {
 
   // Not needed for an object with one owner: every cycle is entered at a member that has two.
   bool is_first_visit(PyObject* object) {
+    if (survey_.seen_.empty()) survey_.seen_.reserve(kSmallModel);
     if (!survey_.seen_.insert(object).second) return false;
     survey_.kept_.push_back(Ref::borrow(object));
     return true;
