@@ -3,7 +3,6 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty_ops.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/util/flat_hash_map.h>
 
 #include "pages.h"
 #include "system.h"
@@ -15,22 +14,16 @@ namespace {
 constexpr size_t kSmallestMappedStorage = size_t{16} << 10;
 constexpr size_t kSmallestMapping = size_t{4} << 20;
 
-// One storage to be made, and the elements that fill it.
-struct Allocation {
-  at::Tensor from;
-  Layout layout;
-  at::Device device;
-  size_t nbytes;
-  c10::Storage storage = {};
-  at::Tensor to = {};
+constexpr char kChanged[] = "a tensor changed while it was being copied";
 
-  bool suits_mapping() const { return device.is_cpu() && nbytes >= kSmallestMappedStorage; }
-};
+void check_readable(const at::Tensor& source) {
+  TORCH_CHECK(is_plain(source), "only ordinary strided tensors can be batched");
+  TORCH_CHECK(fits_storage(source), "cannot copy a tensor whose storage was freed");
+}
 
-Allocation plan_elements(const at::Tensor& source, at::ScalarType dtype, at::Device device) {
-  Layout layout = Layout::compact(source, dtype);
-  const size_t nbytes = layout.nbytes();
-  return {source, std::move(layout), device, nbytes};
+// An allocator, or the caller, may have run any code since the copy was laid out.
+void check_unchanged(const at::Tensor& source, const at::Tensor& copy) {
+  TORCH_CHECK(is_readable(source) && source.sizes() == copy.sizes(), kChanged);
 }
 
 bool fills_storage(const at::Tensor& tensor) {
@@ -46,89 +39,91 @@ at::Tensor flat_storage(const at::Tensor& view) {
   return Layout::flat(nbytes / c10::elementSize(dtype), dtype).over(view.storage());
 }
 
-void allocate_in_mapping(std::vector<Allocation>& allocations, Transfers& transfers) {
-  Blocks blocks(kSplitAlignment);
-  for (const Allocation& allocation : allocations) {
-    if (allocation.suits_mapping()) blocks.append(allocation.nbytes);
+}  // namespace
+
+at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dtype,
+                      std::optional<at::Device> device) {
+  check_readable(source);
+  Layout layout = Layout::compact(source, dtype.value_or(source.scalar_type()));
+  const at::Device destination = device.value_or(source.device());
+  const size_t nbytes = layout.nbytes();
+  if (destination.is_cpu() && nbytes >= kSmallestMappedStorage && !allocator_) {
+    return defer(std::move(layout), cpu_storage({nullptr, at::kCPU}, 0), source);
   }
-  const size_t nbytes = blocks.mapping_size();
-  char* mapping =
-      nbytes >= kSmallestMapping && can_spare_mapping() ? os::map_fresh(nbytes) : nullptr;
-  if (!mapping) return;
-  std::vector<c10::Storage> storages = carve(mapping, blocks);
-  transfers.use_fresh_mapping(mapping, nbytes);
-  auto storage = storages.begin();
-  for (Allocation& allocation : allocations) {
-    if (allocation.suits_mapping()) allocation.storage = std::move(*storage++);
-  }
+  at::Tensor copy = layout.over(allocate_alone(nbytes, destination));
+  if (allocator_) check_unchanged(source, copy);
+  transfers_.add_copy(copy, source);
+  return copy;
 }
 
-c10::Storage allocate_alone(size_t nbytes, at::Device device, const CpuAllocator& allocator) {
-  const c10::SymInt size(static_cast<int64_t>(nbytes));
+at::Tensor Batch::add_with_storage(const at::Tensor& source) {
+  check_readable(source);
+  const c10::Storage& storage = source.storage();
+  StorageCopy& known = storages_[storage.unsafeGetStorageImpl()];
+  if (!known.copy) {
+    const bool is_whole = fills_storage(source);
+    at::Tensor whole = is_whole ? add(source) : add(flat_storage(source));
+    known = {storage, whole.storage()};
+    if (is_whole) return whole;
+  }
+  const bool has_memory = known.copy.nbytes() >= storage.nbytes();
+  Layout layout = Layout::of(source);
+  return has_memory ? layout.over(known.copy) : defer(std::move(layout), known.copy, {});
+}
+
+at::Tensor Batch::defer(Layout layout, c10::Storage storage, at::Tensor from) {
+  at::Tensor copy = empty_over(std::move(storage), layout.dtype);
+  deferred_.push_back({copy, std::move(layout), std::move(from)});
+  return copy;
+}
+
+void Batch::allocate() {
+  std::vector<c10::DataPtr> memory = allocate_deferred();
+  auto next = memory.begin();
+  for (const auto& [to, layout, from] : deferred_) {
+    if (from.defined()) {
+      to.storage().set_data_ptr_noswap(std::move(*next++));
+      to.storage().set_nbytes(layout.nbytes());
+    }
+    TORCH_CHECK(layout.nbytes() <= to.storage().nbytes(), kChanged);
+    layout.apply_to(to);
+    if (from.defined()) {
+      check_unchanged(from, to);
+      transfers_.add_copy(to, from);
+    }
+  }
+  deferred_.clear();
+}
+
+std::vector<c10::DataPtr> Batch::allocate_deferred() {
+  Blocks blocks(kSplitAlignment);
+  for (const Deferred& copy : deferred_) {
+    if (copy.from.defined()) blocks.append(copy.layout.nbytes());
+  }
+  const size_t nbytes = blocks.mapping_size();
+  if (char* mapping =
+          nbytes >= kSmallestMapping && can_spare_mapping() ? os::map_fresh(nbytes) : nullptr) {
+    transfers_.use_fresh_mapping(mapping, nbytes);
+    return carve(mapping, blocks);
+  }
+  std::vector<c10::DataPtr> memory;
+  memory.reserve(blocks.all().size());
+  for (const Block& block : blocks.all()) {
+    memory.push_back(c10::GetCPUAllocator()->allocate(block.nbytes));
+  }
+  return memory;
+}
+
+c10::Storage Batch::allocate_alone(size_t nbytes, at::Device device) const {
   if (!device.is_cpu()) {
+    const c10::SymInt size(static_cast<int64_t>(nbytes));
     return at::_ops::empty_memory_format::call({size}, at::kByte, {}, device, {}, {}).storage();
   }
-  if (!allocator) {
-    return c10::Storage(c10::Storage::use_byte_size_t(), size, c10::GetCPUAllocator(),
-                        /*resizable=*/true);
-  }
-  c10::Storage storage = allocator(nbytes);
+  if (!allocator_) return cpu_storage(c10::GetCPUAllocator()->allocate(nbytes), nbytes);
+  c10::Storage storage = allocator_(nbytes);
   TORCH_CHECK(storage.device().is_cpu() && storage.nbytes() >= nbytes,
               "the allocator did not return ", nbytes, " bytes of CPU memory");
   return storage;
-}
-
-}  // namespace
-
-Batch::Batch(const std::vector<Request>& requests, const CpuAllocator& allocator) {
-  std::vector<Allocation> allocations;
-  std::vector<size_t> allocation_of;
-  ska::flat_hash_map<const c10::StorageImpl*, size_t> by_storage;
-  allocations.reserve(requests.size());
-  allocation_of.reserve(requests.size());
-  for (const auto& [source, whole_storage, dtype, device] : requests) {
-    TORCH_CHECK(is_plain(source), "only ordinary strided tensors can be batched");
-    TORCH_CHECK(fits_storage(source), "cannot copy a tensor whose storage was freed");
-    allocation_of.push_back(allocations.size());
-    if (!whole_storage) {
-      allocations.push_back(plan_elements(source, dtype.value_or(source.scalar_type()),
-                                          device.value_or(source.device())));
-      continue;
-    }
-    TORCH_CHECK(!dtype && !device, "a whole storage keeps its type and device");
-    const auto [known, is_new] =
-        by_storage.emplace(source.storage().unsafeGetStorageImpl(), allocations.size());
-    allocation_of.back() = known->second;
-    if (is_new) {
-      const at::Tensor all = fills_storage(source) ? source : flat_storage(source);
-      allocations.push_back(plan_elements(all, all.scalar_type(), all.device()));
-    }
-  }
-
-  transfers_.reserve(allocations.size());
-  if (!allocator) allocate_in_mapping(allocations, transfers_);
-  for (Allocation& a : allocations) {
-    if (!a.storage) a.storage = allocate_alone(a.nbytes, a.device, allocator);
-    a.to = a.layout.over(std::move(a.storage));
-    // The allocator may have run any code since the plan was made.
-    TORCH_CHECK(!allocator || (is_readable(a.from) && a.from.sizes() == a.to.sizes()),
-                "a tensor changed while it was being copied");
-    transfers_.add_copy(a.to, a.from);
-  }
-
-  copies_.reserve(requests.size());
-  for (const Request& request : requests) {
-    const Allocation& a = allocations[allocation_of[copies_.size()]];
-    const bool is_target =
-        a.from.is_same(request.source) && (!request.whole_storage || a.to.use_count() == 1);
-    copies_.push_back(is_target ? a.to : Layout::of(request.source).over(a.to.storage()));
-  }
-}
-
-std::vector<at::Tensor> Batch::fill() {
-  transfers_.run(Stores::kCached);
-  transfers_ = {};
-  return std::move(copies_);
 }
 
 std::vector<at::Tensor> clone_tensors(at::TensorList sources) {
@@ -140,25 +135,25 @@ std::vector<at::Tensor> clone_tensors(at::TensorList sources) {
     auto& known = only_view.emplace(source.storage().unsafeGetStorageImpl(), view).first->second;
     if (known != view) known = nullptr;
   }
-  std::vector<Request> requests;
-  ska::flat_hash_map<const c10::TensorImpl*, size_t> request_of;
-  for (const at::Tensor& source : sources) {
-    if (is_plain(source) &&
-        request_of.emplace(source.unsafeGetTensorImpl(), requests.size()).second) {
-      requests.push_back({source, !only_view[source.storage().unsafeGetStorageImpl()]});
-    }
-  }
-  const std::vector<at::Tensor> batched = Batch(requests).fill();
 
   const at::NoGradGuard detached;
+  Batch batch;
+  ska::flat_hash_map<const c10::TensorImpl*, at::Tensor> batched;
   std::vector<at::Tensor> copies;
   for (const at::Tensor& source : sources) {
-    if (is_plain(source)) {
-      copies.push_back(batched[request_of[source.unsafeGetTensorImpl()]]);
-    } else {
+    if (!is_plain(source)) {
       copies.push_back(source.defined() ? source.clone() : source);
+      continue;
     }
+    at::Tensor& copy = batched[source.unsafeGetTensorImpl()];
+    if (!copy.defined()) {
+      const bool is_alone = only_view[source.storage().unsafeGetStorageImpl()];
+      copy = is_alone ? batch.add(source) : batch.add_with_storage(source);
+    }
+    copies.push_back(copy);
   }
+  batch.allocate();
+  batch.fill();
   return copies;
 }
 

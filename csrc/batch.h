@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <functional>
 #include <optional>
@@ -16,32 +17,46 @@ namespace fastclone {
 // come back as views of one new storage; a storage's only view copies just its own elements.
 std::vector<at::Tensor> clone_tensors(at::TensorList sources);
 
-struct Request {
-  // Must be readable.
-  at::Tensor source;
-  // Copies the source's storage and views it alike, in place of compacting the elements. Requests
-  // for one storage share one copy of it. Neither type nor device can change.
-  bool whole_storage = false;
-  std::optional<at::ScalarType> dtype = std::nullopt;
-  std::optional<at::Device> device = std::nullopt;
-};
-
 // Supplies CPU storages of a special kind, such as pinned or shared.
 using CpuAllocator = std::function<c10::Storage(size_t nbytes)>;
 
-// Two steps, so that a caller can drop its lock for the second.
+// Hands out each copy as its source is added, so that a caller can build around it at once. A
+// large copy has no elements until allocate(), and no copy has its values until fill().
 class Batch {
  public:
-  // Plans and allocates.
-  explicit Batch(const std::vector<Request>& requests, const CpuAllocator& allocator = nullptr);
+  explicit Batch(CpuAllocator allocator = nullptr) : allocator_(std::move(allocator)) {}
 
+  // A gapless copy of the elements of `source`, which must be readable.
+  at::Tensor add(const at::Tensor& source, std::optional<at::ScalarType> dtype = std::nullopt,
+                 std::optional<at::Device> device = std::nullopt);
+
+  // A view, laid out as `source` is, of the batch's one copy of its whole storage.
+  at::Tensor add_with_storage(const at::Tensor& source);
+
+  // Two steps, so that a caller can drop its lock for the second. Each is called once.
+  void allocate();
   bool is_slow() const { return transfers_.is_slow(); }
-
-  // Copies the bytes and returns a tensor per request. Call it once.
-  std::vector<at::Tensor> fill();
+  void fill() const { transfers_.run(Stores::kCached); }
 
  private:
-  std::vector<at::Tensor> copies_;
+  // A copy that waits for its memory.
+  struct Deferred {
+    at::Tensor to;
+    Layout layout;
+    // Undefined for a further view of an earlier copy's storage.
+    at::Tensor from;
+  };
+  struct StorageCopy {
+    c10::Storage source, copy;
+  };
+
+  at::Tensor defer(Layout layout, c10::Storage storage, at::Tensor from);
+  c10::Storage allocate_alone(size_t nbytes, at::Device device) const;
+  std::vector<c10::DataPtr> allocate_deferred();
+
+  CpuAllocator allocator_;
+  std::vector<Deferred> deferred_;
+  ska::flat_hash_map<const c10::StorageImpl*, StorageCopy> storages_;
   Transfers transfers_;
 };
 

@@ -98,7 +98,7 @@ bool can_spare_mapping() {
   return regions.by_start.size() < os::mapping_limit() / 2;
 }
 
-std::vector<c10::Storage> carve(char* mapping, const Blocks& blocks) {
+std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks) {
   std::vector<c10::DataPtr> owners;
   try {
     owners.reserve(blocks.all().size());
@@ -113,15 +113,10 @@ std::vector<c10::Storage> carve(char* mapping, const Blocks& blocks) {
     char* data = mapping + block.offset;
     owners.emplace_back(data, data, release_block, c10::Device(c10::kCPU));
   }
-  std::vector<c10::Storage> storages;
-  storages.reserve(owners.size());
   for (const Block& block : blocks.all()) {
     c10::profiledCPUMemoryReporter().New(mapping + block.offset, block.nbytes);
-    storages.emplace_back(c10::Storage::use_byte_size_t(), block.nbytes,
-                          std::move(owners[storages.size()]), c10::GetCPUAllocator(),
-                          /*resizable=*/true);
   }
-  return storages;
+  return owners;
 }
 
 }  // namespace fastclone

@@ -1,7 +1,7 @@
-// Storages that sit side by side in one mapping, and give their memory back one by one.
+// Blocks of memory that sit side by side in one mapping, and are given back one by one.
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <c10/core/Allocator.h>
 
 #include <vector>
 
@@ -32,7 +32,7 @@ class Blocks {
 // False once our mappings would crowd out those that the rest of the process needs.
 bool can_spare_mapping();
 
-// Takes over a mapping and returns an ordinary, resizable storage for each block in it.
-std::vector<c10::Storage> carve(char* mapping, const Blocks& blocks);
+// Takes over a mapping and returns an owner for each block in it.
+std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks);
 
 }  // namespace fastclone

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <c10/core/CPUAllocator.h>
 
 namespace fastclone {
 namespace {
@@ -54,6 +55,17 @@ bool are_dense_alike(const at::Tensor& a, const at::Tensor& b) {
          (a.is_non_overlapping_and_dense() && a.strides() == b.strides());
 }
 
+c10::Storage cpu_storage(c10::DataPtr memory, size_t nbytes) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, std::move(memory),
+                      c10::GetCPUAllocator(), /*resizable=*/true);
+}
+
+at::Tensor empty_over(c10::Storage storage, at::ScalarType dtype) {
+  const c10::DispatchKey key = c10::computeDispatchKey(dtype, at::kStrided, storage.device());
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
+                                                  c10::scalarTypeToTypeMeta(dtype));
+}
+
 Layout Layout::compact(const at::Tensor& source, at::ScalarType dtype) {
   Layout layout = of(source);
   if (!source.is_non_overlapping_and_dense()) {
@@ -81,11 +93,13 @@ size_t Layout::nbytes() const {
 }
 
 at::Tensor Layout::over(c10::Storage storage) const {
-  const c10::DispatchKey key = c10::computeDispatchKey(dtype, at::kStrided, storage.device());
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  at::Tensor tensor = empty_over(std::move(storage), dtype);
+  apply_to(tensor);
   return tensor;
+}
+
+void Layout::apply_to(const at::Tensor& tensor) const {
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
 }
 
 }  // namespace fastclone

@@ -31,6 +31,12 @@ size_t spanned_bytes(const at::Tensor& tensor);
 // Whether both hold their elements without gaps and in the same order.
 bool are_dense_alike(const at::Tensor& a, const at::Tensor& b);
 
+// An ordinary, resizable storage that owns `memory`.
+c10::Storage cpu_storage(c10::DataPtr memory, size_t nbytes);
+
+// A tensor of no elements.
+at::Tensor empty_over(c10::Storage storage, at::ScalarType dtype);
+
 // Everything about a tensor but its memory.
 struct Layout {
   // Gapless, with the dimensions in the source's order: what Tensor.clone gives.
@@ -40,6 +46,7 @@ struct Layout {
 
   size_t nbytes() const;
   at::Tensor over(c10::Storage storage) const;
+  void apply_to(const at::Tensor& tensor) const;
 
   c10::SmallVector<int64_t, 4> sizes;
   c10::SmallVector<int64_t, 4> strides;

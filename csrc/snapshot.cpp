@@ -1,5 +1,7 @@
 #include "snapshot.h"
 
+#include "batch.h"
+
 namespace fastclone {
 
 Image::Image(const std::vector<Request>& requests) {
@@ -14,7 +16,10 @@ Image::Image(const std::vector<Request>& requests) {
     at::Tensor bytes = requests[i].source;
     const at::ScalarType dtype = layouts_[i].dtype;
     if (!bytes.is_cpu() || !bytes.is_non_overlapping_and_dense() || bytes.scalar_type() != dtype) {
-      bytes = Batch({{bytes, false, dtype, at::Device(at::kCPU)}}).fill()[0];
+      Batch batch;
+      bytes = batch.add(requests[i].source, dtype, at::kCPU);
+      batch.allocate();
+      batch.fill();
     }
     // The system call checks the address, so a source that is freed meanwhile cannot crash it.
     file_->write(blocks_.all()[i].offset, first_byte(bytes), blocks_.all()[i].nbytes);
@@ -29,11 +34,11 @@ std::optional<std::vector<at::Tensor>> Image::map(const std::vector<Layout>& lay
   }
   char* mapping = can_spare_mapping() ? file_->map_private(blocks_.mapping_size()) : nullptr;
   if (!mapping) return std::nullopt;
-  std::vector<c10::Storage> storages = carve(mapping, blocks_);
+  std::vector<c10::DataPtr> memory = carve(mapping, blocks_);
   std::vector<at::Tensor> tensors;
   tensors.reserve(layouts_.size());
-  for (const Layout& layout : layouts) {
-    tensors.push_back(layout.over(std::move(storages[tensors.size()])));
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    tensors.push_back(layouts[i].over(cpu_storage(std::move(memory[i]), blocks_.all()[i].nbytes)));
   }
   return tensors;
 }

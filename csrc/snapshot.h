@@ -5,14 +5,19 @@
 #include <optional>
 #include <vector>
 
-#include "batch.h"
 #include "pages.h"
+#include "plan.h"
 #include "system.h"
 
 namespace fastclone {
 
 class Image {
  public:
+  struct Request {
+    at::Tensor source;
+    std::optional<at::ScalarType> dtype;
+  };
+
   // Holds the compacted elements of each request, on the CPU. Throws std::system_error where the
   // system cannot supply the file.
   explicit Image(const std::vector<Request>& requests);

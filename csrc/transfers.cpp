@@ -83,7 +83,9 @@ void Transfers::run(Stores stores) const {
   // A huge page is one task: two threads that fault it at once would each zero one.
   const size_t pages = round_up(mapping_size_, os::kHugePage) / os::kHugePage;
   const size_t tasks = pages + round_up(scattered_size_, kScatteredTask) / kScatteredTask;
-  run_tasks({tasks, nbytes, most_elements_}, [&](size_t task) {
+  run_tasks({tasks, nbytes, most_elements_}, [&](size_t turn) {
+    // From the end: small pages take longest, and a thread that began on them last would lag.
+    const size_t task = tasks - 1 - turn;
     if (task >= pages) {
       const size_t from = (task - pages) * kScatteredTask;
       return run_range(scattered_, from, from + kScatteredTask, stores);

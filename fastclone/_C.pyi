@@ -5,22 +5,13 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ._kinds import Helpers
 from ._orders import Order
 
 class Rules:
     """Remembers `classify`'s answer for each class, until the class changes."""
 
-    def __init__(
-        self,
-        classify: Callable[[type], str],
-        set_state: Callable[[Any, Any, Any], None],
-        run_hook: Callable[[Any, dict[Any, Any]], Any],
-        backfilled_fields: Callable[[type], tuple[str, ...] | None],
-        unusual_field: str,
-        copyreg_table: dict[type, Any],
-        copy_table: dict[type, Any],
-        /,
-    ) -> None: ...
+    def __init__(self, helpers: Helpers, /) -> None: ...
 
 class Survey:
     """Walks plain data without running user code. Each scan skips what earlier ones saw."""
@@ -63,7 +54,10 @@ class Image:
 def bind_deepcopy(
     rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
 ) -> Callable[[Any, Any], Any]:
-    """A `deepcopy(x, memo)`. It returns `declined` for an odd memo, or if nested too deep."""
+    """A `deepcopy(x, memo)`.
+
+    It returns `declined` for an odd memo, if nested too deep, and for a hook inside a hook.
+    """
 
 def copy_tensors(
     orders: list[Order], allocate: Callable[[int], UntypedStorage] | None, /

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from . import _kinds, _native
 from ._adapters import dynamo, stock
 from ._adapters.dynamo import is_tracing
-from ._rebuild import Rebuild
+from ._rebuild import CONTAINERS, MISSING, Rebuild
 
 _T = TypeVar("_T")
 
@@ -39,30 +39,68 @@ _native_deepcopy: Callable[[Any, Any], Any] = _load_and_copy
 
 def deepcopy(x: _T, memo: dict[Any, Any] | None = None) -> _T:
     """`copy.deepcopy`, with a model's tensors copied in one native call."""
-    y: _T
+    y: Any = begin(x, memo)
+    if type(y) is Step:
+        with y as step:
+            y = step.finish(step.function(step.argument))
+    return y  # type: ignore[no-any-return]
+
+
+def begin(x: Any, memo: dict[Any, Any] | None) -> Any:
+    """The copy of `x`, or a Step if the native walker does not make it."""
     if is_tracing():
-        y = standard_deepcopy(x, memo)
-        return y
+        return standard_deepcopy(x, memo)
     try:
         y = _native_deepcopy(x, memo)
         if y is _DECLINED:
-            y = Rebuild(None, {} if memo is None else memo).copy_unknown(x)
-    except RecursionError:
-        raise
+            rebuild = Rebuild(None, {} if memo is None else memo)
+            y = MISSING if type(x) in CONTAINERS else rebuild.recall(x)
+            if y is MISSING:
+                y = Step(rebuild, x)
     except Exception as error:
-        with contextlib.suppress(Exception):
-            _explain(error, x)
+        _explain(error, x)
         raise
     return y
 
 
 dynamo.never_compile(deepcopy.__code__)
+dynamo.never_compile(begin.__code__)
+
+
+class Step:
+    """The one call that is left of a copy, for the entry point to make from its own frame.
+
+    Copy hooks call `deepcopy` again, so each frame beneath them counts once per level of nesting.
+    This way there are no more than in the standard library.
+    """
+
+    __slots__ = ("_rebuild", "_x", "argument", "function")
+
+    def __init__(self, rebuild: Rebuild, x: Any) -> None:
+        self._rebuild, self._x = rebuild, x
+        call = (rebuild.copy_unknown, x) if type(x) in CONTAINERS else rebuild.call_for(x)
+        self.function, self.argument = call
+
+    def finish(self, y: Any) -> Any:
+        if y is not self._x and type(self._x) not in CONTAINERS:
+            self._rebuild.remember(self._x, y)
+        return y
+
+    def __enter__(self) -> Step:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            _explain(error, self._x)
 
 
 def _explain(error: Exception, root: object) -> None:
-    from . import _errors
-    from ._advice import would_clone
+    if isinstance(error, RecursionError):
+        return
+    with contextlib.suppress(Exception):
+        from . import _errors
+        from ._advice import would_clone
 
-    path, culprit = _errors.locate(error, root)
-    advice = " fastclone.clone can copy this." if would_clone(root, culprit) else ""
-    _errors.set_note(error, f"while copying {_errors.where(path, culprit)}.{advice}")
+        path, culprit = _errors.locate(error, root)
+        advice = " fastclone.clone can copy this." if would_clone(root, culprit) else ""
+        _errors.set_note(error, f"while copying {_errors.where(path, culprit)}.{advice}")

@@ -8,13 +8,13 @@ from __future__ import annotations
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
+from . import _rebuild
 from ._adapters import stock
-from ._rebuild import run_hook, set_state
 
 if TYPE_CHECKING:
     from . import _C
@@ -29,11 +29,11 @@ Kind = Literal[
     "tensor",
     "parameter",
     "object",  # a blank instance, then a copy of `__dict__`
-    "module",  # likewise, through Module's `__getstate__` and a `__setstate__` of torch's
-    "module with setter",  # a module with another `__setstate__`
-    "transparent",  # rebuilt in Python, but certain to copy its attributes and items
-    "hooked",  # its class has a `__deepcopy__`; the survey stops here
-    "opaque",  # rebuilt in Python; the survey stops here
+    "module",  # likewise, through Module's `__getstate__` and the class's `__setstate__`
+    "transparent",  # rebuilt from its reducer, which is certain to copy its attributes and items
+    "special",  # as certain, but by a rule of its own in the general path
+    "hooked",  # has a `__deepcopy__` or a reducer of its own; the survey stops here
+    "opaque",  # left to the general path; the survey stops here
 ]
 
 _EXACT: dict[type, Kind] = {
@@ -45,7 +45,7 @@ _EXACT: dict[type, Kind] = {
     OrderedDict: "ordered dict",
     set: "set",
     defaultdict: "transparent",
-    types.MethodType: "transparent",
+    types.MethodType: "special",
     types.SimpleNamespace: "transparent",
 }
 _RECONSTRUCTION_HOOKS = (
@@ -74,20 +74,18 @@ def classify(cls: type) -> Kind:
         if not stock.copies_as_torch_does(cls):
             return "opaque"
         return "tensor" if cls is torch.Tensor else "parameter"
-    copier = stock.class_attribute(cls, "__deepcopy__")
-    if copier is not None and not stock.is_parametrized_copier(copier):
-        return "opaque" if issubclass(cls, torch.Tensor) else "hooked"
-    if not _is_ordinary_class(cls):
+    if issubclass(cls, torch.Tensor):
         return "opaque"
-    if copier is not None:
-        return "transparent"
+    copier = stock.class_attribute(cls, "__deepcopy__")
+    if stock.is_parametrized_copier(copier):
+        return "special" if _is_ordinary_class(cls) else "opaque"
+    if copier is not None or not _is_ordinary_class(cls):
+        return "hooked"
     if all(stock.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
         return "object"
     if not stock.has_module_hook(cls, "__getattr__") or not stock.hands_over_its_attributes(cls):
-        return "opaque"
-    if not stock.has_module_hook(cls, "__getstate__"):
-        return "transparent"
-    return "module" if stock.backfilled_fields(cls) else "module with setter"
+        return "hooked"
+    return "module" if stock.has_module_hook(cls, "__getstate__") else "transparent"
 
 
 def _is_ordinary_class(cls: type) -> bool:
@@ -107,14 +105,21 @@ def _is_usual_hook(cls: type, hook: str) -> bool:
     return stock.is_from_object(cls, hook)
 
 
+class Helpers(NamedTuple):
+    """What the native rules ask of Python."""
+
+    classify: Callable[[type], Kind]
+    backfilled_fields: Callable[[type], tuple[str, ...] | None] = stock.backfilled_fields
+    unusual_field: str = stock.COMPILED_CALL
+    copyreg_table: dict[type, Any] = stock.REDUCERS
+    copy_table: dict[type, Any] = stock.COPIERS
+    getattr: Callable[[Any, str, None], Any] = getattr
+    read_recipe: Callable[[Any], Any] = _rebuild.read_recipe
+    set_state: Callable[[Any, Any, Any], None] = _rebuild.set_state
+    append: Callable[[Any, Any], None] = _rebuild.append
+    frame_copying: Callable[[Any], types.FrameType] = _rebuild.frame_copying
+
+
 def native_rules(core: Any, classifier: Callable[[type], Kind]) -> _C.Rules:
-    rules: _C.Rules = core.Rules(
-        classifier,
-        set_state,
-        run_hook,
-        stock.backfilled_fields,
-        stock.COMPILED_CALL,
-        stock.REDUCERS,
-        stock.COPIERS,
-    )
+    rules: _C.Rules = core.Rules(Helpers(classifier))
     return rules

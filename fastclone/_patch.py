@@ -6,20 +6,27 @@ follows.
 
 from __future__ import annotations
 
+import ast
 import copy
 import functools
 import types
 
 from . import _native
 from ._adapters import dynamo, stock
-from ._deepcopy import deepcopy, standard_deepcopy
+from ._deepcopy import Step, begin, standard_deepcopy
 
-# It runs in the namespace of `copy`. Copying an atom takes the standard library less than a call.
-# One line, because tracebacks show the text of copy.py: this way, the function's own `def`.
-_TRAMPOLINE = (
-    "def deepcopy({parameters}): "
-    "return x if memo is None and type(x) in _fastclone_atoms else _fastclone_deepcopy(x, memo)"
-)
+# `fastclone.deepcopy`, for the namespace of `copy`: calling it would cost a frame at each level of
+# nesting. Copying an atom takes the standard library less than a call.
+_TRAMPOLINE = """
+def deepcopy({parameters}):
+    if memo is None and type(x) in _fastclone_atoms:
+        return x
+    y = _fastclone_begin(x, memo)
+    if type(y) is _fastclone_Step:
+        with y as step:
+            y = step.finish(step.function(step.argument))
+    return y
+"""
 
 _function = stock.DEEPCOPY
 
@@ -28,17 +35,21 @@ _function = stock.DEEPCOPY
 def _trampoline() -> types.CodeType:
     original = standard_deepcopy.__code__
     parameters = ", ".join(original.co_varnames[: original.co_argcount])
-    module = compile(_TRAMPOLINE.format(parameters=parameters), original.co_filename, "exec")
+    tree = ast.parse(_TRAMPOLINE.format(parameters=parameters))
+    # Tracebacks show the text of copy.py: this way, always the function's own `def`.
+    line = original.co_firstlineno
+    for node in ast.walk(tree):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    module = compile(tree, original.co_filename, "exec")
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
-    code = code.replace(co_firstlineno=original.co_firstlineno)
     dynamo.never_compile(code)
     # These stay after `unpatch`, for calls that are still running in other threads.
-    vars(copy).update(_fastclone_atoms=stock.ATOMS, _fastclone_deepcopy=deepcopy)
+    vars(copy).update(_fastclone_atoms=stock.ATOMS, _fastclone_begin=begin, _fastclone_Step=Step)
     return code
 
 
 def is_patched() -> bool:
-    return "_fastclone_deepcopy" in _function.__code__.co_names
+    return "_fastclone_begin" in _function.__code__.co_names
 
 
 class _Restorer:

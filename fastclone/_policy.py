@@ -19,14 +19,12 @@ from ._graph import is_a
 from ._index import CAPTURING_ATOMS, Index
 from ._options import Options
 from ._orders import copy_orders
-from ._rebuild import MISSING, Rebuild, fill_attributes
+from ._rebuild import MISSING, Call, Rebuild, fill_attributes
 from ._select import Selection
 from ._tensors import TensorStage
 
 if TYPE_CHECKING:
     from . import _C
-
-_ATOMS = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
 
 class Context(NamedTuple):
@@ -39,6 +37,8 @@ class Context(NamedTuple):
 
 
 class Policy(Rebuild):
+    atoms = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
+
     def __init__(
         self,
         walker: _C.Walker | None,
@@ -62,35 +62,32 @@ class Policy(Rebuild):
         if tensors := self._survey(state, self.memo):
             self.tensors.prepare(tensors, [self._table])
 
-    def is_atom(self, cls: type) -> bool:
-        return cls in _ATOMS
-
-    def copier_for(self, x: Any) -> Callable[[Any], Any]:
+    def call_for(self, x: Any) -> Call:
         cls = type(x)
         if issubclass(cls, Tensor):
             is_ours = id(x) in self.selection.aliased or not stock.has_foreign_hook(
                 cls, "__deepcopy__"
             )
-            return self.copy_tensor if is_ours else super().copier_for(x)
+            return (self.copy_tensor, x) if is_ours else super().call_for(x)
         if issubclass(cls, _callables.CAPTURING):
-            return self.copy_callable
+            return self.copy_callable, x
         if handles.is_handle(cls):
-            return lambda x: x
+            return lambda x: x, x
         if cls not in self._adapters:
             self._adapters[cls] = registry.find(cls)
         if (adapter := self._adapters[cls]) is not None:
-            return functools.partial(adapter, self)
+            return functools.partial(adapter, self), x
         if call := _leaks.call_of(cls):
             self.callables.append((x, call))
-        return super().copier_for(x)
+        return super().call_for(x)
 
     # The copy protocol, with hooks looked up past any `__getattr__` that forwards them.
 
     def find_hook(self, x: Any) -> Any:
         return x.__deepcopy__ if _has(x, "__deepcopy__") else None
 
-    def hook_runner(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda x: self.run_hook(x, hook)
+    def call_for_hook(self, x: Any, hook: Callable[[Any], Any]) -> Call:
+        return functools.partial(self.run_hook, x), hook
 
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
         self.ran_foreign_hook = True

@@ -11,16 +11,20 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from ._adapters import memory, stock
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from . import _C
 
 MISSING: Any = object()
+
+# A function and its one argument. Whoever holds it makes the call, which spares a Python frame.
+Call = tuple[Callable[[Any], Any], Any]
+CONTAINERS = (dict, list, tuple)
 
 _ATOMS_SKIP_THE_MEMO = sys.version_info >= (3, 14)
 _BUILTIN_ITEMS: tuple[Iterable[Any], ...] = ([], deque(), {}.items(), OrderedDict().items())
@@ -29,6 +33,8 @@ _BUILTIN_ITERATORS = frozenset(type(iter(items)) for items in _BUILTIN_ITEMS)
 
 class Rebuild:
     """One copy in progress. Methods name the object being copied `x`, which errors rely on."""
+
+    atoms = stock.ATOMS
 
     def __init__(self, walker: _C.Walker | None, memo: dict[Any, Any]) -> None:
         self.memo = memo
@@ -53,15 +59,10 @@ class Rebuild:
 
     def copy_unknown(self, x: Any) -> Any:
         # Containers are copied in line: with fewer frames a level, we nest deeper than `copy`.
-        memo, cls = self.memo, type(x)
-        if _ATOMS_SKIP_THE_MEMO and self.is_atom(cls):
-            return x
-        y = memo.get(id(x), MISSING)
+        y = self.recall(x)
         if y is not MISSING:
             return y
-        if self.is_atom(cls):
-            return x
-        copy_part = self.copy
+        memo, cls, copy_part = self.memo, type(x), self.copy
         if cls is dict:
             y = memo[id(x)] = {}
             for key, value in x.items():
@@ -73,10 +74,17 @@ class Rebuild:
         elif cls is tuple:
             y = self.copy_tuple(x, copy_part)
         else:
-            y = self.copier_for(x)(x)
+            function, argument = self.call_for(x)
+            y = function(argument)
         if y is not x:
             self.remember(x, y)
         return y
+
+    def recall(self, x: Any) -> Any:
+        """The copy of an atom or of what the memo holds, and otherwise MISSING."""
+        if type(x) not in self.atoms:
+            return self.memo.get(id(x), MISSING)
+        return x if _ATOMS_SKIP_THE_MEMO else self.memo.get(id(x), x)
 
     def remember(self, x: Any, y: Any) -> None:
         self.memo[id(x)] = y
@@ -85,32 +93,32 @@ class Rebuild:
         except KeyError:
             self.memo[id(self.memo)] = [x]
 
-    def is_atom(self, cls: type) -> bool:
-        return cls in stock.ATOMS
-
-    def copier_for(self, x: Any) -> Callable[[Any], Any]:
+    def call_for(self, x: Any) -> Call:
+        """The call that copies `x`, which is no atom and none of the CONTAINERS."""
         cls = type(x)
         if cls is types.MethodType:
-            return self.copy_method
+            return self.copy_method, x
         if (registered := stock.COPIERS.get(cls)) is not None:
-            return lambda x: registered(x, self.memo)
+            return lambda x: registered(x, self.memo), x
         if issubclass(cls, type):
-            return lambda x: x
+            return lambda x: x, x
         hook = self.find_hook(x)
         if hook is None:
-            return self.copy_reduced
-        if type(hook) is types.MethodType and hook.__self__ is x:
-            if stock.is_parametrized_copier(hook.__func__):
-                return self.copy_attributes
-            if stock.is_parameter_copier(hook.__func__) and memory.is_freed(cast("Tensor", x)):
-                raise RuntimeError("cannot copy a Parameter whose storage was freed or shrunk")
-        return self.hook_runner(hook)
+            return self.copy_reduced, x
+        is_its_own = type(hook) is types.MethodType and hook.__self__ is x
+        if is_its_own and stock.is_parametrized_copier(hook.__func__):
+            return self.copy_attributes, x
+        if issubclass(cls, nn.Parameter) and memory.is_freed(x):
+            from ._adapters.freed import guarded
+
+            hook = guarded(hook)
+        return self.call_for_hook(x, hook)
 
     def find_hook(self, x: Any) -> Any:
         return getattr(x, "__deepcopy__", None)
 
-    def hook_runner(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda x: hook(self.memo)
+    def call_for_hook(self, x: Any, hook: Callable[[Any], Any]) -> Call:
+        return hook, self.memo
 
     def copy_tuple(self, x: tuple[Any, ...], copy_part: Callable[[Any], Any]) -> Any:
         items = []
@@ -136,22 +144,16 @@ class Rebuild:
         return y
 
     def reduce(self, x: Any) -> Any:
-        if reducer := stock.REDUCERS.get(type(x)):
-            return reducer(x)
-        if (reducer := getattr(x, "__reduce_ex__", None)) is not None:
-            return reducer(4)
-        if reducer := getattr(x, "__reduce__", None):
-            return reducer()
-        raise copy.Error(f"un(deep)copyable object of type {type(x)}")
+        return reduce(x)
 
     def copy_reduced(self, x: Any) -> Any:
-        recipe = self.reduce(x)
-        if isinstance(recipe, str):
+        recipe = read_recipe(x, self.reduce)
+        if recipe is None:
             return x
-        make, arguments, state, items, pairs = _complete(*recipe)
-        self.resume_survey([arguments, state, _preview(items), _preview(pairs)])
+        make, arguments, state, items, pairs, contents = recipe
+        self.resume_survey(contents)
         copy_part = self.copy
-        y = make(*((copy_part(argument) for argument in arguments) if arguments else arguments))
+        y = make(*(copy_part(argument) for argument in arguments))
         self.memo[id(x)] = y
         if state is not None:
             self.set_state(x, y, copy_part(state))
@@ -167,10 +169,23 @@ class Rebuild:
         set_state(x, y, state)
 
 
-def run_hook(x: Any, memo: dict[Any, Any]) -> Any:
-    """For the walker. Returns this function if `x` turns out to have switched its hook off."""
-    hook = getattr(x, "__deepcopy__", None)
-    return run_hook if hook is None else hook(memo)
+# The walker calls the functions below as well.
+
+
+def reduce(x: Any) -> Any:
+    if reducer := stock.REDUCERS.get(type(x)):
+        return reducer(x)
+    if (reducer := getattr(x, "__reduce_ex__", None)) is not None:
+        return reducer(4)
+    if reducer := getattr(x, "__reduce__", None):
+        return reducer()
+    raise copy.Error(f"un(deep)copyable object of type {type(x)}")
+
+
+def read_recipe(x: Any, reducer: Callable[[Any], Any] = reduce) -> tuple[Any, ...] | None:
+    """A reducer's five values, and then all that they will have copied. None if `x` is a global."""
+    recipe = reducer(x)
+    return None if isinstance(recipe, str) else _complete(*recipe)
 
 
 def set_state(x: Any, y: Any, state: Any) -> None:
@@ -191,12 +206,35 @@ def fill_attributes(y: Any, state: Any) -> None:
         setattr(y, name, value)
 
 
+def append(y: Any, item: Any) -> None:
+    y.append(item)
+
+
+def frame_copying(x: Any) -> types.FrameType:
+    """Stands for the walker in a traceback."""
+    return sys._getframe()  # The error arose while the native walker was copying `x`.
+
+
 def _complete(
     make: Any, arguments: Any, state: Any = None, items: Any = None, pairs: Any = None
-) -> tuple[Any, Any, Any, Any, Any]:
-    return make, arguments, state, items, pairs
+) -> tuple[Any, ...]:
+    arguments = tuple(arguments)
+    contents = [arguments, state]
+    if items is not None:
+        contents.append(_preview(items))
+        items = iter(items)
+    if pairs is not None:
+        contents.append(_preview(pairs))
+        pairs = ((key, value) for key, value in pairs)
+    return make, arguments, state, items, pairs, contents
 
 
-def _preview(iterator: Iterable[Any] | None) -> list[Any] | None:
+def _preview(iterator: Any) -> list[Any] | None:
     """What an iterator has left, where that can be seen without using it up."""
-    return list(copy.copy(iterator or ())) if type(iterator) in _BUILTIN_ITERATORS else None
+    if type(iterator) not in _BUILTIN_ITERATORS:
+        return None
+    make, arguments, *position = iterator.__reduce__()
+    if position:
+        # It reduces to its list and an index, and a subclass may have an `__iter__` of its own.
+        return list.__getitem__(arguments[0], slice(position[0], None))
+    return list(make(*arguments))

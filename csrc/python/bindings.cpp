@@ -67,32 +67,23 @@ const at::Tensor& exact_tensor(py::handle object) {
   return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : undefined;
 }
 
-// Each order is (source, dtype or None, device or None, type of the copy, requires_grad).
-std::vector<Request> to_requests(const py::list& orders) {
-  std::vector<Request> requests;
-  requests.reserve(orders.size());
-  for (py::handle item : orders) {
-    const auto order = item.cast<py::tuple>();
-    requests.push_back({exact_tensor(order[0]), false,
-                        order[1].cast<std::optional<at::ScalarType>>(),
-                        order[2].cast<std::optional<at::Device>>()});
-  }
-  return requests;
-}
+// Described in fastclone/_orders.py.
+struct Order {
+  explicit Order(py::handle order) : fields(order.cast<py::tuple>()) {}
 
-py::list wrap_all(std::vector<at::Tensor> tensors, const py::list& orders) {
-  if (tensors.size() != orders.size()) throw py::value_error("every tensor needs one order");
-  std::vector<Ref> objects;
-  objects.reserve(tensors.size());
-  for (at::Tensor& tensor : tensors) {
-    const auto order = orders[objects.size()].cast<py::tuple>();
-    auto* type = reinterpret_cast<PyTypeObject*>(py::object(order[3]).ptr());
+  const at::Tensor& source() const { return exact_tensor(fields[0]); }
+  auto dtype() const { return fields[1].cast<std::optional<at::ScalarType>>(); }
+  auto device() const { return fields[2].cast<std::optional<at::Device>>(); }
+
+  Ref dress(at::Tensor copy) const {
+    auto* type = reinterpret_cast<PyTypeObject*>(py::object(fields[3]).ptr());
     if (!THPVariable_CheckTypeExact(type)) throw py::type_error("not Tensor or Parameter");
-    if (order[4].cast<bool>()) tensor.set_requires_grad(true);
-    objects.push_back(wrap(std::move(tensor), type));
+    if (fields[4].cast<bool>()) copy.set_requires_grad(true);
+    return wrap(std::move(copy), type);
   }
-  return to_list(std::move(objects));
-}
+
+  py::tuple fields;
+};
 
 template <typename Work>
 auto without_gil_if(bool is_slow, Work work) {
@@ -116,15 +107,28 @@ py::list copy_tensors(const py::list& orders, const py::object& allocate) {
   if (!allocate.is_none()) {
     allocator = [&](size_t nbytes) { return allocate(nbytes).cast<at::Storage>(); };
   }
-  Batch batch(to_requests(orders), allocator);
-  return wrap_all(fill(batch), orders);
+  Batch batch(allocator);
+  std::vector<Ref> copies;
+  copies.reserve(orders.size());
+  for (py::handle item : orders) {
+    const Order order(item);
+    copies.push_back(order.dress(batch.add(order.source(), order.dtype(), order.device())));
+  }
+  complete(batch);
+  return to_list(std::move(copies));
 }
 
 py::object map_image(const Image& image, const std::vector<Layout>& layouts,
                      const py::list& orders) {
   auto tensors = image.map(layouts);
   if (!tensors) return py::none();
-  return wrap_all(std::move(*tensors), orders);
+  if (tensors->size() != orders.size()) throw py::value_error("every tensor needs one order");
+  std::vector<Ref> copies;
+  copies.reserve(orders.size());
+  for (at::Tensor& tensor : *tensors) {
+    copies.push_back(Order(orders[copies.size()]).dress(std::move(tensor)));
+  }
+  return to_list(std::move(copies));
 }
 
 std::optional<std::vector<size_t>> update(const py::list& targets, const py::list& sources,
@@ -173,12 +177,15 @@ void set_python_error(std::exception_ptr error) {
   }
 }
 
-// Bound without pybind11, whose dispatch costs more than copying a small object. `self` holds the
-// rules, a capsule that points to them, and the general path's factory.
+// Bound without pybind11, whose dispatch costs more than copying a small object. `self` holds a
+// capsule that points to the rules, the general path's factory, and what to return on declining.
 PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an object and a memo");
   PyObject *root = arguments[0], *memo = arguments[1];
-  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::is_too_deep()) {
+  // A hook inside a hook is left for the caller's frame to call: see Step in _deepcopy.py.
+  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::is_too_deep() ||
+      (Walker::is_nested() && !is_exact_tensor(root) &&
+       _PyType_Lookup(Py_TYPE(root), deepcopy_name()))) {
     return Py_NewRef(PyTuple_GET_ITEM(self, 2));
   }
   std::shared_ptr<Walker> walker;
@@ -188,8 +195,7 @@ PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count)
         PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
     walker = std::make_shared<Walker>(*rules, Ref::borrow(PyTuple_GET_ITEM(self, 1)),
                                       optional_dict(memo));
-    walker->prepare(root);
-    copy = walker->copy(root).release();
+    copy = walker->deepcopy(root).release();
   } catch (const PythonError&) {
   } catch (const std::exception&) {
     set_python_error(std::current_exception());
@@ -211,17 +217,13 @@ py::object bind_deepcopy(std::shared_ptr<Rules> rules, py::object make_general,
 
 void bind_graph(py::module_& module) {
   py::class_<Rules, std::shared_ptr<Rules>>(module, "Rules", py::module_local())
-      .def(py::init([](py::handle classify, py::handle set_state, py::handle run_hook,
-                       py::handle backfilled_fields, const py::str& unusual_field,
-                       const py::dict& copyreg_table, const py::dict& copy_table) {
-        return std::make_shared<Rules>(own(classify), own(set_state), own(run_hook),
-                                       own(backfilled_fields), unusual_field.ptr(),
-                                       own(copyreg_table), own(copy_table));
-      }));
+      .def(py::init([](py::handle helpers) { return std::make_shared<Rules>(helpers.ptr()); }));
   py::class_<Survey>(module, "Survey", py::module_local())
       .def(py::init<Rules&, bool>(), py::keep_alive<1, 2>())
       .def("scan", [](Survey& survey, py::handle root, py::handle memo, bool list_objects) {
-        Findings found = survey.scan(root.ptr(), optional_dict(memo), list_objects);
+        PyObject* copied = optional_dict(memo);
+        const auto is_copied = [&](PyObject* met) { return copied && lookup(copied, id_of(met)); };
+        Findings found = survey.scan(root.ptr(), is_copied, list_objects);
         return py::make_tuple(to_list(std::move(found.tensors)), to_list(std::move(found.stops)),
                               to_list(std::move(found.objects)));
       });
@@ -257,10 +259,12 @@ void bind_tensors(py::module_& module) {
   });
   py::class_<Image>(module, "Image", py::module_local())
       .def(py::init([](const py::list& orders) {
-        std::vector<Request> requests = to_requests(orders);
-        for (Request& request : requests) {
-          TORCH_CHECK(is_readable(request.source), "only ordinary tensors can be frozen");
-          request.source = Layout::of(request.source).over(request.source.storage());
+        std::vector<Image::Request> requests;
+        for (py::handle item : orders) {
+          const Order order(item);
+          const at::Tensor& source = order.source();
+          TORCH_CHECK(is_readable(source), "only ordinary tensors can be frozen");
+          requests.push_back({Layout::of(source).over(source.storage()), order.dtype()});
         }
         ++native_calls;
         return without_gil_if(true, [&] { return std::make_unique<Image>(requests); });
@@ -269,9 +273,10 @@ void bind_tensors(py::module_& module) {
                      const py::list& orders) { return map_image(image, image.layouts(), orders); })
       .def("remap", [](const Image& image, const py::list& orders) {
         std::vector<Layout> layouts;
-        for (const Request& request : to_requests(orders)) {
-          TORCH_CHECK(is_plain(request.source), "only ordinary tensors are frozen");
-          layouts.push_back(Layout::of(request.source));
+        for (py::handle item : orders) {
+          const Order order(item);
+          TORCH_CHECK(is_plain(order.source()), "only ordinary tensors are frozen");
+          layouts.push_back(Layout::of(order.source()));
         }
         return map_image(image, layouts, orders);
       });
@@ -285,11 +290,15 @@ void bind_tensors(py::module_& module) {
 
 bool is_exact_tensor(PyObject* object) { return THPVariable_CheckExact(object); }
 
+bool is_parameter(PyObject* exact_tensor) {
+  return reinterpret_cast<PyObject*>(Py_TYPE(exact_tensor)) != THPVariableClass;
+}
+
 const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
 
 Ref wrap(at::Tensor tensor, PyTypeObject* type) {
   const bool is_base = reinterpret_cast<PyObject*>(type) == THPVariableClass;
-  return Ref::steal(is_base ? THPVariable_Wrap(tensor) : wrap_as(tensor, type, 0));
+  return Ref::steal(is_base ? THPVariable_Wrap(std::move(tensor)) : wrap_as(tensor, type, 0));
 }
 
 Ref wrap(const c10::Storage& storage) { return Ref::steal(THPStorage_Wrap(storage)); }
@@ -302,9 +311,10 @@ bool are_operators_observed() {
          (included | c10::default_included_set) != c10::default_included_set;
 }
 
-std::vector<at::Tensor> fill(Batch& batch) {
+void complete(Batch& batch) {
   ++native_calls;
-  return without_gil_if(batch.is_slow(), [&] { return batch.fill(); });
+  batch.allocate();
+  without_gil_if(batch.is_slow(), [&] { return batch.fill(), true; });
 }
 
 }  // namespace fastclone::python

@@ -12,6 +12,7 @@ namespace fastclone::python {
 class Walker;
 
 bool is_exact_tensor(PyObject* object);
+bool is_parameter(PyObject* exact_tensor);
 const at::Tensor& unwrap(PyObject* tensor);
 // `tensor` must be new. It becomes an instance of `type`: Tensor or Parameter.
 Ref wrap(at::Tensor tensor, PyTypeObject* type);
@@ -21,7 +22,7 @@ Ref wrap(std::shared_ptr<Walker> walker);
 // Whether a mode, a transform or the tracer expects to see each operator.
 bool are_operators_observed();
 
-// Fills a batch, without the GIL if that takes long, and counts it.
-std::vector<at::Tensor> fill(Batch& batch);
+// Allocates and fills a batch, without the GIL if that takes long, and counts it.
+void complete(Batch& batch);
 
 }  // namespace fastclone::python

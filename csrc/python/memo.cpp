@@ -7,29 +7,42 @@ namespace fastclone::python {
 PyObject* Memo::publish() {
   if (dict_) return dict_;
   dict_ = Ref::steal(PyDict_New());
-  for (const auto& [source, copy] : log_) remember(source, copy);
+  for (const auto& [source, copy] : std::exchange(borrowed_, {})) hold(source, copy);
+  for (const auto& [source, copy] : log_) hold(source, copy);
   for (const auto& [source, copy] : storages_) remember_storage(source, copy);
   log_.clear();
-  shared_.clear();
+  position_in_log_.clear();
   storages_.clear();
   return dict_;
 }
 
-Ref Memo::find(PyObject* source) const {
-  if (dict_) return lookup(dict_, id_of(source));
-  const auto known = shared_.find(source);
-  return known == shared_.end() ? Ref() : Ref::borrow(known->second);
+void Memo::secure() {
+  if (std::exchange(is_secured_, true) || borrowed_.empty()) return;
+  log_.reserve(log_.size() + borrowed_.size());
+  position_in_log_.reserve(log_.capacity());
+  for (const auto& [source, copy] : std::exchange(borrowed_, {})) hold(source, copy);
 }
 
-void Memo::remember(PyObject* source, PyObject* copy, bool unshared) {
-  if (!dict_) {
-    log_.emplace_back(Ref::borrow(source), Ref::borrow(copy));
-    if (unshared) return;
-    if (shared_.empty()) shared_.reserve(kSmallModel);
-    shared_[source] = copy;
-    return;
+Ref Memo::find(PyObject* source) const {
+  if (dict_) return lookup(dict_, id_of(source));
+  const auto known = position_in_log_.find(source);
+  return known == position_in_log_.end() ? Ref() : log_[known->second].second;
+}
+
+void Memo::hold(PyObject* source, PyObject* copy) {
+  if (dict_) {
+    confirm(source, copy);
+    return keep_alive(source);
   }
-  checked(PyDict_SetItem(dict_, id_of(source), copy));
+  if (log_.empty()) {
+    log_.reserve(kSmallModel);
+    position_in_log_.reserve(kSmallModel);
+  }
+  log_.emplace_back(Ref::borrow(source), Ref::borrow(copy));
+  position_in_log_[source] = log_.size() - 1;
+}
+
+void Memo::keep_alive(PyObject* source) {
   if (!keep_alive_key_) keep_alive_key_ = id_of(dict_);
   Ref kept = lookup(dict_, keep_alive_key_);
   if (!kept) {
@@ -54,7 +67,7 @@ bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy
   }
   const Ref source_object = wrap(source), copy_object = wrap(copy);
   if (const Ref known = find(source_object)) return known.get() == copy_object.get();
-  const Ref name = Ref::steal(PyUnicode_InternFromString("torch"));
+  static PyObject* const name = interned("torch");
   const Ref table = Ref::borrow(PyDict_SetDefault(dict_, name, Ref::steal(PyDict_New())));
   if (!table) throw PythonError();
   if (!PyDict_CheckExact(table.get())) return false;

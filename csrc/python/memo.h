@@ -8,7 +8,6 @@
 #include <c10/core/Storage.h>
 #include <c10/util/flat_hash_map.h>
 
-#include <deque>
 #include <vector>
 
 #include "ref.h"
@@ -27,8 +26,17 @@ class Memo {
   // Null if the object has not been copied.
   Ref find(PyObject* source) const;
 
-  // An object that is `unshared` cannot be met again except through Python.
-  void remember(PyObject* source, PyObject* copy, bool unshared = false);
+  // An `unshared` source has one owner, whose copy will own `copy`. Until Python code runs, neither
+  // can die or be met again, so the entry takes no reference and cannot be found.
+  void remember(PyObject* source, PyObject* copy, bool unshared = false) {
+    if (!unshared || is_secured_ || dict_) return hold(source, copy);
+    if (borrowed_.empty()) borrowed_.reserve(kSmallModel * kSmallModel);
+    borrowed_.emplace_back(source, copy);
+  }
+
+  // One of these must come before any Python code runs: the first if the walk will go on.
+  void secure();
+  void forget_unshared() { borrowed_.clear(); }
 
   // Writes an entry again, once its copy is complete.
   void confirm(PyObject* source, PyObject* copy);
@@ -37,9 +45,14 @@ class Memo {
   bool remember_storage(const c10::Storage& source, const c10::Storage& copy);
 
  private:
+  void hold(PyObject* source, PyObject* copy);
+  void keep_alive(PyObject* source);
+
   Ref dict_;
-  std::deque<std::pair<Ref, Ref>> log_;
-  ska::flat_hash_map<const PyObject*, PyObject*> shared_;
+  bool is_secured_ = false;
+  std::vector<std::pair<PyObject*, PyObject*>> borrowed_;
+  std::vector<std::pair<Ref, Ref>> log_;
+  ska::flat_hash_map<const PyObject*, size_t> position_in_log_;
   std::vector<std::pair<c10::Storage, c10::Storage>> storages_;
   Ref keep_alive_key_;
 };

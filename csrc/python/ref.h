@@ -21,6 +21,11 @@ inline int checked(int status) {
   return status;
 }
 
+[[noreturn]] inline void raise_runtime_error(const char* message) {
+  PyErr_SetString(PyExc_RuntimeError, message);
+  throw PythonError();
+}
+
 class Ref {
  public:
   Ref() = default;
@@ -50,6 +55,11 @@ class Ref {
   explicit Ref(PyObject* object) : object_(object) {}
   PyObject* object_ = nullptr;
 };
+
+// For a static: it is never freed.
+inline PyObject* interned(const char* text) {
+  return Ref::steal(PyUnicode_InternFromString(text)).release();
+}
 
 // Null if the key is absent.
 inline Ref lookup(PyObject* dict, PyObject* key) {

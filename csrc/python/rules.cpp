@@ -1,5 +1,6 @@
 #include "rules.h"
 
+#include <algorithm>
 #include <iterator>
 
 #include "collector.h"
@@ -8,71 +9,80 @@ namespace fastclone::python {
 namespace {
 
 constexpr const char* kKindNames[] = {
-    "atom",   "list",      "tuple",  "dict",   "ordered dict",       "set",
-    "tensor", "parameter", "object", "module", "module with setter", "transparent",
-    "hooked", "opaque"};
+    "atom",      "list",   "tuple",  "dict",        "ordered dict", "set",    "tensor",
+    "parameter", "object", "module", "transparent", "special",      "hooked", "opaque"};
 static_assert(std::size(kKindNames) == static_cast<size_t>(Kind::kOpaque) + 1);
 
 // Some classes are made for one module each, and their answers must not pile up.
 constexpr size_t kMostAnswers = 4096;
 
-bool is_dunder(PyObject* name) {
+// A dunder may be a hook.
+bool is_ordinary_name(PyObject* name) {
+  if (!PyUnicode_CheckExact(name)) return false;
   const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
-  return length > 4 && PyUnicode_READ_CHAR(name, 1) == '_' && PyUnicode_READ_CHAR(name, 0) == '_' &&
-         PyUnicode_READ_CHAR(name, length - 1) == '_';
+  return length <= 4 || PyUnicode_READ_CHAR(name, 1) != '_' ||
+         PyUnicode_READ_CHAR(name, 0) != '_' || PyUnicode_READ_CHAR(name, length - 1) != '_';
+}
+
+Ref field_of(PyObject* helpers, const char* name) {
+  return Ref::steal(PyObject_GetAttrString(helpers, name));
 }
 
 }  // namespace
 
-Rules::Rules(Ref classify, Ref set_state, Ref run_hook, Ref backfilled_fields,
-             PyObject* unusual_field, Ref copyreg_table, Ref copy_table)
-    : set_state(std::move(set_state)),
-      run_hook(std::move(run_hook)),
-      classify_(std::move(classify)),
-      backfilled_fields_(std::move(backfilled_fields)),
-      unusual_field_(Ref::borrow(unusual_field)),
-      copyreg_table_(std::move(copyreg_table)),
-      copy_table_(std::move(copy_table)) {}
+PythonHelpers::PythonHelpers(PyObject* helpers)
+    : classify(field_of(helpers, "classify")),
+      backfilled_fields(field_of(helpers, "backfilled_fields")),
+      unusual_field(field_of(helpers, "unusual_field")),
+      copyreg_table(field_of(helpers, "copyreg_table")),
+      copy_table(field_of(helpers, "copy_table")),
+      getattr(field_of(helpers, "getattr")),
+      read_recipe(field_of(helpers, "read_recipe")),
+      set_state(field_of(helpers, "set_state")),
+      append(field_of(helpers, "append")),
+      frame_copying(field_of(helpers, "frame_copying")) {}
 
 Rules::Answer Rules::ask_python(PyTypeObject* type) const {
   const CollectorPause::Break in_python;
   PyObject* cls = reinterpret_cast<PyObject*>(type);
-  const Ref name = call(classify_, cls);
+  const Ref name = call(python.classify, cls);
   for (size_t i = 0; i < std::size(kKindNames); ++i) {
     if (PyUnicode_Check(name.get()) && PyUnicode_CompareWithASCIIString(name, kKindNames[i]) == 0) {
       const Kind kind = static_cast<Kind>(i);
-      if (kind != Kind::kModule) return {type, kind, {}};
-      return {type, kind, Ref::steal(PySequence_Tuple(call(backfilled_fields_, cls)))};
+      if (kind != Kind::kModule) return {type, kind};
+      const Ref fields = call(python.backfilled_fields, cls);
+      return {type, kind, fields.get() == Py_None ? Ref() : Ref::steal(PySequence_Tuple(fields))};
     }
   }
   PyErr_Format(PyExc_ValueError, "%R is not a kind", name.get());
   throw PythonError();
 }
 
-const Rules::Answer* Rules::known(const PyTypeObject* type) const {
+Rules::Answer* Rules::known(const PyTypeObject* type) {
   const auto found = answers_.find(type->tp_version_tag);
   return found != answers_.end() && found->second.type == type ? &found->second : nullptr;
 }
 
-Kind Rules::kind_of(PyTypeObject* type) {
+Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking) {
   PyObject* cls = reinterpret_cast<PyObject*>(type);
   // Looking it up in a table would run its metaclass's code.
   if (Py_TYPE(cls)->tp_hash != PyType_Type.tp_hash) return Kind::kOpaque;
   // Any lookup assigns the tag.
-  if (type->tp_version_tag == 0) _PyType_Lookup(type, unusual_field_);
+  if (type->tp_version_tag == 0) _PyType_Lookup(type, deepcopy_name());
   Kind kind;
   if (const Answer* answer = known(type)) {
     kind = answer->kind;
   } else {
     const unsigned tag = type->tp_version_tag;
+    before_asking();
     Answer fresh = ask_python(type);
     kind = fresh.kind;
     if (answers_.size() >= kMostAnswers) answers_.clear();
     if (tag != 0) answers_[tag] = std::move(fresh);
   }
   const bool is_registered =
-      kind > Kind::kDict &&
-      (lookup(copyreg_table_, cls) || (type != &PyMethod_Type && lookup(copy_table_, cls)));
+      kind > Kind::kDict && (lookup(python.copyreg_table, cls) ||
+                             (type != &PyMethod_Type && lookup(python.copy_table, cls)));
   return is_registered ? Kind::kOpaque : kind;
 }
 
@@ -81,23 +91,49 @@ bool Rules::has_no_own_hooks(PyObject* attributes) {
   if (!PyDict_CheckExact(attributes)) return false;
   PyObject* name;
   for (Py_ssize_t position = 0; PyDict_Next(attributes, &position, &name, nullptr);) {
-    if (!PyUnicode_CheckExact(name) || is_dunder(name)) return false;
+    if (!is_ordinary_name(name)) return false;
   }
   return true;
 }
 
-bool Rules::is_usual_module(PyObject* attributes) const {
-  return has_no_own_hooks(attributes) && !lookup(attributes, unusual_field_);
+Fields Rules::judge_module(PyTypeObject* type, std::span<const Field> fields) {
+  Answer* answer = known(type);
+  if (!answer) return judge_names(fields, nullptr);
+  std::vector<Ref>& names = answer->last_names;
+  const auto is_same = [](const Field& field, const Ref& name) { return field.name == name.get(); };
+  if (answer->last_verdict &&
+      std::equal(fields.begin(), fields.end(), names.begin(), names.end(), is_same)) {
+    return *answer->last_verdict;
+  }
+  const Fields verdict = judge_names(fields, answer->backfilled_fields);
+  // Only strings are kept: releasing another name could run its code.
+  if (verdict == Fields::kUnusual) return verdict;
+  names.reserve(fields.size());
+  names.clear();
+  for (const Field& field : fields) names.push_back(Ref::borrow(field.name));
+  answer->last_verdict = verdict;
+  return verdict;
 }
 
-bool Rules::has_backfilled_fields(PyTypeObject* type, PyObject* state) const {
-  const Answer* answer = known(type);
-  if (!answer || !answer->backfilled_fields) return false;
-  PyObject* fields = answer->backfilled_fields;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(fields); ++i) {
-    if (!checked(PyDict_Contains(state, PyTuple_GET_ITEM(fields, i)))) return false;
+Fields Rules::judge_names(std::span<const Field> fields, PyObject* backfilled_fields) const {
+  const auto is_ordinary = [](const Field& field) { return is_ordinary_name(field.name); };
+  const auto has = [&](PyObject* name) {
+    const auto is_named = [&](const Field& field) { return field.name == name; };
+    const auto is_equal = [&](const Field& field) {
+      return PyUnicode_GET_LENGTH(field.name) == PyUnicode_GET_LENGTH(name) &&
+             PyUnicode_Compare(field.name, name) == 0;
+    };
+    return std::any_of(fields.begin(), fields.end(), is_named) ||
+           std::any_of(fields.begin(), fields.end(), is_equal);
+  };
+  if (!std::all_of(fields.begin(), fields.end(), is_ordinary) || has(python.unusual_field)) {
+    return Fields::kUnusual;
   }
-  return true;
+  if (!backfilled_fields) return Fields::kForSetState;
+  PyObject** needed = PySequence_Fast_ITEMS(backfilled_fields);
+  return std::all_of(needed, needed + PyTuple_GET_SIZE(backfilled_fields), has)
+             ? Fields::kTakenAsTheyAre
+             : Fields::kForSetState;
 }
 
 }  // namespace fastclone::python

@@ -1,10 +1,14 @@
 // How each class is copied. Python decides; this remembers the answers.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
 
 #include "ref.h"
 
@@ -22,8 +26,8 @@ enum class Kind : uint8_t {
   kParameter,
   kObject,
   kModule,
-  kModuleWithSetter,
   kTransparent,
+  kSpecial,
   kHooked,
   kOpaque,
 };
@@ -34,37 +38,59 @@ inline bool is_scalar(PyObject* object) {
          type == &PyBool_Type || type == &PyFloat_Type;
 }
 
+inline PyObject* deepcopy_name() {
+  static PyObject* const name = interned("__deepcopy__");
+  return name;
+}
+
+struct Field {
+  PyObject* name;
+  PyObject* value;
+};
+
+// What a module's attributes mean for its copy.
+enum class Fields {
+  kUnusual,  // one of them changes how it is copied
+  kForSetState,
+  kTakenAsTheyAre,  // its __setstate__ would have nothing to add
+};
+
+// The fields of Helpers in fastclone/_kinds.py.
+struct PythonHelpers {
+  explicit PythonHelpers(PyObject* helpers);
+  const Ref classify, backfilled_fields, unusual_field, copyreg_table, copy_table;
+  const Ref getattr, read_recipe, set_state, append, frame_copying;
+};
+
 class Rules {
  public:
-  Rules(Ref classify, Ref set_state, Ref run_hook, Ref backfilled_fields, PyObject* unusual_field,
-        Ref copyreg_table, Ref copy_table);
+  explicit Rules(PyObject* helpers) : python(helpers) {}
 
-  Kind kind_of(PyTypeObject* type);
+  Kind kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking);
 
   // Whether an instance's attributes leave its class's way of copying as it is.
   static bool has_no_own_hooks(PyObject* attributes);
-  bool is_usual_module(PyObject* attributes) const;
-  // For a class of the module kind: whether its __setstate__ would have nothing to add.
-  bool has_backfilled_fields(PyTypeObject* type, PyObject* state) const;
+  Fields judge_module(PyTypeObject* type, std::span<const Field> fields);
 
-  // set_state(source, copy, state)
-  const Ref set_state;
-  // run_hook(source, memo) gives the copy, or itself if there is no hook after all.
-  const Ref run_hook;
+  const PythonHelpers python;
 
  private:
   struct Answer {
     const PyTypeObject* type;
     Kind kind;
-    Ref backfilled_fields;
+    // Null if the class's __setstate__ may do more than supply these.
+    Ref backfilled_fields = {};
+    // Instances of one class nearly always have the same names in the same order.
+    std::vector<Ref> last_names = {};
+    std::optional<Fields> last_verdict = {};
   };
   Answer ask_python(PyTypeObject* type) const;
-  const Answer* known(const PyTypeObject* type) const;
+  Answer* known(const PyTypeObject* type);
+  Fields judge_names(std::span<const Field> fields, PyObject* backfilled_fields) const;
 
   // By version tag. CPython gives a class a new one whenever it or a base changes, so no entry can
   // go stale.
   ska::flat_hash_map<unsigned, Answer> answers_;
-  Ref classify_, backfilled_fields_, unusual_field_, copyreg_table_, copy_table_;
 };
 
 // Spares one walk from consulting the copy tables for every object.
@@ -72,11 +98,11 @@ class RecentKinds {
  public:
   explicit RecentKinds(Rules& rules) : rules_(rules) {}
 
-  Kind of(PyObject* object) {
+  Kind of(PyObject* object, c10::function_ref<void()> before_asking = [] {}) {
     PyTypeObject* type = Py_TYPE(object);
     Entry& entry = entries_[(reinterpret_cast<uintptr_t>(type) * 0x9E3779B97F4A7C15u) >> 58];
     if (entry.type != type) {
-      const Kind kind = rules_.kind_of(type);
+      const Kind kind = rules_.kind_of(type, before_asking);
       entry = {type, kind};
     }
     return entry.kind;

@@ -6,8 +6,11 @@ namespace fastclone::python {
 
 class Survey::Scan {
  public:
-  Scan(Survey& survey, PyObject* memo, bool list_objects)
-      : survey_(survey), kinds_(survey.rules_), memo_(memo), list_objects_(list_objects) {}
+  Scan(Survey& survey, IsCopied is_copied, bool list_objects)
+      : survey_(survey),
+        kinds_(survey.rules_),
+        is_copied_(is_copied),
+        list_objects_(list_objects) {}
 
   Findings run(PyObject* root) {
     meet(root);
@@ -56,7 +59,7 @@ class Survey::Scan {
     if (is_empty(object, kind)) return;
     const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;
     if ((is_tensor || !has_one_owner) && !is_first_visit(object)) return;
-    if (memo_ && lookup(memo_, id_of(object))) return;
+    if (is_copied_(object)) return;
     stack_.emplace_back(std::move(object), kind);
   }
 
@@ -97,13 +100,13 @@ class Survey::Scan {
         }
         return;
       case Kind::kTransparent:
+      case Kind::kSpecial:
         if (survey_.raw_) return found_.stops.push_back(object);
         if (PyMethod_Check(object.get())) return meet(PyMethod_GET_SELF(object.get()));
         [[fallthrough]];
       case Kind::kOrderedDict:
       case Kind::kObject:
-      case Kind::kModule:
-      case Kind::kModuleWithSetter: {
+      case Kind::kModule: {
         PyObject* attributes = existing_dict(object);
         const bool usual = Rules::has_no_own_hooks(attributes);
         enter_attributes(object, attributes, usual);
@@ -117,14 +120,14 @@ class Survey::Scan {
 
   Survey& survey_;
   RecentKinds kinds_;
-  PyObject* memo_;
+  IsCopied is_copied_;
   bool list_objects_;
   std::vector<std::pair<Ref, Kind>> stack_;
   Findings found_;
 };
 
-Findings Survey::scan(PyObject* root, PyObject* memo, bool list_objects) {
-  return Scan(*this, memo, list_objects).run(root);
+Findings Survey::scan(PyObject* root, IsCopied is_copied, bool list_objects) {
+  return Scan(*this, is_copied, list_objects).run(root);
 }
 
 }  // namespace fastclone::python

@@ -1,6 +1,7 @@
 // Finds the tensors that a copy will reach, without running any user code.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <vector>
@@ -24,8 +25,10 @@ class Survey {
   // attributes and items among the stops.
   Survey(Rules& rules, bool raw) : rules_(rules), raw_(raw) {}
 
-  // Does not enter what the memo, which may be null, already holds.
-  Findings scan(PyObject* root, PyObject* memo, bool list_objects = false);
+  // Whether an object is copied already, and so is not to be entered.
+  using IsCopied = c10::function_ref<bool(PyObject*)>;
+
+  Findings scan(PyObject* root, IsCopied is_copied, bool list_objects = false);
 
  private:
   class Scan;

@@ -1,13 +1,15 @@
-// A shortcut through the rebuild: copies builtin containers, hookless objects and modules, and
-// hands everything else to the general path in Python (fastclone/_rebuild.py).
+// A shortcut through the rebuild: copies what the rules know, and hands everything else to the
+// general path in Python (fastclone/_rebuild.py).
+//
+// walker.cpp enters and dispatches; containers.cpp, instances.cpp and protocol.cpp copy.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <memory>
 
+#include "collector.h"
 #include "memo.h"
 #include "survey.h"
+#include "tensors.h"
 
 namespace fastclone::python {
 
@@ -17,8 +19,12 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // with the methods copy_unknown(x) and copy_deep(x).
   Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo);
 
-  // Whether this thread's nested walks have used up their share of the C stack.
+  // Whether this thread is inside a walk, and whether its walks have used up their C stack.
+  static bool is_nested();
   static bool is_too_deep();
+
+  // The whole of a deepcopy. Only here does the walker batch tensors and call hooks by itself.
+  Ref deepcopy(PyObject* root);
 
   Ref copy(PyObject* object);
 
@@ -33,37 +39,66 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
  private:
   class Visit;
-  class Outside;
-  struct Waiting {
-    Ref source;
-    Ref finished;
-    at::Tensor batched;
-    c10::Storage source_storage;
+
+  // Surrounds anything that may run Python code, which must find every tensor filled.
+  class Outside {
+   public:
+    explicit Outside(Walker& walker);
+    ~Outside() { walker_.kinds_.forget(); }
+
+   private:
+    Walker& walker_;
+    CollectorPause::Break break_;
   };
 
+  template <typename... Arguments>
+  Ref call_outside(PyObject* function, Arguments... arguments) {
+    const Outside outside(*this);
+    return call(function, arguments...);
+  }
+
+  // `unshared` is as for Memo::remember.
   Ref visit(PyObject* object, bool unshared = false);
+  Kind kind_of(PyObject* object);
   Ref copy_known(PyObject* object, Kind kind, bool unshared);
-  Ref copy_by_hook(PyObject* object);
+  Ref copy_other(PyObject* object, Kind kind);
   Ref take_offer(PyObject* object);
+  Ref hand_over(const char* method, PyObject* object);
+  void batch_ahead(std::vector<Ref> tensors);
+
   Ref copy_list(PyObject* list, bool unshared);
   Ref copy_tuple(PyObject* tuple);
   Ref copy_dict(PyObject* dict, bool unshared);
   Ref copy_ordered_dict(PyObject* dict, bool unshared);
   Ref copy_set(PyObject* set, bool unshared);
-  Ref copy_tensor(PyObject* tensor, Kind kind);
-  Ref copy_instance(PyObject* instance, Kind kind);
-  Ref copy_module_state(PyObject* attributes);
-  void set_item(PyObject* dict, PyObject* key, PyObject* value);
-  Ref hand_over(const char* method, PyObject* object);
+  void set_item(PyObject* mapping, PyObject* key, PyObject* value);
+  Ref next_outside(PyObject* iterator);
+
+  Ref copy_tensor(PyObject* tensor, Kind kind, bool unshared);
+  Ref copy_object(PyObject* object, bool unshared);
+  Ref copy_module(PyObject* module, bool unshared);
+  Ref start_instance(PyObject* instance, bool unshared);
+
+  Ref copy_by_protocol(PyObject* object);
+  Ref copy_reduced(PyObject* object);
+  Ref copy_arguments(PyObject* arguments);
 
   std::shared_ptr<Rules> rules_;
   RecentKinds kinds_;
   Survey survey_;
   Memo memo_;
+  TensorCopies tensors_;
+  // Pairs of a source and its copy.
+  ska::flat_hash_map<const PyObject*, std::pair<Ref, Ref>> offers_;
+  // The attributes of each module that is being copied, innermost last.
+  std::vector<Field> fields_;
   Ref make_general_, general_;
+  bool follows_protocol_ = false;
+  // Set while tensors join one batch as they are met, which lasts until Python code must run.
+  // Most models need none, and so are never surveyed.
+  PyObject* unsurveyed_root_ = nullptr;
   const char* stack_start_ = nullptr;
   size_t python_calls_ = 0;
-  ska::flat_hash_map<const PyObject*, Waiting> waiting_;
 };
 
 }  // namespace fastclone::python

@@ -28,8 +28,6 @@ slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 # The one attribute that `Module.__getstate__` leaves out.
 COMPILED_CALL = "_compiled_call_impl"
 
-_PARAMETER_COPIER = nn.Parameter.__deepcopy__
-
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
@@ -130,11 +128,6 @@ def is_parametrized_copier(hook: Any) -> bool:
         defining_module(hook) == "torch.nn.utils.parametrize"
         and hook.__code__.co_name == "default_deepcopy"
     )
-
-
-def is_parameter_copier(hook: Any) -> bool:
-    """Whether this is Parameter's own `__deepcopy__`, which reads a freed storage and crashes."""
-    return hook is _PARAMETER_COPIER
 
 
 def copies_as_torch_does(cls: type) -> bool:

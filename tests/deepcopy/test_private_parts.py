@@ -114,8 +114,6 @@ def test_the_parametrized_copier_is_recognised():
 
 def test_the_tensor_copiers_are_recognised():
     assert stock.copies_as_torch_does(torch.Tensor) and stock.copies_as_torch_does(nn.Parameter)
-    assert stock.is_parameter_copier(nn.Parameter.__deepcopy__)
-    assert not stock.is_parameter_copier(nn.UninitializedParameter.__deepcopy__)
 
 
 # dynamo

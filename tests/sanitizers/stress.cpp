@@ -45,10 +45,13 @@ Tensors make_sources(std::initializer_list<int64_t> sizes, int repeats = 1) {
   return sources;
 }
 
-std::vector<fastclone::Request> requests_for(const Tensors& sources, at::ScalarType dtype) {
-  std::vector<fastclone::Request> requests;
-  for (const at::Tensor& source : sources) requests.push_back({source, false, dtype});
-  return requests;
+Tensors cast(const Tensors& sources, at::ScalarType dtype) {
+  fastclone::Batch batch;
+  Tensors copies;
+  for (const at::Tensor& source : sources) copies.push_back(batch.add(source, dtype));
+  batch.allocate();
+  batch.fill();
+  return copies;
 }
 
 void expect_equal(const Tensors& copies, const Tensors& sources) {
@@ -60,8 +63,10 @@ void expect_equal(const Tensors& copies, const Tensors& sources) {
 
 // Empty where the system has no images.
 Tensors through_image(const Tensors& sources) {
+  std::vector<fastclone::Image::Request> requests;
+  for (const at::Tensor& source : sources) requests.push_back({source, at::kFloat});
   try {
-    const fastclone::Image image(requests_for(sources, at::kFloat));
+    const fastclone::Image image(requests);
     return image.map(image.layouts()).value();
   } catch (const std::system_error&) {
     return {};
@@ -78,7 +83,7 @@ void update(const Tensors& targets, const Tensors& sources, size_t averaged, dou
 void exercise(const Tensors& sources) {
   Tensors copies = fastclone::clone_tensors(sources);
   expect_equal(copies, sources);
-  const Tensors halves = fastclone::Batch(requests_for(sources, at::kBFloat16)).fill();
+  const Tensors halves = cast(sources, at::kBFloat16);
   expect_equal(halves, sources);
 
   for (const at::Tensor& copy : copies) copy.zero_();

@@ -1,0 +1,124 @@
+// The walker's copies of builtin containers.
+#include <algorithm>
+
+#include "walker.h"
+
+namespace fastclone::python {
+namespace {
+
+// Hashing and comparing these runs no Python code.
+bool are_scalars(PyObject* list) {
+  PyObject** items = PySequence_Fast_ITEMS(list);
+  return std::all_of(items, items + PyList_GET_SIZE(list), is_scalar);
+}
+
+bool has_scalar_keys(PyObject* dict) {
+  PyObject* key;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, nullptr);) {
+    if (!is_scalar(key)) return false;
+  }
+  return true;
+}
+
+// Null at the end.
+Ref next(PyObject* iterator) {
+  PyObject* item = park_at_exit([&] { return PyIter_Next(iterator); });
+  return item || PyErr_Occurred() ? Ref::steal(item) : Ref();
+}
+
+}  // namespace
+
+Ref Walker::copy_list(PyObject* list, bool unshared) {
+  Ref copy = Ref::steal(PyList_New(0));
+  memo_.remember(list, copy, unshared);
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
+    const Ref item = Ref::borrow(PyList_GET_ITEM(list, i));
+    // One reference is the list's and one ours.
+    checked(PyList_Append(copy, visit(item, Py_REFCNT(item.get()) == 2)));
+  }
+  return copy;
+}
+
+Ref Walker::copy_tuple(PyObject* tuple) {
+  // A list, because a hook must not find a half-filled tuple through the collector.
+  Ref items;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
+    Ref item = visit(PyTuple_GET_ITEM(tuple, i));
+    if (item.get() == PyTuple_GET_ITEM(tuple, i)) continue;
+    if (!items) items = Ref::steal(PySequence_List(tuple));
+    checked(PyList_SetItem(items, i, item.release()));
+  }
+  if (!items) return Ref::borrow(tuple);
+  // An item may lead back to this tuple, and then has copied it.
+  if (Ref known = memo_.find(tuple)) return known;
+  Ref copy = Ref::steal(PyList_AsTuple(items));
+  memo_.remember(tuple, copy);
+  return copy;
+}
+
+void Walker::set_item(PyObject* mapping, PyObject* key, PyObject* value) {
+  if (is_scalar(key) && (PyDict_CheckExact(mapping) || PyODict_CheckExact(mapping))) {
+    checked(PyObject_SetItem(mapping, key, value));
+  } else {
+    const Outside outside(*this);
+    checked(park_at_exit([&] { return PyObject_SetItem(mapping, key, value); }));
+  }
+}
+
+Ref Walker::next_outside(PyObject* iterator) {
+  const Outside outside(*this);
+  return next(iterator);
+}
+
+Ref Walker::copy_dict(PyObject* dict, bool unshared) {
+  Ref copy = Ref::steal(PyDict_New());
+  memo_.remember(dict, copy, unshared);
+  const Py_ssize_t size = PyDict_GET_SIZE(dict);
+  if (size == 0) return copy;
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0, count = 0; PyDict_Next(dict, &position, &key, &value);) {
+    if (++count > size) raise_runtime_error("dictionary keys changed during iteration");
+    const Ref held_key = Ref::borrow(key);
+    // A shared dict may be a module's __dict__, whose values are met again through the module.
+    const bool is_value_unshared = unshared && Py_REFCNT(value) == 1;
+    // The value goes first, as in `y[deepcopy(key)] = deepcopy(value)`.
+    const Ref new_value = visit(Ref::borrow(value), is_value_unshared);
+    set_item(copy, visit(held_key), new_value);
+    if (PyDict_GET_SIZE(dict) != size) {
+      raise_runtime_error("dictionary changed size during iteration");
+    }
+  }
+  return copy;
+}
+
+Ref Walker::copy_ordered_dict(PyObject* dict, bool unshared) {
+  PyObject* attributes = existing_dict(dict);
+  if (attributes && PyDict_GET_SIZE(attributes) > 0) return {};
+  Ref copy = Ref::steal(PyODict_New());
+  memo_.remember(dict, copy, unshared);
+  if (PyDict_GET_SIZE(dict) == 0) return copy;
+  // Its iterator hashes each key.
+  const bool hashes_natively = has_scalar_keys(dict);
+  const Ref items = Ref::steal(PyObject_GetIter(Ref::steal(PyObject_CallMethod(dict, "items", 0))));
+  while (const Ref pair = hashes_natively ? next(items) : next_outside(items)) {
+    const Ref key = visit(PyTuple_GET_ITEM(pair.get(), 0));
+    set_item(copy, key, visit(PyTuple_GET_ITEM(pair.get(), 1)));
+  }
+  return copy;
+}
+
+Ref Walker::copy_set(PyObject* set, bool unshared) {
+  Ref copy;
+  if (PySet_GET_SIZE(set) == 0) {
+    copy = Ref::steal(PySet_New(nullptr));
+  } else {
+    const Ref members = visit(Ref::steal(PySequence_List(set)));
+    copy = PyList_CheckExact(members.get()) && are_scalars(members)
+               ? Ref::steal(PySet_New(members))
+               : call_outside(reinterpret_cast<PyObject*>(&PySet_Type), members.get());
+  }
+  memo_.remember(set, copy, unshared);
+  return copy;
+}
+
+}  // namespace fastclone::python

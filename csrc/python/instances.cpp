@@ -1,0 +1,107 @@
+// The walker's copies of tensors, modules and plain objects, which it makes without their hooks.
+#include "bridge.h"
+#include "walker.h"
+
+namespace fastclone::python {
+namespace {
+
+// Through the descriptor: in 3.13, attribute lookup misses a dict set by PyObject_GenericSetDict.
+void set_dict(PyObject* object, PyObject* dict) {
+  static PyObject* const name = interned("__dict__");
+  checked(PyObject_GenericSetAttr(object, name, dict));
+}
+
+// A dict's entries, on top of a stack that nested modules share.
+class StackedFields {
+ public:
+  StackedFields(std::vector<Field>& stack, PyObject* dict) : stack_(stack), first_(stack.size()) {
+    stack.resize(first_ + PyDict_GET_SIZE(dict));
+    Py_ssize_t position = 0;
+    for (Field& field : all()) PyDict_Next(dict, &position, &field.name, &field.value);
+  }
+  StackedFields(const StackedFields&) = delete;
+  ~StackedFields() { stack_.resize(first_); }
+
+  // Copying a nested module may move them.
+  std::span<Field> all() const { return std::span(stack_).subspan(first_); }
+
+ private:
+  std::vector<Field>& stack_;
+  size_t first_;
+};
+
+}  // namespace
+
+Ref Walker::copy_tensor(PyObject* tensor, Kind kind, bool unshared) {
+  at::Tensor data = unsurveyed_root_ ? tensors_.start(tensor) : tensors_.take(tensor);
+  if (!data.defined()) return {};
+  const bool is_base = kind == Kind::kTensor;
+  if (is_base && !memo_.remember_storage(unwrap(tensor).storage(), data.storage())) return {};
+  Ref copy = wrap(std::move(data), Py_TYPE(tensor));
+  if (is_base && (existing_dict(tensor) || memo_.dict())) {
+    const Ref attributes = visit(Ref::steal(PyObject_GenericGetDict(tensor, nullptr)));
+    set_dict(copy, attributes);
+  }
+  memo_.remember(tensor, copy, unshared);
+  return copy;
+}
+
+// A blank instance of the same class, or null if the memo puts another class in its place.
+Ref Walker::start_instance(PyObject* instance, bool unshared) {
+  PyTypeObject* type = Py_TYPE(instance);
+  if (memo_.dict() && memo_.find(reinterpret_cast<PyObject*>(type))) return {};
+  if (type->tp_finalize && unsurveyed_root_) {
+    // After an error, its __del__ must find every tensor filled too.
+    const Outside outside(*this);
+  }
+  Ref copy = Ref::steal(type->tp_alloc(type, 0));
+  memo_.remember(instance, copy, unshared);
+  return copy;
+}
+
+Ref Walker::copy_object(PyObject* object, bool unshared) {
+  const Ref attributes = Ref::steal(PyObject_GenericGetDict(object, nullptr));
+  if (!Rules::has_no_own_hooks(attributes)) return {};
+  Ref copy = start_instance(object, unshared);
+  if (!copy || PyDict_GET_SIZE(attributes.get()) == 0) return copy;
+  const size_t calls_before = python_calls_;
+  const Ref state = visit(attributes);
+  // If no Python code ran meanwhile, the copy is still blank and setting its state is just this.
+  if (python_calls_ == calls_before && PyDict_CheckExact(state.get())) {
+    set_dict(copy, Ref::steal(PyDict_Copy(state)));
+  } else {
+    call_outside(rules_->python.set_state, object, copy.get(), state.get());
+  }
+  return copy;
+}
+
+Ref Walker::copy_module(PyObject* module, bool unshared) {
+  const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
+  if (!PyDict_CheckExact(attributes.get())) return {};
+  // One reference is the module's and one ours.
+  const bool owns_attributes = Py_REFCNT(attributes.get()) == 2;
+  const StackedFields fields(fields_, attributes);
+  const Fields verdict = rules_->judge_module(Py_TYPE(module), fields.all());
+  if (verdict == Fields::kUnusual) return {};
+  // Module.__getstate__ hands over a shallow copy, which keeps the fields alive.
+  const Ref state = Ref::steal(PyDict_Copy(attributes));
+  Ref copy = start_instance(module, unshared);
+  if (!copy) return {};
+
+  const size_t calls_before = python_calls_;
+  for (size_t i = 0, count = fields.all().size(); i < count; ++i) {
+    const auto [name, value] = fields.all()[i];
+    if (!memo_.dict() && is_scalar(value)) continue;
+    // One reference is from each of the two dicts.
+    const Ref new_value = visit(value, owns_attributes && Py_REFCNT(value) == 2);
+    if (new_value.get() != value) checked(PyDict_SetItem(state, name, new_value));
+  }
+  if (python_calls_ == calls_before && verdict == Fields::kTakenAsTheyAre) {
+    set_dict(copy, state);
+  } else {
+    call_outside(rules_->python.set_state, module, copy.get(), state.get());
+  }
+  return copy;
+}
+
+}  // namespace fastclone::python

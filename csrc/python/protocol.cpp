@@ -1,0 +1,90 @@
+// The walker's copies of objects that say how, by a __deepcopy__ or a reducer. Doing this here
+// spares a reducer's object the publishing of the memo, and each of them a few Python frames.
+#include <frameobject.h>
+
+#include "walker.h"
+
+namespace fastclone::python {
+namespace {
+
+// An error's path is read from its traceback, in which native code leaves no frames.
+void add_to_traceback(const Rules& rules, PyObject* object) {
+  const CollectorPause::Break in_python;
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* frame =
+      park_at_exit([&] { return PyObject_CallOneArg(rules.python.frame_copying, object); });
+  PyErr_Restore(type, value, traceback);
+  if (frame && PyFrame_Check(frame)) PyTraceBack_Here(reinterpret_cast<PyFrameObject*>(frame));
+  Py_XDECREF(frame);
+}
+
+}  // namespace
+
+Ref Walker::copy_by_protocol(PyObject* object) try {
+  const Ref hook = call_outside(rules_->python.getattr, object, deepcopy_name(), Py_None);
+  if (hook.get() == Py_None) return copy_reduced(object);
+  Ref copy = call_outside(hook, memo_.publish());
+  if (copy.get() != object) memo_.remember(object, copy);
+  return copy;
+} catch (const PythonError&) {
+  add_to_traceback(*rules_, object);
+  throw;
+}
+
+Ref Walker::copy_arguments(PyObject* arguments) try {
+  const Ref copies = Ref::steal(PyList_New(0));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments); ++i) {
+    checked(PyList_Append(copies, visit(PyTuple_GET_ITEM(arguments, i))));
+  }
+  return Ref::steal(PyList_AsTuple(copies));
+} catch (const PythonError&) {
+  // The standard library copies them in a generator.
+  if (PyErr_ExceptionMatches(PyExc_StopIteration)) {
+    raise_runtime_error("generator raised StopIteration");
+  }
+  throw;
+}
+
+Ref Walker::copy_reduced(PyObject* object) {
+  const Ref recipe = call_outside(rules_->python.read_recipe, object);
+  if (recipe.get() == Py_None) return Ref::borrow(object);
+  PyObject *make, *arguments, *state, *items, *pairs, *contents;
+  if (!PyArg_ParseTuple(recipe, "OO!OOOO", &make, &PyTuple_Type, &arguments, &state, &items, &pairs,
+                        &contents)) {
+    throw PythonError();
+  }
+  {
+    const Outside outside(*this);
+    prepare(contents);
+  }
+  const Ref new_arguments = copy_arguments(arguments);
+  Ref copy;
+  {
+    const Outside outside(*this);
+    copy = Ref::steal(park_at_exit([&] { return PyObject_Call(make, new_arguments, nullptr); }));
+  }
+  memo_.remember(object, copy);
+  if (state != Py_None) {
+    const Ref new_state = visit(state);
+    call_outside(rules_->python.set_state, object, copy.get(), new_state.get());
+  }
+  if (items != Py_None) {
+    while (const Ref item = next_outside(items)) {
+      const Ref new_item = visit(item);
+      call_outside(rules_->python.append, copy.get(), new_item.get());
+    }
+  }
+  if (pairs != Py_None) {
+    while (const Ref pair = next_outside(pairs)) {
+      PyObject *key, *value;
+      if (!PyArg_ParseTuple(pair, "OO", &key, &value)) throw PythonError();
+      const Ref new_key = visit(key);
+      set_item(copy, new_key, visit(value));
+    }
+  }
+  memo_.confirm(object, copy);
+  return copy;
+}
+
+}  // namespace fastclone::python
