@@ -56,7 +56,7 @@ def bind_deepcopy(
 ) -> Callable[[Any, Any], Any]:
     """A `deepcopy(x, memo)`.
 
-    It returns `declined` for an odd memo, if nested too deep, and for a hook inside a hook.
+    It returns `declined` for an odd memo, if nested too deep, and inside a chain of hooks.
     """
 
 def copy_tensors(

@@ -19,8 +19,8 @@ from ._deepcopy import Step, begin, standard_deepcopy
 # nesting. Copying an atom takes the standard library less than a call.
 _TRAMPOLINE = """
 def deepcopy({parameters}):
-    if memo is None and type(x) in _fastclone_atoms:
-        return x
+    if type(x) in _fastclone_atoms:
+        return x if memo is None or {atoms_skip_the_memo} else memo.get(id(x), x)
     y = _fastclone_begin(x, memo)
     if type(y) is _fastclone_Step:
         with y as step:
@@ -35,7 +35,9 @@ _function = stock.DEEPCOPY
 def _trampoline() -> types.CodeType:
     original = standard_deepcopy.__code__
     parameters = ", ".join(original.co_varnames[: original.co_argcount])
-    tree = ast.parse(_TRAMPOLINE.format(parameters=parameters))
+    tree = ast.parse(
+        _TRAMPOLINE.format(parameters=parameters, atoms_skip_the_memo=stock.ATOMS_SKIP_THE_MEMO)
+    )
     # Tracebacks show the text of copy.py: this way, always the function's own `def`.
     line = original.co_firstlineno
     for node in ast.walk(tree):

@@ -26,7 +26,6 @@ MISSING: Any = object()
 Call = tuple[Callable[[Any], Any], Any]
 CONTAINERS = (dict, list, tuple)
 
-_ATOMS_SKIP_THE_MEMO = sys.version_info >= (3, 14)
 _BUILTIN_ITEMS: tuple[Iterable[Any], ...] = ([], deque(), {}.items(), OrderedDict().items())
 _BUILTIN_ITERATORS = frozenset(type(iter(items)) for items in _BUILTIN_ITEMS)
 
@@ -84,7 +83,7 @@ class Rebuild:
         """The copy of an atom or of what the memo holds, and otherwise MISSING."""
         if type(x) not in self.atoms:
             return self.memo.get(id(x), MISSING)
-        return x if _ATOMS_SKIP_THE_MEMO else self.memo.get(id(x), x)
+        return x if stock.ATOMS_SKIP_THE_MEMO else self.memo.get(id(x), x)
 
     def remember(self, x: Any, y: Any) -> None:
         self.memo[id(x)] = y

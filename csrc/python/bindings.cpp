@@ -182,10 +182,7 @@ void set_python_error(std::exception_ptr error) {
 PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an object and a memo");
   PyObject *root = arguments[0], *memo = arguments[1];
-  // A hook inside a hook is left for the caller's frame to call: see Step in _deepcopy.py.
-  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::is_too_deep() ||
-      (Walker::is_nested() && !is_exact_tensor(root) &&
-       _PyType_Lookup(Py_TYPE(root), deepcopy_name()))) {
+  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::declines(root)) {
     return Py_NewRef(PyTuple_GET_ITEM(self, 2));
   }
   std::shared_ptr<Walker> walker;

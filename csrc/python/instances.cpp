@@ -1,4 +1,4 @@
-// The walker's copies of tensors, modules and plain objects, which it makes without their hooks.
+// The walker's copies of tensors, modules, plain objects and methods, made without their hooks.
 #include "bridge.h"
 #include "walker.h"
 
@@ -43,6 +43,14 @@ Ref Walker::copy_tensor(PyObject* tensor, Kind kind, bool unshared) {
     set_dict(copy, attributes);
   }
   memo_.remember(tensor, copy, unshared);
+  return copy;
+}
+
+Ref Walker::copy_method(PyObject* method) {
+  const Ref self = visit(PyMethod_GET_SELF(method));
+  Ref copy =
+      call(reinterpret_cast<PyObject*>(&PyMethod_Type), PyMethod_GET_FUNCTION(method), self.get());
+  memo_.remember(method, copy);
   return copy;
 }
 

@@ -2,10 +2,21 @@
 // spares a reducer's object the publishing of the memo, and each of them a few Python frames.
 #include <frameobject.h>
 
+#include <algorithm>
+
 #include "walker.h"
 
 namespace fastclone::python {
 namespace {
+
+// For the tuples that read_recipe makes.
+template <size_t kSize>
+std::array<PyObject*, kSize> unpack(PyObject* tuple) {
+  if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != kSize) raise_runtime_error("bad recipe");
+  std::array<PyObject*, kSize> items;
+  std::copy_n(PySequence_Fast_ITEMS(tuple), kSize, items.begin());
+  return items;
+}
 
 // An error's path is read from its traceback, in which native code leaves no frames.
 void add_to_traceback(const Rules& rules, PyObject* object) {
@@ -33,9 +44,9 @@ Ref Walker::copy_by_protocol(PyObject* object) try {
 }
 
 Ref Walker::copy_arguments(PyObject* arguments) try {
-  const Ref copies = Ref::steal(PyList_New(0));
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments); ++i) {
-    checked(PyList_Append(copies, visit(PyTuple_GET_ITEM(arguments, i))));
+  Ref copies = Ref::steal(PySequence_List(arguments));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(copies.get()); ++i) {
+    checked(PyList_SetItem(copies, i, visit(PyList_GET_ITEM(copies.get(), i)).release()));
   }
   return Ref::steal(PyList_AsTuple(copies));
 } catch (const PythonError&) {
@@ -46,24 +57,21 @@ Ref Walker::copy_arguments(PyObject* arguments) try {
   throw;
 }
 
+Ref Walker::call_with(PyObject* function, PyObject* arguments) {
+  const Outside outside(*this);
+  return Ref::steal(park_at_exit([&] { return PyObject_Call(function, arguments, nullptr); }));
+}
+
 Ref Walker::copy_reduced(PyObject* object) {
   const Ref recipe = call_outside(rules_->python.read_recipe, object);
   if (recipe.get() == Py_None) return Ref::borrow(object);
-  PyObject *make, *arguments, *state, *items, *pairs, *contents;
-  if (!PyArg_ParseTuple(recipe, "OO!OOOO", &make, &PyTuple_Type, &arguments, &state, &items, &pairs,
-                        &contents)) {
-    throw PythonError();
-  }
+  const auto [make, arguments, state, items, pairs, contents] = unpack<6>(recipe);
   {
     const Outside outside(*this);
     prepare(contents);
   }
   const Ref new_arguments = copy_arguments(arguments);
-  Ref copy;
-  {
-    const Outside outside(*this);
-    copy = Ref::steal(park_at_exit([&] { return PyObject_Call(make, new_arguments, nullptr); }));
-  }
+  Ref copy = call_with(make, new_arguments);
   memo_.remember(object, copy);
   if (state != Py_None) {
     const Ref new_state = visit(state);
@@ -77,8 +85,7 @@ Ref Walker::copy_reduced(PyObject* object) {
   }
   if (pairs != Py_None) {
     while (const Ref pair = next_outside(pairs)) {
-      PyObject *key, *value;
-      if (!PyArg_ParseTuple(pair, "OO", &key, &value)) throw PythonError();
+      const auto [key, value] = unpack<2>(pair);
       const Ref new_key = visit(key);
       set_item(copy, new_key, visit(value));
     }

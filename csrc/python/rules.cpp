@@ -80,10 +80,10 @@ Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking)
     if (answers_.size() >= kMostAnswers) answers_.clear();
     if (tag != 0) answers_[tag] = std::move(fresh);
   }
-  const bool is_registered =
-      kind > Kind::kDict && (lookup(python.copyreg_table, cls) ||
-                             (type != &PyMethod_Type && lookup(python.copy_table, cls)));
-  return is_registered ? Kind::kOpaque : kind;
+  if (kind <= Kind::kDict || type == &PyMethod_Type) return kind;
+  if (lookup(python.copy_table, cls)) return Kind::kOpaque;
+  if (!lookup(python.copyreg_table, cls)) return kind;
+  return needs_general_path(kind) ? Kind::kOpaque : Kind::kHooked;
 }
 
 bool Rules::has_no_own_hooks(PyObject* attributes) {

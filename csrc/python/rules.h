@@ -32,6 +32,12 @@ enum class Kind : uint8_t {
   kOpaque,
 };
 
+// Whether the copy protocol alone would copy it wrongly, or slowly, where no shortcut applies.
+inline bool needs_general_path(Kind kind) {
+  return kind == Kind::kTensor || kind == Kind::kParameter || kind == Kind::kSpecial ||
+         kind == Kind::kOpaque;
+}
+
 inline bool is_scalar(PyObject* object) {
   const PyTypeObject* type = Py_TYPE(object);
   return object == Py_None || type == &PyUnicode_Type || type == &PyLong_Type ||
@@ -100,24 +106,24 @@ class RecentKinds {
 
   Kind of(PyObject* object, c10::function_ref<void()> before_asking = [] {}) {
     PyTypeObject* type = Py_TYPE(object);
-    Entry& entry = entries_[(reinterpret_cast<uintptr_t>(type) * 0x9E3779B97F4A7C15u) >> 58];
-    if (entry.type != type) {
-      const Kind kind = rules_.kind_of(type, before_asking);
-      entry = {type, kind};
+    const size_t slot = (reinterpret_cast<uintptr_t>(type) * 0x9E3779B97F4A7C15u) >> 58;
+    if (!(filled_ >> slot & 1) || types_[slot] != type) {
+      kinds_[slot] = rules_.kind_of(type, before_asking);
+      types_[slot] = type;
+      filled_ |= uint64_t{1} << slot;
     }
-    return entry.kind;
+    return kinds_[slot];
   }
 
   // To be called after any Python code has run.
-  void forget() { entries_.fill({}); }
+  void forget() { filled_ = 0; }
 
  private:
-  struct Entry {
-    const PyTypeObject* type = nullptr;
-    Kind kind = Kind::kOpaque;
-  };
   Rules& rules_;
-  std::array<Entry, 64> entries_;
+  // A bit per slot, so that the slots themselves never need clearing.
+  uint64_t filled_ = 0;
+  std::array<const PyTypeObject*, 64> types_;
+  std::array<Kind, 64> kinds_;
 };
 
 }  // namespace fastclone::python

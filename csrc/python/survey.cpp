@@ -1,5 +1,7 @@
 #include "survey.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 
 namespace fastclone::python {
@@ -43,7 +45,10 @@ class Survey::Scan {
 
   // Not needed for an object with one owner: every cycle is entered at a member that has two.
   bool is_first_visit(PyObject* object) {
-    if (survey_.seen_.empty()) survey_.seen_.reserve(kSmallModel);
+    if (survey_.seen_.empty()) {
+      survey_.seen_.reserve(kSmallModel);
+      survey_.kept_.reserve(kSmallModel);
+    }
     if (!survey_.seen_.insert(object).second) return false;
     survey_.kept_.push_back(Ref::borrow(object));
     return true;
@@ -122,7 +127,7 @@ class Survey::Scan {
   RecentKinds kinds_;
   IsCopied is_copied_;
   bool list_objects_;
-  std::vector<std::pair<Ref, Kind>> stack_;
+  c10::SmallVector<std::pair<Ref, Kind>, kSmallModel> stack_;
   Findings found_;
 };
 

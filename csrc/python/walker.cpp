@@ -8,7 +8,11 @@ namespace {
 // Past this much C stack, the general path goes on alone, under Python's recursion limit.
 constexpr ptrdiff_t kStackBudget = 96 << 10;
 
-thread_local const char* stack_start = nullptr;
+// This thread's walks in progress, and where on its stack the first began.
+thread_local struct {
+  size_t count = 0;
+  const char* stack_start = nullptr;
+} walks;
 
 const char* stack_position() { return static_cast<const char*>(__builtin_frame_address(0)); }
 
@@ -19,31 +23,25 @@ bool exceeds_budget(const char* start) { return std::abs(start - stack_position(
 // One entry from Python.
 class Walker::Visit {
  public:
-  explicit Visit(Walker& walker) : walker_(walker), outermost_(!stack_start) {
-    if (outermost_) stack_start = stack_position();
-    walker_.stack_start_ = stack_start;
+  explicit Visit(Walker& walker) : walker_(walker) {
+    if (walks.count++ == 0) walks.stack_start = stack_position();
+    walker_.stack_start_ = walks.stack_start;
     walker_.kinds_.forget();
   }
   ~Visit() {
     walker_.memo_.forget_unshared();
-    if (outermost_) stack_start = nullptr;
+    --walks.count;
   }
 
  private:
   Walker& walker_;
-  bool outermost_;
   CollectorPause pause_;
 };
 
 Walker::Outside::Outside(Walker& walker) : walker_(walker) {
   ++walker.python_calls_;
   walker.memo_.secure();
-  if (PyObject* root = std::exchange(walker.unsurveyed_root_, nullptr)) {
-    // The way to the tensors that are left leads through objects that the memo already holds.
-    std::vector<Ref> tensors = walker.survey_.scan(root, [](PyObject*) { return false; }).tensors;
-    std::erase_if(tensors, [&](const Ref& tensor) { return walker.memo_.find(tensor).get(); });
-    walker.batch_ahead(std::move(tensors));
-  }
+  if (walker.unsurveyed_root_) walker.batch_the_rest();
 }
 
 Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo)
@@ -53,9 +51,14 @@ Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo)
       memo_(memo),
       make_general_(std::move(make_general)) {}
 
-bool Walker::is_nested() { return stack_start; }
-
-bool Walker::is_too_deep() { return stack_start && exceeds_budget(stack_start); }
+bool Walker::declines(PyObject* root) {
+  if (walks.count == 0) return false;
+  // In a chain of hooks, the entry point must call each from its own frame: see Step in
+  // fastclone/_deepcopy.py. That is slower, so the first two are called from here.
+  const bool continues_chain =
+      walks.count >= 2 && !is_exact_tensor(root) && _PyType_Lookup(Py_TYPE(root), deepcopy_name());
+  return continues_chain || exceeds_budget(walks.stack_start);
+}
 
 void Walker::close() {
   general_ = {};
@@ -80,6 +83,15 @@ Ref Walker::deepcopy(PyObject* root) {
 
 void Walker::prepare(PyObject* root) {
   batch_ahead(survey_.scan(root, [&](PyObject* met) { return memo_.find(met).get(); }).tensors);
+}
+
+void Walker::batch_the_rest() {
+  PyObject* root = std::exchange(unsurveyed_root_, nullptr);
+  if (kinds_.of(root) == Kind::kHooked) return tensors_.finish();
+  // The way to the tensors that are left leads through objects that the memo already holds.
+  std::vector<Ref> tensors = survey_.scan(root, [](PyObject*) { return false; }).tensors;
+  std::erase_if(tensors, [&](const Ref& tensor) { return memo_.find(tensor).get(); });
+  batch_ahead(std::move(tensors));
 }
 
 void Walker::batch_ahead(std::vector<Ref> tensors) {
@@ -123,7 +135,10 @@ Ref Walker::visit(PyObject* object, bool unshared) {
 
   const size_t calls_before = python_calls_;
   Ref copy = copy_known(object, kind, unshared);
-  if (!copy) return copy_other(object, kind);
+  if (!copy) {
+    if (follows_protocol_ && !needs_general_path(kind)) return copy_by_protocol(object);
+    return hand_over("copy_unknown", object);
+  }
   // A part's hook may have changed this entry, which then held only until now.
   if (python_calls_ != calls_before && copy.get() != object) memo_.confirm(object, copy);
   return copy;
@@ -150,15 +165,8 @@ inline Ref Walker::copy_known(PyObject* object, Kind kind, bool unshared) {
     case Kind::kModule:
       return copy_module(object, unshared);
     default:
-      return take_offer(object);
+      return follows_protocol_ && PyMethod_Check(object) ? copy_method(object) : take_offer(object);
   }
-}
-
-Ref Walker::copy_other(PyObject* object, Kind kind) {
-  const bool has_own_rule = kind == Kind::kTensor || kind == Kind::kParameter ||
-                            kind == Kind::kSpecial || kind == Kind::kOpaque;
-  if (has_own_rule || !follows_protocol_) return hand_over("copy_unknown", object);
-  return copy_by_protocol(object);
 }
 
 Ref Walker::take_offer(PyObject* object) {

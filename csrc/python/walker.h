@@ -19,9 +19,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // with the methods copy_unknown(x) and copy_deep(x).
   Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo);
 
-  // Whether this thread is inside a walk, and whether its walks have used up their C stack.
-  static bool is_nested();
-  static bool is_too_deep();
+  // Whether a deepcopy that starts here, perhaps inside a hook, is to be left to Python.
+  static bool declines(PyObject* root);
 
   // The whole of a deepcopy. Only here does the walker batch tensors and call hooks by itself.
   Ref deepcopy(PyObject* root);
@@ -61,9 +60,9 @@ class Walker : public std::enable_shared_from_this<Walker> {
   Ref visit(PyObject* object, bool unshared = false);
   Kind kind_of(PyObject* object);
   Ref copy_known(PyObject* object, Kind kind, bool unshared);
-  Ref copy_other(PyObject* object, Kind kind);
   Ref take_offer(PyObject* object);
   Ref hand_over(const char* method, PyObject* object);
+  void batch_the_rest();
   void batch_ahead(std::vector<Ref> tensors);
 
   Ref copy_list(PyObject* list, bool unshared);
@@ -77,11 +76,13 @@ class Walker : public std::enable_shared_from_this<Walker> {
   Ref copy_tensor(PyObject* tensor, Kind kind, bool unshared);
   Ref copy_object(PyObject* object, bool unshared);
   Ref copy_module(PyObject* module, bool unshared);
+  Ref copy_method(PyObject* method);
   Ref start_instance(PyObject* instance, bool unshared);
 
   Ref copy_by_protocol(PyObject* object);
   Ref copy_reduced(PyObject* object);
   Ref copy_arguments(PyObject* arguments);
+  Ref call_with(PyObject* function, PyObject* arguments);
 
   std::shared_ptr<Rules> rules_;
   RecentKinds kinds_;

@@ -22,6 +22,7 @@ ATOMS: frozenset[type] = frozenset(
     vars(copy).get("_atomic_types")
     or (cls for cls, copier in COPIERS.items() if copier is COPIERS[int])
 )
+ATOMS_SKIP_THE_MEMO = sys.version_info >= (3, 14)
 
 slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 

@@ -47,7 +47,17 @@ WRAPPERS = {
     "method": lambda x: Plain(inner=x).method,
     "object with __getstate__": lambda x: Stateful(inner=x),
     "module": nn.Sequential,
+    "list subclass": in_items,
+    "namedtuple": Link,
+    "deque": lambda x: collections.deque([x]),
+    "hook, then list": lambda x: in_hook([x]),
+    "hook, then list subclass": lambda x: in_hook(in_items(x)),
+    "hook": in_hook,
 }
+
+# Hooks that recurse, and the general path alone, take as many frames a level as the standard
+# library does, and getting in takes a few more.
+ALLOWANCE = 2
 
 
 def nest(wrap, depth):
@@ -57,13 +67,13 @@ def nest(wrap, depth):
     return obj
 
 
-def deepest(wrap):
-    """How deep `copy.deepcopy` goes from here."""
-    low, high = 0, sys.getrecursionlimit()
+def deepest(wrap, copier):
+    """How deep `copier` goes from here."""
+    low, high = 0, 3 * sys.getrecursionlimit()
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            copy.deepcopy(nest(wrap, middle))
+            copier(nest(wrap, middle))
             low = middle
         except RecursionError:
             high = middle
@@ -72,29 +82,25 @@ def deepest(wrap):
 
 @each(WRAPPERS)
 def test_as_deep_as_the_standard_library(build):
-    # Getting in takes a few frames, once, as if the caller's own stack were that much deeper.
-    source = nest(build, deepest(build) - 5)
+    standard = deepest(build, copy.deepcopy)
+    with fastclone.patch():
+        assert deepest(build, copy.deepcopy) >= standard - ALLOWANCE
+    assert deepest(build, fastclone.deepcopy) >= standard - ALLOWANCE
+    source = nest(build, standard - ALLOWANCE - 1)
     expected = copy.deepcopy(source)
     assert_same(source, expected, fastclone.deepcopy(source))
     assert_same(source, expected, patched(source))
 
 
-@pytest.mark.parametrize(
-    ("wrap", "copier", "share"),
-    [
-        (in_items, patched, 0.85),
-        (Link, patched, 0.85),
-        (in_hook, fastclone.deepcopy, 0.98),
-        (in_hook, patched, 0.3),
-    ],
-)
-def test_the_known_shortfalls_do_not_grow(wrap, copier, share):
-    """These chains cost the standard library so few frames that calls through us show."""
-    source = nest(wrap, int(deepest(wrap) * share))
-    assert_same(source, copy.deepcopy(source), copier(source))
+@pytest.mark.native
+@each({name: wrap for name, wrap in WRAPPERS.items() if "hook" not in name})
+def test_deeper_where_no_hook_recurses(build):
+    standard = deepest(build, copy.deepcopy)
+    source = nest(build, standard + standard // 10)
+    assert type(fastclone.deepcopy(source)) is type(patched(source)) is type(source)
 
 
-@each({**WRAPPERS, "list subclass": in_items, "namedtuple": Link, "hooks": in_hook})
+@each(WRAPPERS)
 @pytest.mark.parametrize("copier", [fastclone.deepcopy, patched])
 def test_too_deep_is_a_recursion_error(build, copier):
     with pytest.raises(RecursionError):

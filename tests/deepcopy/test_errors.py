@@ -164,3 +164,36 @@ def test_clone_is_suggested_exactly_where_it_succeeds(name):
             assert not suggested
         else:
             assert suggested
+
+
+class ViaSuper(nn.Parameter):
+    def __deepcopy__(self, memo):
+        return super().__deepcopy__(memo)
+
+
+class ViaData(nn.Parameter):
+    def __deepcopy__(self, memo):
+        return ViaData(self.data * 1)
+
+
+class Coping(nn.Parameter):
+    def __deepcopy__(self, memo):
+        return Coping(torch.zeros_like(self.data))
+
+
+def freed(cls):
+    parameter = cls(torch.ones(1000))
+    parameter.untyped_storage().resize_(0)
+    return having(nn.Module(), weight=parameter)
+
+
+@pytest.mark.parametrize("cls", [ViaSuper, ViaData])
+@pytest.mark.parametrize("copier", [*COPIERS, fastclone.clone])
+def test_a_hook_that_would_read_a_freed_parameter(cls, copier):
+    with pytest.raises(RuntimeError, match="freed"):
+        copier(freed(cls))
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_hook_that_copes_with_a_freed_parameter(copier):
+    assert torch.equal(copier(freed(Coping)).weight, torch.zeros(1000))
