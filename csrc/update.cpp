@@ -23,10 +23,9 @@ bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides() && a.device() == b.device();
 }
 
+// Both must be readable.
 Verdict judge(const at::Tensor& target, const at::Tensor& source) {
-  if (!is_readable(target) || !is_readable(source) || target.sizes() != source.sizes()) {
-    return Verdict::kDoubtful;
-  }
+  if (target.sizes() != source.sizes()) return Verdict::kDoubtful;
   if (target.numel() == 0 || is_same_view(target, source)) return Verdict::kSkip;
   const bool writable = target.is_non_overlapping_and_dense() &&
                         (!target.is_inference() || c10::InferenceMode::is_enabled());
@@ -82,13 +81,13 @@ Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, 
   bool moved = false;
   for (size_t i = 0; i < count; ++i) {
     const at::Tensor &target = targets(i), &source = sources(i);
+    const bool are_readable = is_readable(target) && is_readable(source);
     // A lazy clone gets memory of its own now, as it would on the write.
-    if (is_readable(target) && is_plain(source) &&
-        target.storage().unsafeGetStorageImpl() != source.storage().unsafeGetStorageImpl()) {
+    if (are_readable && !target.storage().is_alias_of(source.storage())) {
       const char* before = first_byte(target);
       moved |= target.mutable_data_ptr() != before;
     }
-    verdicts[i] = judge(target, source);
+    verdicts[i] = are_readable ? judge(target, source) : Verdict::kDoubtful;
     if (verdicts[i] != Verdict::kDoubtful && target.numel() > 0) {
       extents.push_back(extent_of(source, i, false));
       if (verdicts[i] == Verdict::kWrite) extents.push_back(extent_of(target, i, true));
