@@ -9,7 +9,7 @@ PyObject* Memo::publish() {
   dict_ = Ref::steal(PyDict_New());
   for (const auto& [source, copy] : std::exchange(borrowed_, {})) hold(source, copy);
   for (const auto& [source, copy] : log_) hold(source, copy);
-  for (const auto& [source, copy] : storages_) remember_storage(source, copy);
+  for (const auto& [_, pair] : storages_) remember_storage(pair.first, pair.second);
   log_.clear();
   position_in_log_.clear();
   storages_.clear();
@@ -62,8 +62,9 @@ void Memo::confirm(PyObject* source, PyObject* copy) {
 
 bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy) {
   if (!dict_) {
-    storages_.emplace_back(source, copy);
-    return true;
+    auto& known = storages_[source.unsafeGetStorageImpl()];
+    if (!known.first) known = {source, copy};
+    return known.second.is_alias_of(copy);
   }
   const Ref source_object = wrap(source), copy_object = wrap(copy);
   if (const Ref known = find(source_object)) return known.get() == copy_object.get();

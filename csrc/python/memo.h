@@ -53,7 +53,7 @@ class Memo {
   std::vector<std::pair<PyObject*, PyObject*>> borrowed_;
   std::vector<std::pair<Ref, Ref>> log_;
   ska::flat_hash_map<const PyObject*, size_t> position_in_log_;
-  std::vector<std::pair<c10::Storage, c10::Storage>> storages_;
+  ska::flat_hash_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> storages_;
   Ref keep_alive_key_;
 };
 

@@ -31,18 +31,25 @@ class WithSetter(nn.Module):
         super().__setstate__({**state, "was_blank": not vars(self)})
 
 
-NATIVE = [list, dict, collections.OrderedDict, Plain, nn.Module, WithSetter]
-GENERAL = [collections.deque, Stateful, Hooked, lambda: collections.defaultdict(list)]
+class Items(list):
+    pass
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+# The walker changes its ways when Python code first runs, and again when a hook gets the memo.
+WITHOUT_PYTHON = [list, dict, collections.OrderedDict, Plain, nn.Module]
+REDUCED = [WithSetter, collections.deque, Stateful, Items, lambda: collections.defaultdict(list)]
+LEVELS = [WITHOUT_PYTHON, WITHOUT_PYTHON + REDUCED, [*WITHOUT_PYTHON, *REDUCED, Hooked]]
 
 
 def tangle(seed):
     draw = random.Random(seed)
-    # One object for the general path publishes the memo, so half of the graphs have none.
-    kinds = NATIVE + GENERAL * (seed % 2)
-    holders = [draw.choice(kinds)() for _ in range(draw.randrange(2, 9))]
-    base = torch.randn(6)
-    tensors = [base, base[2:], base.view(2, 3).t(), nn.Parameter(base), torch.ones(1)]
-    if seed % 2:
+    level = seed % len(LEVELS)
+    holders = [draw.choice(LEVELS[level])() for _ in range(draw.randrange(2, 9))]
+    base = torch.randn(draw.choice([6, 6000]))
+    tensors = [base, base[2:], base.view(2, -1).t(), nn.Parameter(base), torch.ones(1)]
+    if level == 2:
         tensors.append(having(base[:1], grad=tensors[-1]))
     holders.append(vars(draw.choice(tensors)))
 
@@ -51,8 +58,10 @@ def tangle(seed):
         options = [obj, obj, draw.choice(tensors), (obj, 1), [], 7, getattr(obj, "__dict__", None)]
         if isinstance(obj, nn.Module):
             options += [obj._forward_hooks, obj._buffers]
-        if isinstance(obj, (Plain, nn.Module)):
-            options += [{obj}, {obj: []}]
+        if isinstance(obj, Plain):
+            options.append(obj.method)
+        if level and isinstance(obj, (Plain, nn.Module)):
+            options += [{obj}, {obj: []}, Pair(obj, draw.choice(tensors[:3]))]
         return draw.choice(options)
 
     for step in range(3 * len(holders)):
@@ -64,7 +73,7 @@ def tangle(seed):
     return holders[:2]
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 600, 50))
 def test_random_graphs(first):
     for seed in range(first, first + 50):
         same_outcome(tangle(seed))

@@ -45,6 +45,11 @@ def test_views_on_both_sides_of_python_code(build, position, either_path, native
     same_copy(source)
 
 
+def test_views_in_two_batches():
+    first, *others = views()
+    same_copy([first, collections.deque(others[:2]), collections.deque(others[2:])])
+
+
 @pytest.mark.parametrize("dict_first", [True, False])
 def test_a_value_with_one_owner_that_is_met_twice(dict_first):
     layer = having(nn.Linear(1, 1), sizes=[1])
