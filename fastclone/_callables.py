@@ -45,7 +45,7 @@ def captures(x: Any) -> list[tuple[str, Any]]:
     elif cls in _BUILTIN_METHODS:
         return [("", x.__self__)]
     elif cls is _CACHED:
-        return [("", x.__wrapped__)]
+        return [("", value) for value in vars(x).values()]
     elif issubclass(cls, (weakref.ref, *_PROXIES)):
         return [("", _referent(x))]
     elif issubclass(cls, functools.partial):
@@ -139,16 +139,17 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
     if cls in _BUILTIN_METHODS:
         return _rebuild_builtin_method(x, rebind(x.__self__))
     if cls is _CACHED:
-        return functools.lru_cache(**x.cache_parameters())(rebind(x.__wrapped__))
+        return _rebuild_cache(x, binder)
     if issubclass(cls, functools.partial):
         y: Any = functools.partial.__new__(cls, rebind(x.func))
         binder.remember(x, y)
         keywords, own = _rebind_values(x.keywords, binder), _rebind_values(vars(x), binder)
         vars(functools.partial)["__setstate__"](y, (rebind(x.func), rebind(x.args), keywords, own))
         return y
-    if issubclass(cls, (tuple, frozenset)):
-        base: Any = tuple if issubclass(cls, tuple) else frozenset
-        return base.__new__(cls, [rebind(item) for item in x])
+    if issubclass(cls, tuple):
+        return _graph.tuple_like(x, [rebind(item) for item in x])
+    if issubclass(cls, frozenset):
+        return frozenset.__new__(cls, [rebind(item) for item in x])
     return _rebuild_weak_reference(x, binder)
 
 
@@ -179,6 +180,18 @@ def _rebuild_function(x: Any, binder: Rebinder) -> Any:
         y.__annotations__ = dict(x.__annotations__)
     vars(y).update(_rebind_values(vars(x), binder))
     dynamo.restamp(x, y, vars(y))
+    return y
+
+
+def _rebuild_cache(x: Any, binder: Rebinder) -> Any:
+    """It starts empty: its entries were computed from the source."""
+    function = binder.rebind(x.__wrapped__)
+    # A recursive function leads back here, and does the work.
+    if (done := binder.memo.get(id(x))) is not None:
+        return done
+    y = functools.lru_cache(**x.cache_parameters())(function)
+    binder.remember(x, y)
+    vars(y).update(_rebind_values(vars(x), binder))
     return y
 
 

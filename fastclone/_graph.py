@@ -23,6 +23,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     defaultdict: ("default_factory",),
 }
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
+CONTAINERS = (dict, *_SEQUENCES)
+_VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 
 
 class Part(NamedTuple):
@@ -36,8 +38,8 @@ def is_value(obj: object) -> bool:
     """Whether its identity means nothing: it is immutable and holds nothing mutable."""
     cls = type(obj)
     if cls is tuple or cls is frozenset:
-        return all(type(item) in SCALARS for item in obj)  # type: ignore[attr-defined]
-    return cls in SCALARS or cls is torch.device or cls is torch.Size or issubclass(cls, type)
+        return all(map(is_value, obj))  # type: ignore[call-overload]
+    return cls in _VALUES or obj is ... or issubclass(cls, type)
 
 
 def is_a(obj: object, cls: type | tuple[type, ...]) -> bool:
@@ -110,14 +112,19 @@ def parts(obj: Any) -> list[Part]:
     return found
 
 
+def item_name(position: int, key: object) -> str:
+    """What a path calls a dict's item."""
+    return str(key) if type(key) in SCALARS else f"values().{position}"
+
+
 def _items(obj: Any) -> Iterator[Part]:
     if is_a(obj, dict):
         for position, (key, value) in enumerate(list(dict.items(obj))):
-            if type(key) in SCALARS:
-                yield Part(str(key), value)
-            else:
+            if type(key) not in SCALARS:
                 yield Part(f"keys().{position}", key, False)
-                yield Part(f"values().{position}", value)
+            yield Part(item_name(position, key), value)
+    elif handles.derives_from(type(obj), "numpy", "ndarray") and obj.dtype.kind == "O":
+        yield from (Part(f"flat.{position}", item) for position, item in enumerate(obj.flat))
     for base in _SEQUENCES:
         if is_a(obj, base):
             yield from (Part(str(i), item) for i, item in enumerate(list(base.__iter__(obj))))
@@ -178,3 +185,10 @@ def replace(holder: Any, name: str, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:
+    """A tuple of the same class, made without running a constructor written in Python."""
+    cls: Any = type(old)
+    # A struct sequence, such as what `Tensor.max` returns, can be made in no other way.
+    return cls(items) if "n_sequence_fields" in vars(cls) else tuple.__new__(cls, items)

@@ -211,7 +211,7 @@ def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
         return copy
     if _graph.is_a(copy, tuple) and name.isdigit():
         items = [new if str(i) == name else item for i, item in enumerate(copy)]
-        return tuple.__new__(type(copy), items)
+        return _graph.tuple_like(copy, items)
     if copy is source or not _graph.replace(copy, name, new):
         raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
     return copy

@@ -224,3 +224,26 @@ def test_a_captured_activation_is_detached():
     assert kinds(fastclone.audit(net, copy.deepcopy(net))) == {("reference", "run")}
     output = checked_clone(net).run(X)
     assert torch.equal(output, net.run(X)) and not output.requires_grad
+
+
+def test_a_closure_over_an_operators_named_results():
+    net = Net()
+    top = net.a.weight.max(0)
+    net.top = lambda: top
+    made = checked_clone(net).top()
+    assert type(made) is type(top) and torch.equal(made.values, top.values)
+    assert not made.values.requires_grad
+
+
+def test_a_cache_keeps_its_attributes():
+    net = Net()
+
+    @functools.lru_cache(3)
+    def layer(depth):
+        return layer(depth - 1) if depth else net.a
+
+    layer.tag, layer.other, layer.itself = 1, net.b, layer
+    net.layer = layer
+    made = checked_clone(net)
+    assert made.layer(2) is made.a and made.layer.cache_info()[2:] == (3, 3)
+    assert (made.layer.tag, made.layer.other, made.layer.itself) == (1, made.b, made.layer)

@@ -151,7 +151,11 @@ def test_paths_through_containers_and_suggestions():
         fastclone.clone(source, share="0.wieght")
 
 
-@pytest.mark.parametrize("value", [4, "name", (1, 2), nn.functional.relu, torch.tanh, nn.Linear])
+CONSTANTS = [4, "name", (1, 2), ((1, 1), (..., 2)), nn.functional.relu, torch.tanh, nn.Linear]
+CONSTANTS += [torch.channels_last, torch.strided, torch.per_tensor_affine]
+
+
+@pytest.mark.parametrize("value", CONSTANTS)
 def test_a_constant_is_dropped_only_where_it_is_named(value):
     pair = collections.namedtuple("Pair", "first second")
     source = holding(one=value, two=value, table={0: [value, value]}, pair=pair(value, value))
@@ -176,3 +180,10 @@ def test_a_view_of_a_shared_weight_stays_tied_but_its_neighbour_is_copied():
     made = checked_clone(source, share="a")
     flat.zero_()
     assert made.tied is not source.tied and not made.tied.any() and made.b.all()
+
+
+def test_options_reach_into_an_array_of_objects():
+    source = holding(grid=pytest.importorskip("numpy").empty((1, 2), object))
+    source.grid[0, 0], source.grid[0, 1] = nn.Linear(2, 2), nn.Linear(2, 2)
+    assert checked_clone(source, dtype=torch.float64).grid[0, 0].weight.dtype == torch.float64
+    assert checked_clone(source, share="grid.flat.1").grid[0, 1] is source.grid[0, 1]
