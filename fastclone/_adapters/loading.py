@@ -99,6 +99,13 @@ def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
     return [state.shape] if isinstance(state, Tensor) else []
 
 
+class _Outcome(NamedTuple):
+    unexpected: list[str]
+    errors: list[str]
+    # Keys that the loader made for its submodules, whose loaders `load_state_dict` would run next.
+    passed_on: set[str]
+
+
 class Load(NamedTuple):
     """Entries for one module's loader, by their names in that module."""
 
@@ -111,20 +118,17 @@ class Load(NamedTuple):
         if self.entries.keys() == {_EXTRA_STATE} and not _takes_over_loading(self.module):
             # The stock loader would also rewrite tensors that are to be left alone.
             self.module.set_extra_state(self.entries[_EXTRA_STATE])
-        elif errors := self._run_on(self.module)[1]:
+        elif errors := self._run_on(self.module).errors:
             raise RuntimeError("\n".join(errors))
 
     def rejected(self) -> list[str]:
         """The entries that the loader does not take, found by trying them on a stand-in."""
-        stand_in = object.__new__(type(self.module))
-        parameters, buffers, _ = registries(self.module)
-        vars(stand_in).update(
-            vars(self.module),
-            _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},
-            _buffers={k: b if b is None else b.clone() for k, b in buffers.items()},
-        )
+        stand_in = _stand_in(self.module)
         try:
-            unexpected, errors = self._run_on(stand_in)
+            unexpected, errors, passed_on = self._run_on(stand_in)
+            if passed_on:
+                # It may supply defaults, whatever the entries are.
+                passed_on -= self._replace(entries={})._run_on(_stand_in(self.module)).passed_on
         except Exception:
             return list(self.entries)
         loaded = {**stand_in._parameters, **stand_in._buffers}
@@ -134,17 +138,31 @@ class Load(NamedTuple):
             if name in unexpected
             or (loaded.get(name) is not None and loaded[name].shape != value.shape)
         ]
-        return misfits or (list(self.entries) if errors else [])
+        return misfits or (list(self.entries) if errors or passed_on else [])
 
-    def _run_on(self, module: Any) -> tuple[list[str], list[str]]:
+    def _run_on(self, module: Any) -> _Outcome:
         state: dict[str, Any] = {}
         module._save_to_state_dict(state, "", False)
         state.update(self.entries)
+        given = set(state)
         unexpected: list[str] = []
         errors: list[str] = []
         metadata = {"version": self.version}
         module._load_from_state_dict(state, "", metadata, True, [], unexpected, errors)
-        return unexpected, errors
+        passed_on = {k for k in state.keys() - given if k.partition(".")[0] in module._modules}
+        return _Outcome(unexpected, errors, passed_on)
+
+
+def _stand_in(module: Any) -> Any:
+    """A module like this one, with parameters and buffers that a trial may overwrite."""
+    stand_in = object.__new__(type(module))
+    parameters, buffers, _ = registries(module)
+    vars(stand_in).update(
+        vars(module),
+        _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},
+        _buffers={k: b if b is None else b.clone() for k, b in buffers.items()},
+    )
+    return stand_in
 
 
 def _spare(parameter: Tensor) -> Tensor:

@@ -158,3 +158,18 @@ def test_packed_weights_in_torchscript_are_not_passed_over(kind, given):
     target, source = (torch.jit.script(QUANTIZED[kind][0]()) for _ in range(2))
     with refused(target, "param.*: (missing|its module cannot load)"):
         copy_into(target, given(source))
+
+
+def test_an_old_key_that_a_loader_hands_to_a_submodule_is_not_passed_over():
+    class Renaming(nn.Sequential):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            state.pop(f"{prefix}unused", None)
+            state.setdefault(f"{prefix}0.weight", torch.ones(2, 2))
+            if f"{prefix}bias" in state:
+                state[f"{prefix}0.bias"] = state.pop(f"{prefix}bias")
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    target, source = Renaming(nn.Linear(2, 2)), Renaming(nn.Linear(2, 2))
+    with refused(target, "bias: not in the target"):
+        copy_into(target, {**source.state_dict(), "bias": torch.ones(2)})
+    assert_same(copy_into(target, {**source.state_dict(), "unused": torch.ones(2)}), source)
