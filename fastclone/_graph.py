@@ -27,6 +27,10 @@ CONTAINERS = (dict, *_SEQUENCES)
 _VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 
 
+# Where a part is kept: its holder's `id`, and its name there.
+Place = tuple[int, str]
+
+
 class Part(NamedTuple):
     name: str
     value: Any
@@ -163,6 +167,25 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
             if type(value) not in SCALARS and id(value) not in seen:
                 seen[id(value)] = value
                 queue.append((join(path, name), value))
+
+
+def holes(source: Any, copy: Any) -> frozenset[Place]:
+    """The places in `copy` that hold None where `source` has something."""
+    found: set[Place] = set()
+    seen = {id(copy): copy}
+    stack = [(source, copy)]
+    while stack:
+        old, new = stack.pop()
+        originals = {name: value for name, value, _ in reversed(parts(old))}
+        for name, value, _ in parts(new):
+            if (original := originals.get(name)) is None or original is value:
+                continue
+            if value is None:
+                found.add((id(new), name))
+            elif id(value) not in seen:
+                seen[id(value)] = value
+                stack.append((original, value))
+    return frozenset(found)
 
 
 def follow(root: Any, names: Iterable[str]) -> Any:

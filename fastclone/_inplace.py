@@ -33,7 +33,7 @@ def copy_into(target: _Target, source: _Source, *, skip: Selector | None = None)
     if isinstance(source, Snapshot) and not isinstance(target, nn.Module) and skip is None:
         restore(target, contents_of(source))
     else:
-        _update(target, source, skip).run()
+        _checked_update(target, source, skip=skip).run()
     return target
 
 
@@ -59,20 +59,21 @@ def ema_update(
         raise ValueError(f"decay must be between 0 and 1, not {decay!r}")
     if buffers not in ("copy", "average", "keep"):
         raise ValueError(f"buffers must be 'copy', 'average' or 'keep', not {buffers!r}")
-    _update(target, source, skip)._replace(decay=float(decay), buffers=buffers).run()
+    _checked_update(target, source, skip=skip, decay=float(decay), buffers=buffers).run()
     return target
 
 
-def _update(target: Any, source: Any, skip: Selector | None) -> Update:
+def _checked_update(target: Any, source: Any, **settings: Any) -> Update:
     if not isinstance(target, nn.Module):
         raise TypeError(f"target must be a torch.nn.Module, not {type(target).__qualname__}")
-    update = Update(target, source, skip=skip)
     if isinstance(source, Snapshot):
-        source, has_holes, fresh = contents_of(source)
-        update = update._replace(source=source, skips_holes=has_holes, fresh=fresh)
-    if not isinstance(source, (nn.Module, Mapping)):
+        contents = contents_of(source)
+        update = contents.update_of(target, contents.value, **settings)
+    else:
+        update = Update(target, source, **settings)
+    if not isinstance(update.source, (nn.Module, Mapping)):
         raise TypeError(
             "source must be a module, a state dict or a Snapshot of either, "
-            f"not {type(source).__qualname__}"
+            f"not {type(update.source).__qualname__}"
         )
     return update

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from . import _overlap
 from ._adapters import loading, memory, sharding, wrappers
 from ._errors import CloneError, where
-from ._graph import join
+from ._graph import Place, join
 from ._select import Selector, select, selected_objects
 
 # A name, and what is wrong with it.
@@ -43,16 +43,20 @@ def pair(
     *,
     skip: Selector | None,
     buffers: bool,
-    skips_holes: bool,
+    holes: Set[Place],
 ) -> Pairing:
-    """With `skips_holes`, what is None in the source is left alone in the target."""
+    """What the source has `holes` for is left alone in the target."""
     ours = _ModuleState(target)
-    theirs = _ModuleState(source) if isinstance(source, nn.Module) else _SavedState(source, ours)
+    theirs: _State
+    if isinstance(source, nn.Module):
+        theirs = _ModuleState(source, holes)
+    else:
+        theirs = _SavedState(source, ours, holes)
     sides: list[_State] = [ours, theirs]
     skipped = _skipped(ours, theirs, skip)
     ignored = set(skipped)
-    if skips_holes:
-        ignored.update(_under(theirs.holes, {**ours.values, **theirs.values}))
+    if theirs.dropped:
+        ignored.update(_under(theirs.dropped, {**ours.values, **theirs.values}))
     if not buffers:
         roles = {**theirs.roles, **ours.roles}
         ignored.update(name for name, role in roles.items() if role is not _Role.PARAMETER)
@@ -81,16 +85,17 @@ class _State:
     def __init__(self, root: Any) -> None:
         self.root = root
         self.values: dict[str, Any] = {}
-        # Names that stand for None.
-        self.holes: set[str] = set()
+        # The names of its holes.
+        self.dropped: set[str] = set()
         # A state dict leaves these two empty.
         self.roles: dict[str, _Role] = {}
         self.modules: dict[str, Any] = {}
 
 
 class _ModuleState(_State):
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, holes: Set[Place] = frozenset()) -> None:
         super().__init__(root)
+        self._holes = holes
         # The path of the module that each name belongs to.
         self.owners: dict[str, str] = {}
         self.fsdp_modules = sharding.enclosing(root)
@@ -103,7 +108,7 @@ class _ModuleState(_State):
             ancestors = (*ancestors, id(module), id(self.modules[path]))
             for name, child in reversed(list(children.items())):
                 if child is None:
-                    self.holes.add(join(path, name))
+                    self._add_none(path, name)
                 elif id(child) not in ancestors:
                     stack.append((join(path, name), child, ancestors))
 
@@ -133,11 +138,15 @@ class _ModuleState(_State):
     def _add(self, owner: str, local_name: str, value: Any, role: _Role) -> None:
         name = join(owner, local_name)
         if value is None and role is not _Role.OUTSIDE:
-            self.holes.add(name)
+            self._add_none(owner, local_name)
         else:
             _refuse_hidden_shards(name, value)
             self.values[name] = self._shards.get(id(value), value)
             self.roles[name], self.owners[name] = role, owner
+
+    def _add_none(self, owner: str, local_name: str) -> None:
+        if (id(self.modules[owner]), local_name) in self._holes:
+            self.dropped.add(join(owner, local_name))
 
 
 def _refuse_hidden_shards(path: str, obj: object) -> None:
@@ -148,19 +157,22 @@ def _refuse_hidden_shards(path: str, obj: object) -> None:
 class _SavedState(_State):
     """A state dict, under the names that the target has for its entries."""
 
-    def __init__(self, saved: Mapping[str, Any], target: _ModuleState) -> None:
+    def __init__(self, saved: Mapping[str, Any], target: _ModuleState, holes: Set[Place]) -> None:
         super().__init__(saved)
         for key in saved:
             if not isinstance(key, str):
                 raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
+        # Marks each hole through the renaming.
+        hole = object()
         self.values = dict(saved)
+        self.values.update((key, hole) for holder, key in holes if holder == id(saved))
         self._rename({key: wrappers.without_wrappers(key) for key in saved})
         known = target.values.keys()
         if not self.values.keys() <= known:
             self._rename(wrappers.without_parallel_wrappers(self.values, known))
         if not self.values.keys() <= known:
             self._rename(_names_by_saved_key(target))
-        self.holes = {name for name, value in self.values.items() if value is None}
+        self.dropped = {name for name, value in self.values.items() if value is hole}
 
     def _rename(self, names: dict[str, str]) -> None:
         """No entry displaces another: the one that would is left to be reported."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _graph, _vetting
-from ._adapters import memory
-from ._graph import join
+from ._adapters import memory, optimizers
+from ._graph import item_name, join
 from ._pairing import Pair, Problem, shape_complaint
 from ._update import Commit, Update, carry_out, refuse
 
@@ -26,15 +26,19 @@ class Thaw(Protocol):
 
 class Contents(NamedTuple):
     value: Any
-    # Whether a None in it may stand for something that was dropped.
-    has_holes: bool
-    fresh: Thaw
+    # Where a None in it stands for something that was dropped.
+    holes: frozenset[_graph.Place]
+    thaw: Thaw
+
+    def update_of(self, target: nn.Module, saved: Any, **settings: Any) -> Update:
+        """The update of a module from `saved`, which is `value` or a part of it."""
+        return Update(target, saved, holes=self.holes, thaw=self.thaw, **settings)
 
 
 def restore(target: Any, contents: Contents) -> None:
-    """Checks all of it before the first write."""
+    """Checks all that it can before the first write: a `load_state_dict` may still raise."""
     if isinstance(target, nn.Module) and isinstance(contents.value, (nn.Module, Mapping)):
-        _update(target, contents.value, contents).run()
+        contents.update_of(target, contents.value).run()
         return
     plan = _Plan(contents)
     with torch.no_grad():
@@ -47,16 +51,12 @@ def restore(target: Any, contents: Contents) -> None:
             carry_out(verdict, 0)
 
 
-def _update(target: nn.Module, saved: Any, contents: Contents) -> Update:
-    return Update(target, saved, skips_holes=contents.has_holes, fresh=contents.fresh)
-
-
 @dataclasses.dataclass
 class _Plan:
     """What a restore will do. Making it writes nothing."""
 
     contents: Contents
-    # Calls of `load_state_dict`. These cannot be checked ahead, so they go first.
+    # Calls of `load_state_dict`. These may refuse, so they go first.
     loads: list[Commit] = dataclasses.field(default_factory=list)
     commits: list[Commit] = dataclasses.field(default_factory=list)
     # Tensors outside any module.
@@ -66,16 +66,18 @@ class _Plan:
     def later(self, action: Callable[..., Any], *arguments: Any) -> None:
         self.commits.append(functools.partial(action, *arguments))
 
-    def was_dropped(self, saved: Any) -> bool:
-        return saved is None and self.contents.has_holes
+    def dropped(self, holder: object, keys: Iterable[Any]) -> set[Any]:
+        """Those of a holder's keys, indices or attributes whose values were dropped."""
+        holes = self.contents.holes
+        return {key for n, key in enumerate(keys) if (id(holder), item_name(n, key)) in holes}
 
 
 def _add(plan: _Plan, path: str, target: Any, saved: Any) -> None:
-    if target is saved or plan.was_dropped(saved):
+    if target is saved:
         return
     kind, saved_kind = type(target).__qualname__, type(saved).__qualname__
     if isinstance(target, nn.Module) and isinstance(saved, (nn.Module, Mapping)):
-        commit, problems = _update(target, saved, plan.contents).prepare()
+        commit, problems = plan.contents.update_of(target, saved).prepare()
         plan.commits.append(commit)
         plan.problems += ((join(path, name), what) for name, what in problems)
     elif isinstance(target, Tensor):
@@ -85,26 +87,29 @@ def _add(plan: _Plan, path: str, target: Any, saved: Any) -> None:
     elif hasattr(target, "load_state_dict") and (kind == saved_kind or isinstance(saved, dict)):
         _add_loadable(plan, path, target, saved, is_state_dict=kind != saved_kind)
     elif isinstance(target, MutableMapping) and isinstance(saved, Mapping):
-        _add_members(plan, path, target, saved, target.__setitem__)
+        _add_members(plan, path, target, saved, plan.dropped(saved, saved), target.__setitem__)
     elif kind != saved_kind:
         plan.problems.append((path, f"{kind} in the target, {saved_kind} in the snapshot"))
     elif isinstance(target, torch.Generator):
         plan.later(target.set_state, saved.get_state())
     elif isinstance(target, types.SimpleNamespace) or dataclasses.is_dataclass(target):
         assign = functools.partial(object.__setattr__, target)
-        _add_members(plan, path, _fields(target), _fields(saved), assign)
+        fields = _fields(saved)
+        _add_members(plan, path, _fields(target), fields, plan.dropped(saved, fields), assign)
     else:
         plan.problems.append((path, f"a {kind} cannot be restored in place"))
 
 
 def _add_loadable(plan: _Plan, path: str, target: Any, saved: Any, is_state_dict: bool) -> None:
     if is_state_dict:
-        state = plan.contents.fresh(saved)
+        if optimizers.has_stock_loader(target) and "param_groups" in saved:
+            plan.problems += _group_mismatches(path, target.param_groups, saved["param_groups"])
+        state = plan.contents.thaw(saved)
     elif getattr(type(target), "load_state_dict", None) is Optimizer.load_state_dict:
         _add_optimizer(plan, path, target, saved)
         return
     else:
-        state = plan.contents.fresh(saved.state_dict(), stand_ins=_live_links(target, saved))
+        state = plan.contents.thaw(saved.state_dict(), stand_ins=_live_links(target, saved))
     plan.loads.append(functools.partial(target.load_state_dict, state))
 
 
@@ -125,11 +130,13 @@ def _live_links(target: object, saved: object) -> dict[int, Any]:
 
 def _add_sequence(plan: _Plan, path: str, target: Any, saved: Any) -> None:
     assign = target.__setitem__ if isinstance(target, list) else None
+    dropped = plan.dropped(saved, range(len(saved)))
     if assign and all(map(_graph.is_value, (*target, *saved))):
         # Such as a history of losses, which has grown since.
-        plan.later(assign, slice(None), saved)
+        kept = {n: value for n, value in enumerate(target) if n in dropped}
+        plan.later(assign, slice(None), [kept.get(n, old) for n, old in enumerate(saved)])
     else:
-        _add_members(plan, path, dict(enumerate(target)), dict(enumerate(saved)), assign)
+        _add_members(plan, path, dict(enumerate(target)), dict(enumerate(saved)), dropped, assign)
 
 
 def _add_members(
@@ -137,6 +144,7 @@ def _add_members(
     path: str,
     ours: Mapping[Any, Any],
     saved: Mapping[Any, Any],
+    dropped: set[Any],
     assign: Callable[[Any, Any], None] | None,
 ) -> None:
     """A value, such as a step count, is put back by `assign`. A tuple has none."""
@@ -145,12 +153,14 @@ def _add_members(
         if key not in ours or key not in saved:
             plan.problems.append((place, f"not in the {'snapshot' if key in ours else 'target'}"))
             continue
+        if key in dropped:
+            continue
         held, old = ours[key], saved[key]
         is_replaced = _graph.is_value(held) or (isinstance(held, Tensor) and _graph.is_value(old))
-        if not is_replaced or held is old or plan.was_dropped(old):
+        if not is_replaced or held is old:
             _add(plan, place, held, old)
         elif assign is not None:
-            plan.later(assign, key, plan.contents.fresh(old))
+            plan.later(assign, key, plan.contents.thaw(old))
         elif type(held) is not type(old) or held != old:
             plan.problems.append((place, "a value in a tuple cannot be restored in place"))
 
@@ -166,7 +176,7 @@ def _add_optimizer(plan: _Plan, path: str, target: Any, saved: Any) -> None:
         parameters += zip(group["params"], old["params"], strict=True)
         settings = {name: value for name, value in old.items() if name != "params"}
         rest = _pair_entries(plan, join(path, f"param_groups.{number}"), group, settings)
-        _refill_later(plan, group, ["params", *settings], plan.contents.fresh(rest))
+        _refill_later(plan, group, ["params", *settings], plan.contents.thaw(rest))
     _add_optimizer_state(plan, join(path, "state"), target.state, saved.state, parameters)
 
 
@@ -183,7 +193,7 @@ def _add_optimizer_state(
     }
     # Some optimizers also keep state of their own, under a name.
     named = {key: value for key, value in saved.items() if isinstance(key, str)}
-    states, rests = plan.contents.fresh((named, rests))
+    states, rests = plan.contents.thaw((named, rests))
     for n, (new, old) in stepped.items():
         states[new] = ours.get(new, {})
         rest = {name: _suited(name, value, old, new) for name, value in rests[n].items()}
@@ -192,12 +202,16 @@ def _add_optimizer_state(
     _refill_later(plan, ours, [*states, *dropped], states)
 
 
+def _group_mismatches(path: str, ours: list[Any], saved: list[Any]) -> list[Problem]:
+    sizes = [[len(group["params"]) for group in side] for side in (ours, saved)]
+    what = f"groups of {sizes[0]} parameters in the target, but {sizes[1]} in the snapshot"
+    return [] if sizes[0] == sizes[1] else [(join(path, "param_groups"), what)]
+
+
 def _optimizer_mismatches(path: str, target: Any, saved: Any) -> list[Problem]:
+    if problems := _group_mismatches(path, target.param_groups, saved.param_groups):
+        return problems
     ours, theirs = ([group["params"] for group in side.param_groups] for side in (target, saved))
-    sizes = [list(map(len, side)) for side in (ours, theirs)]
-    if sizes[0] != sizes[1]:
-        what = f"groups of {sizes[0]} parameters in the target, but {sizes[1]} in the snapshot"
-        return [(join(path, "param_groups"), what)]
     return [
         (join(path, f"param_groups.{group}.params.{n}"), shape_complaint([new.shape], [old.shape]))
         for group, sides in enumerate(zip(ours, theirs, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Generic, TypeVar
 
+from . import _graph
 from ._adapters.dynamo import untraced
 from ._images import Store
 from ._index import Index
@@ -23,7 +24,7 @@ class _Frozen:
     store: Store
     # What the template shares with the original, as its copies must too.
     selection: Selection
-    has_holes: bool
+    holes: frozenset[_graph.Place]
     # Of the template, from its first clone on.
     index: Index | None = None
 
@@ -66,7 +67,8 @@ class Snapshot(Generic[_T]):
         (template,) = pipeline.run()
         aliases = (pipeline.tables[0][key] for key in selection.aliased)
         inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
-        self._frozen: _Frozen | None = _Frozen(template, store, inherited, bool(selection.drops))
+        holes = _graph.holes(x, template) if selection.drops else frozenset()
+        self._frozen: _Frozen | None = _Frozen(template, store, inherited, holes)
 
     @property
     def nbytes(self) -> int:
@@ -121,4 +123,4 @@ class Snapshot(Generic[_T]):
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     frozen = snapshot._open()
-    return Contents(frozen.template, frozen.has_holes, frozen.thaw)
+    return Contents(frozen.template, frozen.holes, frozen.thaw)

@@ -15,6 +15,7 @@ from . import _native, _operators, _pairing, _vetting
 from ._adapters import loading, sharding, stock, wrappers
 from ._clone import clone
 from ._errors import CloneError, warn_caller
+from ._graph import Place
 from ._pairing import Problem
 from ._select import Selector
 
@@ -30,10 +31,10 @@ class Update(NamedTuple):
     decay: float = 0.0
     buffers: str = "copy"
     skip: Selector | None = None
-    # Whether what is None in the source is left alone in the target.
-    skips_holes: bool = False
+    # What was dropped from the source, and is left alone in the target.
+    holes: frozenset[Place] = frozenset()
     # Copies state that is handed to a loader, which may keep it.
-    fresh: Callable[[Any], Any] = clone
+    thaw: Callable[[Any], Any] = clone
 
     def run(self) -> None:
         if not self._run_as_twins():
@@ -80,14 +81,14 @@ class Update(NamedTuple):
                 self.source,
                 skip=self.skip,
                 buffers=self.buffers != "keep",
-                skips_holes=self.skips_holes,
+                holes=self.holes,
             )
             verdict = _vetting.vet(
                 pairing.pairs, self.decay, self.buffers == "average", pairing.spared
             )
         problems = pairing.problems + verdict.problems
         loads = [] if problems else pairing.loads
-        loads = [load._replace(entries=self.fresh(load.entries)) for load in loads]
+        loads = [load._replace(entries=self.thaw(load.entries)) for load in loads]
 
         def commit() -> None:
             self._warn_of_rounding([write.target for write in verdict.writes if write.averages])

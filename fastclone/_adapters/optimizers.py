@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .. import _graph
 
@@ -22,6 +23,14 @@ def copy_optimizer(policy: Policy, x: Any) -> Any:
     policy.resume_survey(vars(x))
     y.__setstate__({name: policy.copy(value) for name, value in vars(x).items()})
     return y
+
+
+def has_stock_loader(obj: Any) -> bool:
+    """Whether it is an optimizer that takes a state dict as it is, with no chance to adapt it."""
+    return (
+        getattr(type(obj), "load_state_dict", None) is Optimizer.load_state_dict
+        and not obj._optimizer_load_state_dict_pre_hooks
+    )
 
 
 def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:

@@ -195,6 +195,25 @@ def test_what_was_dropped_is_skipped(drop):
     assert_same(Snapshot(model, drop=drop).restore(other), expected)
 
 
+def test_a_none_that_was_not_dropped_is_restored():
+    model = normed()
+    run = {"model": model, "best": None, "step": 1, (0, 1): model[1], "log": [None, 1]}
+    snapshot = Snapshot(run, drop=["model.1", "step", "log.1"])
+    run.update(best=0.5, step=2, log=[3, 4, 5])
+    snapshot.restore(run)
+    assert run == {"model": model, "best": None, "step": 2, (0, 1): model[1], "log": [None, 4]}
+
+
+def test_a_none_in_a_module_or_a_state_dict_is_not_taken_for_dropped():
+    target = nn.Linear(2, 2)
+    with refused(target, "bias: missing"):
+        Snapshot(nn.Linear(2, 2, bias=False), drop="weight").restore(target)
+    source, target = Counted(), Counted(1)
+    source.history, weight = None, target.weight.clone()
+    Snapshot(source.state_dict(), drop="weight").restore(target)
+    assert target.history is None and torch.equal(target.weight, weight)
+
+
 def test_a_dropped_parameter_keeps_its_optimizer_state():
     model, optimizer = run = stepped()
     snapshot = Snapshot(run, drop="0.0.weight")
@@ -277,11 +296,27 @@ def test_a_mismatch_in_the_model_leaves_the_optimizer_alone():
 
 
 def test_a_loader_that_refuses_leaves_the_model_alone():
+    class Strict(optim.Adam):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+
     snapshot, model = Snapshot([part.state_dict() for part in stepped()]), normed()
     expected = values(model)
     with pytest.raises(ValueError, match="parameter group"):
-        snapshot.restore((model, optim.Adam(model[0].parameters())))
+        snapshot.restore((model, Strict(model[0].parameters())))
     assert_same(model, expected)
+
+
+def test_an_optimizers_state_dict_is_checked_before_any_loader_runs():
+    model, optimizer = stepped()
+    scheduler = schedules.StepLR(optimizer, 1)
+    snapshot = Snapshot((scheduler, optim.Adam(model[0].parameters()).state_dict()))
+    train(model, optimizer, 1, scheduler)
+    with pytest.raises(CloneError, match=r"1\.param_groups: groups of"):
+        snapshot.restore((scheduler, optimizer))
+    assert scheduler.last_epoch == 1
+    optimizer.register_load_state_dict_pre_hook(lambda self, state: self.state_dict())
+    assert snapshot.restore((scheduler, optimizer))[0].last_epoch == 0
 
 
 def test_what_cannot_be_restored_in_place():
