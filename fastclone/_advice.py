@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _callables, _graph
-from ._adapters import handles, memory, registry, sharding, stock
+from ._adapters import handles, memory, sharding, stock
+from ._adapters.copiers import registry
 
 
 def would_clone(root: object, culprit: object) -> bool:
@@ -29,12 +30,12 @@ def _enters(obj: Any) -> bool:
     cls = type(obj)
     if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
         return True
-    return not _has_rule(obj) and not stock.has_foreign_hook(cls, *registry.STATE_HOOKS)
+    return not _has_rule(obj) and not stock.has_foreign_hook(cls, *stock.STATE_HOOKS)
 
 
 def _is_refused(obj: Any) -> bool:
     cls = type(obj)
-    if sharding.refusal(obj) is not None:
+    if sharding.obstacle(obj) is not None:
         return True
     if issubclass(cls, Tensor):
         return memory.is_freed(obj)

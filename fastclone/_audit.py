@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from . import _graph, _leaks, _overlap
-from ._adapters import handles, memory, registry, script, stock, subclasses
+from . import _callables, _graph, _leaks, _overlap
+from ._adapters import autograd, composite, handles, memory, script, stock
 from ._adapters.dynamo import untraced
 from ._graph import is_a
 from ._select import Selector, select, selected_objects
@@ -105,12 +105,12 @@ class _Audit:
                     yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
             if key not in self._in_source and (leaf := self._leaf_behind(obj)) is not None:
                 yield Finding("autograd", path, f"its gradient flows to the source's {leaf!r}")
-            if _leaks.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
+            if _callables.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
                 yield from self._reference(path, obj, source_memory)
             elif call := _leaks.call_of(type(obj)):
                 yield from self._reference(path, call, source_memory)
             elif is_a(obj, Tensor):
-                hooks = getattr(obj, subclasses.POST_ACCUMULATE_HOOKS) or {}
+                hooks = autograd.post_accumulate_hooks(obj) or {}
                 for hook in hooks.values():
                     yield from self._reference(path, hook, source_memory)
         yield from self._structure()
@@ -118,12 +118,12 @@ class _Audit:
     def _reference(self, path: str, obj: Any, memory: _overlap.Atlas[str]) -> Iterator[Finding]:
         def is_settled(obj: Any) -> bool:
             known = id(obj) in self._in_copy or id(obj) in self._intended
-            return not _leaks.is_carrier(obj) and (known or id(obj) in self._in_source)
+            return not _callables.is_carrier(obj) and (known or id(obj) in self._in_source)
 
         for target, through in _leaks.routes(obj, is_settled):
             if id(target) in self._in_copy or id(target) in self._intended:
                 continue
-            if _leaks.is_carrier(target) or _graph.is_value(target):
+            if _callables.is_carrier(target) or _graph.is_value(target):
                 continue
             name = self._in_source[id(target)][0] if id(target) in self._in_source else None
             if name is None and is_a(target, Tensor) and _overlap.has_memory(target):
@@ -137,7 +137,7 @@ class _Audit:
 
     def _leaf_behind(self, obj: Any) -> str | None:
         """The path of a tensor in the source that a backward pass from `obj` would reach."""
-        leaves = _graph.leaves_behind(obj) if is_a(obj, Tensor) else ()
+        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
         return next((self._in_source[id(t)][0] for t in leaves if id(t) in self._in_source), None)
 
     def _structure(self) -> Iterator[Finding]:
@@ -190,12 +190,12 @@ def _values_by_partner(
 
 
 def _memory_of(obj: Any) -> list[Any]:
-    return list(filter(_overlap.has_memory, (obj, *subclasses.hidden_tensors(obj))))
+    return list(filter(_overlap.has_memory, (obj, *composite.hidden_tensors(obj))))
 
 
 def _has_own_class(module: object) -> bool:
     cls = type(module)
-    return registry.is_parametrized(cls) or handles.derives_from(cls, "torch.fx", "GraphModule")
+    return stock.is_parametrized(cls) or handles.derives_from(cls, "torch.fx", "GraphModule")
 
 
 def _is_owed(holder: Any, part: _graph.Part) -> bool:
@@ -203,20 +203,19 @@ def _is_owed(holder: Any, part: _graph.Part) -> bool:
     if part.value is None or not is_a(holder, (nn.Module, Tensor)):
         return False
     if is_a(holder, Tensor):
-        return part.public and not part.name.startswith(subclasses.SIZE_CACHES)
+        return part.public and not part.name.startswith(composite.SIZE_CACHES)
     if script.is_scripted(holder) and callable(part.value) and not is_a(part.value, nn.Module):
         return type(part.value) is types.FunctionType
-    return not stock.has_foreign_hook(type(holder), *registry.STATE_HOOKS, "__setstate__")
+    return not stock.has_foreign_hook(type(holder), *stock.STATE_HOOKS, "__setstate__")
 
 
 def _missing_hooks(path: str, old: Any, new: Any) -> Iterator[Finding]:
-    if is_a(old, Tensor) and is_a(new, Tensor) and memory.is_leaf(old):
-        name = subclasses.GRADIENT_HOOKS
-        tables = [(name, getattr(old, name), getattr(new, name) or ())]
-    elif is_a(old, nn.Module) and not stock.has_foreign_hook(type(old), *registry.STATE_HOOKS):
+    if is_a(old, Tensor) and is_a(new, Tensor) and autograd.is_leaf(old):
+        before, after = autograd.gradient_hooks(old), autograd.gradient_hooks(new)
+        tables = [(autograd.GRADIENT_HOOKS, before, after or ())]
+    elif is_a(old, nn.Module) and not stock.has_foreign_hook(type(old), *stock.STATE_HOOKS):
         ours, theirs = _graph.attributes(old), _graph.attributes(new)
-        names = sorted(name for name in stock.MODULE_FIELDS if name.endswith("_hooks"))
-        tables = [(name, ours.get(name), theirs.get(name) or ()) for name in names]
+        tables = [(name, ours.get(name), theirs.get(name) or ()) for name in stock.HOOK_TABLES]
     else:
         return
     for name, before, after in tables:

@@ -34,6 +34,11 @@ class Rebinder(Protocol):
     def remember(self, x: Any, y: Any) -> None: ...
 
 
+def is_carrier(obj: object) -> bool:
+    """A carrier ties nothing by itself, whichever side it belongs to: what it holds may."""
+    return is_a(obj, CARRIERS)
+
+
 def captures(x: Any) -> list[tuple[str, Any]]:
     """What a carrier holds directly, each with the name that its code knows it by, if any."""
     cls = type(x)
@@ -79,14 +84,14 @@ def _referent(x: Any) -> Any:
 
 def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """All that the carriers among `roots` hold, directly or through other carriers."""
-    stack = [root for root in roots if is_a(root, CARRIERS)]
+    stack = [root for root in roots if is_carrier(root)]
     seen = set(map(id, stack))
     while stack:
         for _, held in captures(stack.pop()):
             if type(held) not in _graph.SCALARS and id(held) not in seen:
                 seen.add(id(held))
                 yield held
-                if is_a(held, CARRIERS) and (enters is None or enters(held)):
+                if is_carrier(held) and (enters is None or enters(held)):
                     stack.append(held)
 
 
@@ -96,7 +101,7 @@ def private_cells(roots: list[Any]) -> set[int]:
     It is their state, as an attribute would be. One that a running function or an outside
     closure holds too is outside the source, and only its reference count tells.
     """
-    carriers = [root for root in roots if is_a(root, CARRIERS)]
+    carriers = [root for root in roots if is_carrier(root)]
     functions = {
         id(f): f for f in (*carriers, *reachable(carriers)) if type(f) is types.FunctionType
     }
@@ -112,7 +117,7 @@ def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.
     return {
         id(cell): cell
         for f in functions
-        if f.__closure__ and not stock.is_library(stock.defining_module(f))
+        if f.__closure__ and stock.is_users(f)
         for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
         if name in _assigned_names(f.__code__)
     }

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._adapters import handles, memory, script, stock
-from ._adapters.subclasses import GRADIENT_HOOKS
+from ._adapters import autograd, handles, script, stock
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 
@@ -71,36 +70,10 @@ def slots(obj: object) -> Iterator[tuple[Any, Any]]:
                     yield slot, slot.__get__(obj)
 
 
-def gradient(tensor: Tensor) -> Tensor | None:
-    with memory.unobserved():
-        return tensor.grad if memory.is_leaf(tensor) else None
-
-
-def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
-    """The leaves that a backward pass from `tensor` would reach."""
-    with memory.unobserved():
-        node = memory.history(tensor)
-    nodes = [] if node is None else [node]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            yield leaf
-        following = {n for n, _ in node.next_functions if n is not None} - seen
-        seen |= following
-        nodes += following
-
-
-def can_train(tensor: Tensor) -> bool:
-    """Whether its type lets it have a gradient."""
-    with memory.unobserved():
-        return tensor.is_floating_point() or tensor.is_complex()
-
-
 def parts(obj: Any) -> list[Part]:
     """What a copy of `obj` would copy too. What a callable captures is not among it."""
     cls = type(obj)
-    if cls in SCALARS or cls is types.FunctionType or handles.is_leaf(cls):
+    if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
         return []
     if issubclass(cls, nn.Module):
         return _module_parts(obj)
@@ -110,8 +83,8 @@ def parts(obj: Any) -> list[Part]:
         if issubclass(cls, base):
             found += (Part(name, vars(base)[name].__get__(obj)) for name in names)
     if issubclass(cls, Tensor):
-        with memory.unobserved():
-            extras = {"grad": gradient(obj), GRADIENT_HOOKS: getattr(obj, GRADIENT_HOOKS)}
+        hooks = autograd.gradient_hooks(obj)
+        extras = {"grad": autograd.gradient(obj), autograd.GRADIENT_HOOKS: hooks}
         found += (Part(name, extra, False) for name, extra in extras.items() if extra is not None)
     return found
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _callables, _graph, _kinds, _leaks, _native
-from ._adapters import handles, memory, registry, script, sharding, stock, subclasses
+from ._adapters import autograd, handles, memory, script, sharding, stock
+from ._adapters.copiers import registry
 from ._graph import is_a
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def classify(cls: type) -> _kinds.Kind:
         return kind
     copies_every_attribute = (
         issubclass(cls, (nn.Module, torch.optim.Optimizer))
-        and not issubclass(cls, torch.jit.ScriptModule)
-        and not stock.has_foreign_hook(cls, *registry.STATE_HOOKS)
+        and not script.is_script_class(cls)
+        and not stock.has_foreign_hook(cls, *stock.STATE_HOOKS)
     )
     return "transparent" if copies_every_attribute else "opaque"
 
@@ -58,7 +59,7 @@ class Index:
         # The others are what is not plain data: the hooked, the callable and the unknown.
         self.tensors, self.others, _ = self._explore(_graph.parts, list_objects=False)
         self.storage_views = {
-            id(obj): subclasses.bytes_of(obj)
+            id(obj): memory.bytes_of(obj)
             for obj in self.others
             if type(obj) is torch.UntypedStorage
         }
@@ -85,7 +86,7 @@ class Index:
             else:
                 exact, listed = [], [obj for obj in pending if type(obj) not in _graph.SCALARS]
                 stops = [obj for obj in listed if id(obj) not in self._seeds]
-            stops += [tensor for tensor in exact if not _is_bare(tensor)]
+            stops += [tensor for tensor in exact if not autograd.is_bare(tensor)]
             new = {id(obj): obj for obj in stops if id(obj) not in others}
             others.update(new)
             tensors += exact
@@ -115,7 +116,7 @@ class Index:
             for key, tensor in captured.items()
             if key not in own
             if memory.storage_id(tensor) in storages
-            or not own.isdisjoint(map(id, _graph.leaves_behind(tensor)))
+            or not own.isdisjoint(map(id, autograd.leaves_behind(tensor)))
         ]
         self.adorned.update(map(id, found))
         return found
@@ -138,18 +139,14 @@ class Index:
         ]
 
     @functools.cached_property
-    def script_parameters(self) -> set[int]:
-        return script.parameter_ids(self.others)
+    def _is_parameter(self) -> Callable[[Any], bool]:
+        return script.parameter_test(self.others)
 
     def is_parameter(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or id(tensor) in self.script_parameters
+        return isinstance(tensor, nn.Parameter) or self._is_parameter(tensor)
 
     def of_type(self, cls: type) -> Iterable[Any]:
         return (obj for obj in self.others if is_a(obj, cls))
-
-
-def _is_bare(tensor: Tensor) -> bool:
-    return subclasses.is_bare(tensor) and not (memory.is_leaf(tensor) and tensor.grad is not None)
 
 
 def _kept_parts(obj: Any) -> list[_graph.Part]:

@@ -36,15 +36,10 @@ class _Names(NamedTuple):
     read: frozenset[str]
 
 
-def is_carrier(obj: object) -> bool:
-    """A carrier ties nothing by itself, whichever side it belongs to: what it holds may."""
-    return is_a(obj, _callables.CARRIERS)
-
-
 def call_of(cls: type) -> types.FunctionType | None:
     """The user's code that runs when an instance is called, unless it is a module."""
     call = None if issubclass(cls, nn.Module) else stock.class_attribute(cls, "__call__")
-    return call if type(call) is types.FunctionType and _is_users(call) else None
+    return call if stock.is_users(call) else None
 
 
 def routes(start: Any, stops_at: Callable[[Any], bool]) -> Iterator[Route]:
@@ -81,13 +76,13 @@ def _steps(
         values = [own[name] for name in attributes if is_users and name in own]
     elif issubclass(cls, nn.Module) or (issubclass(cls, _CONTAINERS) and is_read):
         values = [part.value for part in _graph.parts(obj)]
-    elif issubclass(cls, Tensor) or handles.is_leaf(cls):
+    elif issubclass(cls, Tensor) or handles.is_opaque(cls):
         values = []
     else:
         values = [part.value for part in _graph.parts(obj) if part.name in attributes]
         for name in (*attributes, "__call__"):
             if type(method := stock.class_attribute(cls, name)) is types.FunctionType:
-                used = _names(method.__code__).attributes if _is_users(method) else ()
+                used = _names(method.__code__).attributes if stock.is_users(method) else ()
                 values += (part.value for part in _graph.parts(obj) if part.name in used)
     yield from ((value, "", attributes, True) for value in values)
 
@@ -95,7 +90,7 @@ def _steps(
 def _function_steps(
     function: types.FunctionType,
 ) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
-    if not _is_users(function):
+    if not stock.is_users(function):
         yield from ((value, "", frozenset(), False) for _, value in _callables.captures(function))
         return
     names = _names(function.__code__)
@@ -106,10 +101,6 @@ def _function_steps(
         # A helper from another file has other globals, and following those has no end.
         if type(value) is not types.FunctionType or value.__globals__ is function.__globals__:
             yield value, f"the global {name!r}", names.attributes, name in names.read
-
-
-def _is_users(function: types.FunctionType) -> bool:
-    return not stock.is_library(stock.defining_module(function))
 
 
 @functools.lru_cache(maxsize=1024)

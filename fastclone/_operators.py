@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._adapters import memory
+from ._adapters import fused, memory
 
 # Averaging goes through flat buckets. Each is this fraction of the work, within these numbers of
 # elements: large enough to need few launches, small enough that its temporaries do not matter.
@@ -21,11 +21,13 @@ _LARGEST_BUCKET = 1 << 24
 @torch.no_grad()
 def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
     """`target = decay * target + (1 - decay) * source`."""
+    if decay == 0:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return
     groups: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
-        if decay == 0:
-            target.copy_(source)
-        elif _can_fuse(target) and memory.is_strided(source):
+        if _can_fuse(target) and memory.is_strided(source):
             groups[target.device, target.dtype, source.device, source.dtype].append(
                 (target, source)
             )
@@ -37,9 +39,9 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
     for pairs in groups.values():
         for bucket in _buckets(pairs):
             olds, news = (list(side) for side in zip(*bucket, strict=True))
-            old = memory.flatten(olds)
-            average = _average(old, memory.flatten(news).to(old), decay)
-            memory.copy_all(olds, memory.unflatten(average, olds))
+            old = fused.flatten(olds)
+            average = _average(old, fused.flatten(news).to(old), decay)
+            fused.copy_all(olds, fused.unflatten(average, olds))
 
 
 def _can_fuse(target: Tensor) -> bool:
@@ -63,7 +65,7 @@ def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, 
     for target, source in pairs:
         if not target.is_contiguous():
             # In memory order, a channels-last target still fuses with the rest.
-            order = sorted(range(target.dim()), key=target.stride, reverse=True)
+            order = memory.dims_in_memory_order(target)
             target, source = target.permute(order), source.permute(order)
         for piece in _pieces(target, source, most):
             if filled + piece[0].numel() > most:

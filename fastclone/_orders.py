@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._adapters import memory, subclasses
+from ._adapters import composite, memory
 
 _NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
 
@@ -59,7 +59,7 @@ def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
     source = memory.as_plain(order.source)
     dtype, device = order.dtype or source.dtype, order.device or source.device
     if source.is_quantized:
-        data = subclasses.copy_quantized(source, device)
+        data = composite.copy_quantized(source, device)
     elif allocate is not None and device.type == "cpu" and memory.is_strided(source):
         layout = torch.empty_like(source, dtype=dtype, device="meta")
         storage = allocate(layout.untyped_storage().nbytes())

@@ -150,7 +150,7 @@ class _ModuleState(_State):
 
 
 def _refuse_hidden_shards(path: str, obj: object) -> None:
-    if advice := sharding.refusal(obj):
+    if advice := sharding.obstacle(obj):
         raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
 
 

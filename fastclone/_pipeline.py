@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _errors, _graph, _leaks, _native
+from . import _callables, _errors, _graph, _leaks, _native
 from ._adapters import memory, sharding, stock
 from ._errors import CloneError, Refusal, warn_caller
 from ._index import Index, native_rules
@@ -80,7 +80,7 @@ class Pipeline:
             self._selection.aliased.update(views_within(kept, index.tensors))
         adorned = [t for t in index.tensors if id(t) in index.adorned] if index.adorned else []
         for obj in (*index.of_type(nn.Module), *adorned):
-            if advice := sharding.refusal(obj):
+            if advice := sharding.obstacle(obj):
                 raise Refusal(*advice, culprit=obj)
         return index
 
@@ -140,10 +140,10 @@ class Pipeline:
         copies: set[int] = set()
 
         def is_source(obj: Any) -> bool:
-            return memo.get(id(obj), obj) is not obj and not _leaks.is_carrier(obj)
+            return memo.get(id(obj), obj) is not obj and not _callables.is_carrier(obj)
 
         def is_settled(obj: Any) -> bool:
-            if _leaks.is_carrier(obj):
+            if _callables.is_carrier(obj):
                 return False
             if not copies:
                 copies.update(map(id, memo.values()))

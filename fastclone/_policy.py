@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _callables, _graph, _leaks, _tensors
-from ._adapters import dynamo, handles, memory, registry, stock, subclasses
+from ._adapters import autograd, composite, dynamo, handles, memory, stock
+from ._adapters.copiers import optimizers, registry
 from ._errors import Refusal
 from ._graph import is_a
 from ._index import CAPTURING_ATOMS, Index
@@ -125,9 +126,8 @@ class Policy(Rebuild):
             y.__setstate__(state)
         else:
             fill_attributes(y, state)
-        compiled = _graph.attributes(x).get(stock.COMPILED_CALL, MISSING)
-        if compiled is not MISSING and is_a(y, nn.Module):
-            vars(y)[stock.COMPILED_CALL] = self.copy(compiled)
+        if is_a(y, nn.Module):
+            vars(y).update({k: self.copy(v) for k, v in stock.unsaved(_graph.attributes(x))})
 
     def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
         """Copies attributes and slots as they are, past all of the class's hooks."""
@@ -163,10 +163,13 @@ class Policy(Rebuild):
     def is_copied(self, obj: Any) -> bool:
         if id(obj) in self.memo:
             return self.memo[id(obj)] is not obj
-        is_immutable = is_a(obj, _callables.CARRIERS) and not is_a(obj, functools.partial)
+        is_immutable = _callables.is_carrier(obj) and not is_a(obj, functools.partial)
         if is_immutable or _graph.is_value(obj) or handles.is_handle(type(obj)):
             return False
         return id(obj) in self.index.members
+
+    def is_dropped(self, obj: Any) -> bool:
+        return self.memo.get(id(obj), obj) is None
 
     def rebind(self, x: Any) -> Any:
         """What a callable in the copy holds in place of `x`: only the source's parts are copied."""
@@ -202,51 +205,29 @@ class Policy(Rebuild):
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
         with memory.unobserved():
-            grad, is_leaf = self.tensors.gradient(x), memory.is_leaf(x)
-            hooks = getattr(x, subclasses.GRADIENT_HOOKS)
-            after = getattr(x, subclasses.POST_ACCUMULATE_HOOKS)
-            if subclasses.has_own_grad_dtype(x):
+            grad, is_leaf = self.tensors.gradient(x), autograd.is_leaf(x)
+            if autograd.has_own_grad_dtype(x):
                 y.grad_dtype = x.grad_dtype
         if grad is not None:
             y.grad = self.copy(grad)
         # A detached activation has left the backward pass that its hooks were for.
-        if hooks is not None and is_leaf:
-            setattr(y, subclasses.GRADIENT_HOOKS, self.copy(hooks))
-        if after is not None:
-            setattr(y, subclasses.POST_ACCUMULATE_HOOKS, self._copy_optimizer_hooks(x, after))
+        if is_leaf and (hooks := autograd.gradient_hooks(x)) is not None:
+            autograd.set_gradient_hooks(y, self.copy(hooks))
+        if (hooks := autograd.post_accumulate_hooks(x)) is not None:
+            kept = optimizers.copy_post_accumulate_hooks(self, x, hooks)
+            autograd.set_post_accumulate_hooks(y, kept)
         return y
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
         """A wrapper's copy already has some. Those that it merely took over are copied too."""
         made = _graph.attributes(y)
         for name, value in list(_graph.attributes(x).items()):
-            if made.get(name, value) is value and not name.startswith(subclasses.SIZE_CACHES):
+            if made.get(name, value) is value and not name.startswith(composite.SIZE_CACHES):
                 made[name] = self.copy(value)
         filled = dict(_graph.slots(y))
         for slot, value in _graph.slots(x):
             if filled.get(slot, value) is value:
                 slot.__set__(y, self.copy(value))
-
-    def _copy_optimizer_hooks(self, owner: Tensor, hooks: Any) -> Any:
-        """Keeps a post-accumulate hook unless it would step an optimizer that was not copied."""
-        kept = self.memo.get(id(hooks))
-        if kept is None:
-            self.remember(hooks, kept := type(hooks)())
-
-        def is_end(obj: Any) -> bool:
-            return is_a(obj, torch.optim.Optimizer) or (
-                is_a(obj, nn.Module) and self.is_copied(obj)
-            )
-
-        for key, hook in hooks.items():
-            reached = (route.target for route in _leaks.routes(hook, is_end))
-            driven = [obj for obj in reached if is_a(obj, torch.optim.Optimizer)]
-            if all(self.is_copied(o) and self.memo.get(id(o), o) is not None for o in driven):
-                kept[key] = self.rebind(hook)
-                self.callables.append((owner, kept[key]))
-            else:
-                kept.pop(key, None)
-        return kept
 
 
 def _has(obj: Any, name: str) -> bool:

@@ -238,7 +238,7 @@ def _suited(name: str, state: Any, old: Tensor, new: Tensor) -> Any:
     """State made for the parameter `old`, in the type and on the device that `new` needs."""
     if not isinstance(state, Tensor):
         return state
-    if name == "step" or (state.dim() == 0 and old.dim() > 0):
+    if optimizers.is_counter(name, state) or (state.dim() == 0 and old.dim() > 0):
         return state
     with memory.ordinary_tensors():
         return state.to(new.device, new.dtype if state.dtype == old.dtype else state.dtype)

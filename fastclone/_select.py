@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import loading, memory, script, stock, wrappers
+from ._adapters import autograd, loading, memory, script, stock, wrappers
 from ._graph import is_a
 from ._options import Options
 
@@ -28,7 +28,10 @@ _MOST_ALIASES = 8
 
 
 def frozen(path: str, obj: object) -> bool:
-    """Selects the parameters that need no gradient."""
+    """Selects the parameters that need no gradient.
+
+    Passed itself, it also selects those of a loaded TorchScript module, which are plain Tensors.
+    """
     return isinstance(obj, nn.Parameter) and not obj.requires_grad
 
 
@@ -44,7 +47,7 @@ class Match(NamedTuple):
         if type(value) is types.BuiltinFunctionType:
             return value.__self__ is None or is_a(value.__self__, (type, types.ModuleType))
         if type(value) is types.FunctionType:
-            return not value.__closure__ and stock.is_library(stock.defining_module(value))
+            return not (value.__closure__ or stock.is_users(value))
         return _graph.is_value(value) or is_a(value, enum.Enum)
 
 
@@ -67,7 +70,7 @@ def select(
         elif is_a(one, type):
             matches += (place for place in places if _is_instance(place.value, one))
         elif one is frozen:
-            is_parameter = _parameter_test(place.value for place in places)
+            is_parameter = script.parameter_test(place.value for place in places)
             matches += (p for p in places if is_parameter(p.value) and not p.value.requires_grad)
         elif not is_a(one, (nn.Module, Tensor)):
             matches += (place for place in places[1:] if one(place.path, place.value))
@@ -80,12 +83,6 @@ def select(
                 + _suggestion(alike[:3])
             )
     return matches
-
-
-def _parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
-    """A loaded TorchScript module's parameters are plain Tensors, which only it can tell."""
-    scripted = script.parameter_ids(objects)
-    return lambda obj: _is_instance(obj, nn.Parameter) or id(obj) in scripted
 
 
 def _flatten(selector: Any, option: str) -> Iterator[Any]:
@@ -133,7 +130,7 @@ def _places(root: object) -> Iterator[Match]:
         if entries[id(obj)] > _MOST_ALIASES and not is_submodule:
             continue
         ancestors = (*ancestors, id(obj))
-        children = _graph.attributes(obj).get("_modules") if is_a(obj, nn.Module) else None
+        children = _graph.attributes(obj).get(stock.SUBMODULES) if is_a(obj, nn.Module) else None
         for name, value, public in reversed(_graph.parts(obj)):
             if public and id(value) not in ancestors:
                 part = Match(_graph.join(place.path, name), (*place.names, name), value)
@@ -146,7 +143,8 @@ def contents(obj: object) -> Iterator[Any]:
     if isinstance(obj, nn.Module):
         for module in obj.modules():
             yield module
-            for registry in loading.registries(module)[:2]:
+            parameters, buffers, _ = loading.registries(module)
+            for registry in (parameters, buffers):
                 yield from (tensor for tensor in registry.values() if tensor is not None)
 
 
@@ -222,12 +220,12 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
     """The modules above such a parameter can then no longer be the source's own."""
     if not selection.shared:
         return
-    is_parameter = _parameter_test(obj for _, obj in _graph.walk(root))
+    is_parameter = script.parameter_test(obj for _, obj in _graph.walk(root))
     with memory.unobserved():
         selection.aliased = {
             key: obj
             for key, obj in selection.shared.items()
-            if is_parameter(obj) and _graph.can_train(obj) and obj.requires_grad != requires_grad
+            if is_parameter(obj) and autograd.can_train(obj) and obj.requires_grad != requires_grad
         }
     if selection.aliased:
         selection.shared = {

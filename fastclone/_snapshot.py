@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from . import _graph
 from ._adapters.dynamo import untraced
+from ._adapters.handles import Opaque
 from ._images import Store
 from ._index import Index
 from ._options import Device, Options, checked_device, checked_options
@@ -45,7 +46,7 @@ class _Frozen:
         return copy
 
 
-class Snapshot(Generic[_T]):
+class Snapshot(Opaque, Generic[_T]):
     """Freezes `x`. It takes the options of `clone`.
 
     `device`, `pin_memory` and `share_memory` say only where the snapshot is kept. Copies of CPU

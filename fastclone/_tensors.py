@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import memory, optimizers, subclasses
+from ._adapters import autograd, composite, memory, optimizers
 from ._errors import Refusal
 from ._index import Index
 from ._options import Options
@@ -43,9 +43,9 @@ class Destinations:
 
     def requires_grad(self, tensor: Tensor) -> bool:
         wanted = self._options.requires_grad
-        if wanted is not None and self._index.is_parameter(tensor) and _graph.can_train(tensor):
+        if wanted is not None and self._index.is_parameter(tensor) and autograd.can_train(tensor):
             return wanted
-        return tensor.requires_grad and (memory.is_leaf(tensor) or type(tensor) is nn.Parameter)
+        return tensor.requires_grad and (autograd.is_leaf(tensor) or type(tensor) is nn.Parameter)
 
     @functools.cached_property
     def _exempt(self) -> dict[int, bool]:
@@ -55,7 +55,7 @@ class Destinations:
             exempt.update((id(t), stays) for t, stays in optimizers.counters(optimizer))
         for tensor in self._index.tensors:
             if id(tensor) in self._index.adorned:
-                exempt.update((id(t), False) for t in subclasses.typed_parts(tensor))
+                exempt.update((id(t), False) for t in composite.typed_parts(tensor))
         return exempt
 
 
@@ -130,7 +130,7 @@ class TensorStage:
                     memory.replace_data(tensor, memory.as_plain(table[id(tensor)]))
                 elif reason := refusal(tensor, self._options):
                     raise Refusal(reason, "Leave device= out, or select it with drop=.")
-                if memory.is_leaf(tensor):
+                if autograd.is_leaf(tensor):
                     tensor.requires_grad_(requires_grad)
 
     def _must_move(self, tensor: Tensor) -> bool:
@@ -142,7 +142,7 @@ class TensorStage:
     def gradient(self, tensor: Tensor) -> Tensor | None:
         """The gradient that the copy should have a copy of."""
         wanted = self._options.grads or not self._index.is_parameter(tensor)
-        return _graph.gradient(tensor) if wanted else None
+        return autograd.gradient(tensor) if wanted else None
 
     def _with_gradients(self, tensors: list[Tensor]) -> Iterator[Tensor]:
         yield from tensors

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _operators, _overlap
-from ._adapters import memory, sharding, subclasses
+from ._adapters import composite, memory, sharding
 from ._pairing import Pair, Problem, shape_complaint
 
 
@@ -95,7 +95,7 @@ def _writes(write: Write, decay: float) -> Iterator[Write]:
     _check(target, source)
     if target.is_meta or target.numel() == 0:
         return
-    averages = averages and subclasses.holds_floats(target)
+    averages = averages and composite.holds_floats(target)
     if not (memory.is_strided(target) and memory.is_strided(source)):
         _rehearse(target, source, decay if averages else 0)
     elif memory.is_same_view(target, source):

@@ -1,5 +1,4 @@
-"""Everything that leans on the private parts of torch or CPython, a file per kind.
+"""Everything that leans on the private parts of torch or CPython, a file per subject.
 
-`stock`, `memory` and `dynamo` serve the whole pipeline. The others each copy one family of objects
-for `clone`, and `registry` loads them on need.
+The files here import nothing from the rest of the package. Those in `copiers` build on it.
 """

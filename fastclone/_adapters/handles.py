@@ -26,6 +26,10 @@ _HANDLES = (
 _ALWAYS_LOADED = (type, types.ModuleType, enum.Enum, torch.Stream, torch._C.ScriptFunction)
 
 
+class Opaque:
+    """A base for this package's own classes, where what they hold is no part of their holder."""
+
+
 def derives_from(cls: type, module: str, name: str) -> bool:
     loaded = sys.modules.get(module)
     return loaded is not None and vars(loaded).get(name) in stock.bases_of(cls)
@@ -43,10 +47,8 @@ def _is_file(cls: type) -> bool:
     return derives_from(cls, "_io", "_IOBase") and not issubclass(cls, (io.StringIO, io.BytesIO))
 
 
-def is_leaf(cls: type) -> bool:
+def is_opaque(cls: type) -> bool:
     """Whether looking inside an instance would lead away from the model."""
     return cls not in (dict, list, tuple) and (
-        is_handle(cls)
-        or derives_from(cls, "torch.fx.graph", "Graph")
-        or derives_from(cls, "fastclone._snapshot", "Snapshot")
+        is_handle(cls) or derives_from(cls, "torch.fx.graph", "Graph") or issubclass(cls, Opaque)
     )

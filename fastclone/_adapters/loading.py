@@ -40,18 +40,25 @@ def is_plain(cls: type) -> bool:
     """Whether all of a module's state is in its three ordinary registries."""
     return (
         issubclass(cls, nn.Module)
-        and not issubclass(cls, torch.jit.ScriptModule)
-        and not wrappers.is_wrapper(cls)
+        and not script.is_script_class(cls)
+        and not wrappers.wraps_a_module(cls)
         and not sharding.is_fsdp1(cls)
         and not _has_outside_state(cls)
     )
 
 
-def registries(module: Any) -> list[Any]:
-    """Its parameters, buffers and submodules, each a mapping by name."""
+class Registries(NamedTuple):
+    """Each is a mapping by name."""
+
+    parameters: Any
+    buffers: Any
+    submodules: Any
+
+
+def registries(module: Any) -> Registries:
     holder = script.innermost(module) if script.is_scripted(module) else None
     own = vars(module if holder is None else holder)
-    return [own[name] for name in stock.REGISTRIES]
+    return Registries(*[own[name] for name in stock.REGISTRIES])
 
 
 def is_persistent(module: Any, buffer: str) -> bool:

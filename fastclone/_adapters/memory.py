@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,22 +36,6 @@ def is_strided(tensor: Tensor) -> bool:
             and not (tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
             and not _C._functorch.is_functorch_wrapped_tensor(tensor)
         )
-
-
-def is_leaf(tensor: Tensor) -> bool:
-    """torch raises for some views, such as `chunk`'s, once their base has been written to."""
-    try:
-        return tensor.is_leaf
-    except RuntimeError:
-        return False
-
-
-def history(tensor: Tensor) -> Any:
-    """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
-        return None
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -108,8 +92,11 @@ def is_dense(tensor: Tensor) -> bool:
     with unobserved():
         if tensor.is_contiguous():
             return True
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        return tensor.permute(order).is_contiguous()
+        return tensor.permute(dims_in_memory_order(tensor)).is_contiguous()
+
+
+def dims_in_memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
 def _reading(tensor: Tensor) -> tuple[Any, ...]:
@@ -149,12 +136,6 @@ def overlapping_alike(tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-# Each is one fused operator on an accelerator.
-flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
-unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors
-copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
-
-
 def view_of(
     storage: UntypedStorage,
     dtype: torch.dtype,
@@ -164,6 +145,10 @@ def view_of(
 ) -> Tensor:
     """A tensor over `storage` that autograd does not know as a view of anything."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    return view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
 
 
 def with_signs_of(source: Tensor, view: Tensor) -> Tensor:

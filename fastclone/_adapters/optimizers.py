@@ -1,28 +1,15 @@
-"""Optimizers: what their copy hook drops, and which of their tensors are not weights."""
+"""Optimizers: how they load a state dict, and which of their tensors are not weights."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _graph
-
-if TYPE_CHECKING:
-    from .._policy import Policy
-
 _HOST_COUNTERS = ("step", "mu_product")
 _DEVICE_COUNTERS = ("eta", "mu")
-
-
-def copy_optimizer(policy: Policy, x: Any) -> Any:
-    """Keeps hooks, a subclass's attributes and a scheduler's wrapper of `step`."""
-    y = policy.memo[id(x)] = object.__new__(type(x))
-    policy.resume_survey(vars(x))
-    y.__setstate__({name: policy.copy(value) for name, value in vars(x).items()})
-    return y
 
 
 def has_stock_loader(obj: Any) -> bool:
@@ -35,7 +22,7 @@ def has_stock_loader(obj: Any) -> bool:
 
 def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
     """Each tensor that must keep its type, and whether it stays on its device too."""
-    own = _graph.attributes(optimizer)
+    own = vars(optimizer)
     state = own.get("state", {})
     for group in own.get("param_groups", ()):
         on_host = not (group.get("capturable") or group.get("fused") or _is_asgd(group))
@@ -46,7 +33,7 @@ def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
         for parameter in group.get("params", ()):
             entries = state.get(parameter)
             for name, value in entries.items() if isinstance(entries, dict) else ():
-                if name in _HOST_COUNTERS + _DEVICE_COUNTERS and _is_scalar_tensor(value):
+                if is_counter(name, value):
                     yield value, on_host and value.is_cpu and name in _HOST_COUNTERS
 
 
@@ -55,5 +42,7 @@ def _is_asgd(group: dict[str, Any]) -> bool:
     return "t0" in group and "lambd" in group
 
 
-def _is_scalar_tensor(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() <= 1 and value.numel() == 1
+def is_counter(name: str, value: object) -> bool:
+    """Whether this entry of a parameter's state counts steps, or follows from their number."""
+    is_scalar = isinstance(value, Tensor) and value.dim() <= 1 and value.numel() == 1
+    return is_scalar and name in _HOST_COUNTERS + _DEVICE_COUNTERS

@@ -47,7 +47,7 @@ def any_partitioned(tensors: Sequence[Any]) -> bool:
     return any(any(map(hasattr, tensors, itertools.repeat(mark))) for mark in MARKS)
 
 
-def refusal(obj: Any) -> tuple[str, str] | None:
+def obstacle(obj: Any) -> tuple[str, str] | None:
     """Why this module or tensor cannot be copied, and what to do instead."""
     if issubclass(type(obj), Tensor):
         return next((advice for mark, advice in MARKS.items() if mark in vars(obj)), None)

@@ -7,7 +7,7 @@ import copyreg
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -29,7 +29,11 @@ slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 # The one attribute that `Module.__getstate__` leaves out.
 COMPILED_CALL = "_compiled_call_impl"
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
+SUBMODULES = "_modules"
+REGISTRIES = ("_parameters", "_buffers", SUBMODULES)
+
+# The hooks that decide which parts of an object its copy is made from.
+STATE_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
 
 
 def _fields_after(cls: type, method: str, *arguments: object) -> tuple[str, ...]:
@@ -40,6 +44,7 @@ def _fields_after(cls: type, method: str, *arguments: object) -> tuple[str, ...]
 
 # What every module has.
 MODULE_FIELDS = frozenset(_fields_after(nn.Module, "__init__"))
+HOOK_TABLES = tuple(sorted(name for name in MODULE_FIELDS if name.endswith("_hooks")))
 
 # Each `__setstate__` in these files only supplies the fields that an old pickle lacks.
 _BACKFILLERS = frozenset(
@@ -89,6 +94,11 @@ def is_library(module_name: str) -> bool:
     return is_torch(module_name) or module_name.partition(".")[0] in sys.stdlib_module_names
 
 
+def is_users(function: Any) -> TypeGuard[types.FunctionType]:
+    """Whether it is a Python function that neither torch nor the standard library defines."""
+    return type(function) is types.FunctionType and not is_library(defining_module(function))
+
+
 def has_foreign_hook(cls: type, *hooks: str) -> bool:
     """Whether any of these hooks was written by someone other than torch."""
     return not all(
@@ -116,11 +126,22 @@ def backfilled_fields(cls: type) -> tuple[str, ...] | None:
     return tuple({name for owner in owners for name in _fields_after(owner, "__setstate__", {})})
 
 
+def unsaved(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those of a module's attributes that `Module.__getstate__` leaves out."""
+    return [(COMPILED_CALL, attributes[COMPILED_CALL])] if COMPILED_CALL in attributes else []
+
+
 def hands_over_its_attributes(cls: type) -> bool:
     """Whether a module class's `__getstate__` keeps every tensor that the instance holds."""
     return has_module_hook(cls, "__getstate__") or is_written_in(
         cls, "__getstate__", "torch.nn.modules.rnn"
     )
+
+
+def is_parametrized(cls: type) -> bool:
+    """Whether parametrize made this class, for one module alone."""
+    hook = namespace_of(cls).get("__getstate__")
+    return defining_module(hook) == "torch.nn.utils.parametrize"
 
 
 def is_parametrized_copier(hook: Any) -> bool:

@@ -26,7 +26,7 @@ def _inner_name(cls: type) -> str | None:
     return next((inner for name, inner in _WRAPPERS.items() if derives_from(cls, *name)), None)
 
 
-def is_wrapper(cls: type) -> bool:
+def wraps_a_module(cls: type) -> bool:
     return _inner_name(cls) is not None
 
 
@@ -37,7 +37,7 @@ def unwrap(module: Any) -> Any:
 
 
 def without_wrappers(path: str) -> str:
-    """Leaves `module`, which may as well be an ordinary name."""
+    """The path without the steps through wrappers, except `module`: that may be any attribute."""
     if _COMPILED not in path and _CHECKPOINTED not in path:
         return path
     return ".".join(name for name in path.split(".") if name not in (_COMPILED, _CHECKPOINTED))

@@ -11,7 +11,8 @@ from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastclone
-from fastclone._adapters import handles, registry
+from fastclone._adapters import handles
+from fastclone._adapters.copiers import registry
 from tests.support.cases import Net, X
 from tests.support.cases.modules import Forwarding
 

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from . import stock
-from .handles import derives_from
-from .sharding import FSDP2, is_dtensor
+from .. import stock
+from ..handles import derives_from
+from ..sharding import FSDP2, is_dtensor
+from ..stock import STATE_HOOKS
 
 if TYPE_CHECKING:
-    from .._policy import Policy
+    from ..._policy import Policy
 
 Adapter = Callable[["Policy", Any], Any]
-
-STATE_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
 
 
 class _Entry(NamedTuple):
@@ -46,25 +45,25 @@ _ENTRIES = (
     _Entry("torch.nn", "TransformerDecoderLayer", "modules.copy_decoder_layer"),
     _Entry("torch.nn", "RNNBase", "modules.copy_rnn"),
     _Entry("torch.optim", "Optimizer", "optimizers.copy_optimizer", STATE_HOOKS),
-    _Entry("torch", "Generator", "modules.copy_generator"),
-    _Entry("torch", "UntypedStorage", "subclasses.copy_storage"),
-    _Entry("_thread", "LockType", "standard.copy_lock"),
-    _Entry("_thread", "RLock", "standard.copy_reentrant_lock"),
-    _Entry("threading", "Condition", "standard.copy_condition"),
-    _Entry("asyncio.locks", "Lock", "standard.copy_async_lock"),
-    _Entry("asyncio.locks", "Condition", "standard.copy_condition"),
-    _Entry("multiprocessing.synchronize", "Lock", "standard.copy_process_lock"),
-    _Entry("multiprocessing.synchronize", "RLock", "standard.copy_process_lock"),
-    _Entry("multiprocessing.synchronize", "Condition", "standard.copy_process_condition"),
-    _Entry("weakref", "WeakValueDictionary", "standard.copy_weak_values", ()),
-    _Entry("weakref", "WeakKeyDictionary", "standard.copy_weak_keys", ()),
-    _Entry("torch.utils.weak", "WeakIdKeyDictionary", "standard.copy_weak_keys", ()),
-    _Entry("weakref", "WeakSet", "standard.copy_weak_set"),
+    _Entry("torch", "Generator", "tensors.copy_generator"),
+    _Entry("torch", "UntypedStorage", "tensors.copy_storage"),
+    _Entry("_thread", "LockType", "locks.copy_lock"),
+    _Entry("_thread", "RLock", "locks.copy_by_constructor"),
+    _Entry("threading", "Condition", "locks.copy_condition"),
+    _Entry("asyncio.locks", "Lock", "locks.copy_by_constructor"),
+    _Entry("asyncio.locks", "Condition", "locks.copy_condition"),
+    _Entry("multiprocessing.synchronize", "Lock", "locks.copy_process_lock"),
+    _Entry("multiprocessing.synchronize", "RLock", "locks.copy_process_lock"),
+    _Entry("multiprocessing.synchronize", "Condition", "locks.copy_process_condition"),
+    _Entry("weakref", "WeakValueDictionary", "weak.copy_weak_values", ()),
+    _Entry("weakref", "WeakKeyDictionary", "weak.copy_weak_keys", ()),
+    _Entry("torch.utils.weak", "WeakIdKeyDictionary", "weak.copy_weak_keys", ()),
+    _Entry("weakref", "WeakSet", "weak.copy_weak_set"),
 )
 
 
 def find(cls: type) -> Adapter | None:
-    if issubclass(cls, nn.Module) and is_parametrized(cls):
+    if issubclass(cls, nn.Module) and stock.is_parametrized(cls):
         return _load("modules.copy_parametrized")
     for entry in _ENTRIES:
         if derives_from(cls, entry.module, entry.cls):
@@ -74,13 +73,7 @@ def find(cls: type) -> Adapter | None:
 
 def for_wrapper(cls: type) -> Adapter:
     """What copies the data of a tensor that has no storage of its own."""
-    return _load("distributed.copy_dtensor" if is_dtensor(cls) else "subclasses.copy_wrapper")
-
-
-def is_parametrized(cls: type) -> bool:
-    """Whether parametrize made this class, for one module alone."""
-    hook = stock.namespace_of(cls).get("__getstate__")
-    return stock.defining_module(hook) == "torch.nn.utils.parametrize"
+    return _load("distributed.copy_dtensor" if is_dtensor(cls) else "tensors.copy_wrapper")
 
 
 def _load(name: str) -> Adapter:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .._policy import Policy
+    from ..._policy import Policy
 
 
 def copy_module(policy: Policy, x: Any) -> Any:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _callables
-from .._errors import Refusal
-from . import sharding, stock
-from .handles import derives_from
+from ... import _callables
+from ..._errors import Refusal
+from .. import sharding, stock
+from ..handles import derives_from
 
 if TYPE_CHECKING:
-    from .._policy import Policy
+    from ..._policy import Policy
 
 # For each field that belongs to a step in progress: its value between steps, given the source's.
 _Resets = dict[str, Callable[[Any], Any]]
@@ -100,10 +100,6 @@ def _copy_at_rest(policy: Policy, x: Any, resets: _Resets, omit: tuple[str, ...]
     return y
 
 
-def _is_dropped(policy: Policy, obj: Any) -> bool:
-    return policy.memo.get(id(obj), obj) is None
-
-
 def copy_fsdp_module(policy: Policy, x: Any) -> Any:
     """The class's `__deepcopy__` only raises, and its `__new__` makes an unsharded module."""
     if policy.selection.shared:
@@ -147,7 +143,7 @@ def _refuse_shared_modules(policy: Policy, x: Any) -> None:
 
 
 def copy_fsdp_state(policy: Policy, x: Any) -> Any:
-    if any(_is_dropped(policy, module) for module in x._modules):
+    if any(policy.is_dropped(module) for module in x._modules):
         raise Refusal("it was sharded in one list with a module that is dropped", "Drop them all.")
     y = _copy_at_rest(policy, x, _STATE_RESETS)
     # Emptied, not replaced: the hooks of a group of modules hold this very set.
@@ -182,7 +178,7 @@ def copy_fsdp_group(policy: Policy, x: Any) -> Any:
     kept = [
         record
         for record in x.fsdp_params
-        if not all(_is_dropped(policy, module) for module, _ in sharding.holders(record))
+        if not all(policy.is_dropped(module) for module, _ in sharding.holders(record))
     ]
     if not kept:
         raise Refusal("FSDP2 would be left with no parameter to manage", "Drop less, or all of it.")
@@ -206,7 +202,7 @@ def copy_fsdp_parameter(policy: Policy, x: Any) -> Any:
     """`_sharded_param_data`, the padded shard that is gathered, must stay the shard's memory."""
     _require(x, ("sharded_param", "_sharded_param_data", "_module_info", "pin_memory"))
     # While it is gathered, `drop` has selected the stand-in that its module holds.
-    if _is_dropped(policy, getattr(x._module_info.module, x._module_info.param_name)):
+    if policy.is_dropped(getattr(x._module_info.module, x._module_info.param_name)):
         raise Refusal(
             "FSDP2 cannot run without a parameter that it manages",
             "Drop the module that holds it, or keep it.",
@@ -221,7 +217,7 @@ def copy_fsdp_parameter(policy: Policy, x: Any) -> Any:
         is_empty = sharding.local(x.sharded_param).numel() == 0
         policy.memo[id(padded)] = torch.zeros_like(padded) if is_empty else padded.detach()
     # A tie may lose some of its holders to `drop`, and the hooks that were on them.
-    is_orphan = _is_dropped(policy, x._module_info.module)
+    is_orphan = policy.is_dropped(x._module_info.module)
     resets = {**_PARAMETER_RESETS, **({"_post_load_hook_handle": _none} if is_orphan else {})}
     y = _copy_at_rest(policy, x, resets, omit=("_unsharded_param",))
     info = y._module_info
@@ -246,7 +242,7 @@ def _refuse_moving_shard(record: Any) -> None:
 
 
 def copy_dtensor(policy: Policy, x: Any) -> Any:
-    """The data alone."""
+    """Copies this rank's shard, and wraps it with the same placements."""
     shard, spec = policy.copy(sharding.local(x)), copy.copy(x._spec)
     if shard.dtype != spec.tensor_meta.dtype:
         spec.tensor_meta = spec.tensor_meta._replace(dtype=shard.dtype)

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.utils import parametrize
 
-from .. import _graph
-from . import stock
+from ... import _graph
+from .. import stock
 
 if TYPE_CHECKING:
-    from .._policy import Policy
+    from ..._policy import Policy
 
 
 def copy_structure(policy: Policy, x: Any) -> Any:
     return policy.copy_structure(x)
-
-
-def copy_generator(policy: Policy, x: Any) -> Any:
-    """Its state is a CPU tensor that no option may move."""
-    return copy.deepcopy(x)
 
 
 def copy_decoder_layer(policy: Policy, x: Any) -> Any:

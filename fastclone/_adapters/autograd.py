@@ -1,0 +1,96 @@
+"""What autograd knows of a tensor: its history, its gradient and its hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .memory import unobserved
+
+GRADIENT_HOOKS = "_backward_hooks"
+
+_HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """`Tensor.is_leaf`, which raises for views such as `chunk`'s once their base is written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def _history(tensor: Tensor) -> Any:
+    """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def gradient(tensor: Tensor) -> Tensor | None:
+    with unobserved():
+        return tensor.grad if is_leaf(tensor) else None
+
+
+def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
+    """The leaves that a backward pass from `tensor` would reach."""
+    with unobserved():
+        node = _history(tensor)
+    nodes = [] if node is None else [node]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf
+        following = {n for n, _ in node.next_functions if n is not None} - seen
+        seen |= following
+        nodes += following
+
+
+def can_train(tensor: Tensor) -> bool:
+    """Whether its type lets it have a gradient."""
+    with unobserved():
+        return tensor.is_floating_point() or tensor.is_complex()
+
+
+def has_own_grad_dtype(tensor: Any) -> bool:
+    return bool(
+        _HAS_GRAD_DTYPE
+        and tensor.requires_grad
+        and is_leaf(tensor)
+        and tensor.grad_dtype is not tensor.dtype
+    )
+
+
+def is_bare(tensor: Any) -> bool:
+    """For an exact Tensor or Parameter: whether it has no attribute, hook or gradient state."""
+    return (
+        not tensor.__dict__
+        and tensor._backward_hooks is None
+        and tensor._post_accumulate_grad_hooks is None
+        and not has_own_grad_dtype(tensor)
+        and not (is_leaf(tensor) and tensor.grad is not None)
+    )
+
+
+def gradient_hooks(tensor: Any) -> Any:
+    """The table that `register_hook` fills, or None."""
+    with unobserved():
+        return tensor._backward_hooks
+
+
+def post_accumulate_hooks(tensor: Any) -> Any:
+    """The table that `register_post_accumulate_grad_hook` fills, or None."""
+    with unobserved():
+        return tensor._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: Any, table: Any) -> None:
+    tensor._backward_hooks = table
+
+
+def set_post_accumulate_hooks(tensor: Any, table: Any) -> None:
+    tensor._post_accumulate_grad_hooks = table
