@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from . import _native
+from ._build_error import BuildError
 from ._info import info
 
 
@@ -17,7 +18,7 @@ def main() -> int:
     command = parser.parse_args().command
     try:
         print(info() if command == "info" else _native.find_or_build().__file__)
-    except _native.BuildError as error:
+    except BuildError as error:
         print(error, file=sys.stderr)
         return 1
     return 0

@@ -18,7 +18,7 @@ from types import ModuleType
 import torch
 
 from . import _cache
-from ._native import BuildError
+from ._build_error import BuildError
 from ._recipe import Recipe
 
 # A builder that holds the lock for this many seconds is taken to be stopped, not slow.

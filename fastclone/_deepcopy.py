@@ -100,7 +100,8 @@ def _explain(error: Exception, root: object) -> None:
     with contextlib.suppress(Exception):
         from . import _errors
         from ._advice import would_clone
+        from ._locate import locate
 
-        path, culprit = _errors.locate(error, root)
+        path, culprit = locate(error, root)
         advice = " fastclone.clone can copy this." if would_clone(root, culprit) else ""
         _errors.set_note(error, f"while copying {_errors.where(path, culprit)}.{advice}")

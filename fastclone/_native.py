@@ -4,31 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-import shlex
-import sys
 import threading
 import warnings
 from types import ModuleType
 
 from . import _cache
-
-
-class BuildError(RuntimeError):
-    """The native module is unavailable: why, what to do about it, and the compiler's output."""
-
-    def __init__(self, reason: str, fix: str = "", output: str = "") -> None:
-        super().__init__(reason, fix, output)
-        self.reason, self.fix, self.output = reason, fix, output
-
-    @property
-    def summary(self) -> str:
-        command = f"run `{shlex.quote(sys.executable or 'python')} -m fastclone build`"
-        steps = f"{self.fix}, then {command}" if self.fix else command
-        return f"fastclone's native module is unavailable: {self.reason}. To fix it, {steps}."
-
-    def __str__(self) -> str:
-        return f"{self.output}\n{self.summary}".strip()
-
+from ._build_error import BuildError
 
 # Reentrant, because loading may itself reach a patched `copy.deepcopy`.
 _lock = threading.RLock()
@@ -43,6 +24,12 @@ def load() -> ModuleType | None:
     if _settled:
         return _module
     return _settle()
+
+
+def usable_core() -> ModuleType | None:
+    """The native module, unless a mode, a transform or the tracer expects to see each operator."""
+    core = load()
+    return None if core is None or core.are_operators_observed() else core
 
 
 def why_unavailable() -> str | None:

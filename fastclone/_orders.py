@@ -31,8 +31,8 @@ Copier = Callable[[list[Order], Allocator | None], list[Tensor]]
 
 def batchable_storages(tensors: list[Tensor]) -> list[int]:
     """Each tensor's storage `id` if the native core can copy it now, and 0 otherwise."""
-    core = _native.load()
-    if core is None or core.are_operators_observed():
+    core = _native.usable_core()
+    if core is None:
         return [0] * len(tensors)
     ids: list[int] = core.storage_ids(tensors)
     return ids

@@ -11,6 +11,7 @@ from . import _callables, _errors, _graph, _leaks, _native
 from ._adapters import memory, sharding, stock
 from ._errors import CloneError, Refusal, warn_caller
 from ._index import Index, native_rules
+from ._locate import locate
 from ._options import Options
 from ._orders import Copier, copy_orders
 from ._policy import Context, Policy
@@ -49,7 +50,7 @@ class Pipeline:
             raise
         except Exception as error:
             with contextlib.suppress(Exception):
-                place = _errors.where(*_errors.locate(error, self._source))
+                place = _errors.where(*locate(error, self._source))
                 _errors.set_note(error, f"while copying {place}.")
             raise
         if warn and self._leaks:
@@ -218,7 +219,7 @@ def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
 
 
 def _clone_error(refusal: Refusal, source: object) -> CloneError:
-    path, culprit = _errors.locate(refusal, source)
+    path, culprit = locate(refusal, source)
     way_out = refusal.way_out or (
         f"Pass share={path!r} to use the same object in the copy, or drop={path!r} for None."
         if path

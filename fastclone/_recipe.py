@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from . import _cache
-from ._native import BuildError
+from ._build_error import BuildError
 
 _FLAGS = (
     "-std=c++20",

@@ -44,7 +44,7 @@ class Update(NamedTuple):
 
     def _run_as_twins(self) -> bool:
         """The whole job in one native call, unless anything needs a closer look."""
-        core = _usable_core()
+        core = _native.usable_core()
         if core is None or self.skip is not None or not isinstance(self.source, nn.Module):
             return False
         roots = wrappers.unwrap(self.target), wrappers.unwrap(self.source)
@@ -129,7 +129,7 @@ def _write(
     targets: list[Tensor], sources: list[Tensor], averaged: int, decay: float, vetted: bool
 ) -> bool:
     """Averages the first pairs and copies the rest. False if they need vetting first."""
-    core = _usable_core()
+    core = _native.usable_core()
     if core is None:
         leftovers = list(range(len(targets)))
     elif (leftovers := core.update(targets, sources, averaged, 1 - decay, vetted)) is None:
@@ -148,11 +148,6 @@ def _write(
 def _judge(cls: type) -> bool | None:
     """None for a module whose state must be paired by name; else whether FSDP2 manages it."""
     return sharding.is_fsdp2(cls) if loading.is_plain(cls) else None
-
-
-def _usable_core() -> Any:
-    core = _native.load()
-    return None if core is None or core.are_operators_observed() else core
 
 
 def refuse(problems: list[Problem]) -> None:

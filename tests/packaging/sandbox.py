@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
-LOADER = ("__main__", "_build", "_cache", "_info", "_native", "_recipe", "_version")
+LOADER = ("__main__", "_build", "_build_error", "_cache", "_info", "_native", "_recipe", "_version")
 PRELUDE = "import os, sys\nfrom fastclone._native import load\n"
 ANSWER = "print(load().answer)"
 
