@@ -13,7 +13,8 @@ from ._adapters.dynamo import untraced
 from ._index import Index
 from ._options import Device, Options, check_flags, checked_options
 from ._pipeline import Pipeline
-from ._select import Selector, resolve
+from ._select import Selector
+from ._selection import resolve
 
 _T = TypeVar("_T")
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -60,14 +61,20 @@ def clone(
 
 
 @untraced
-def clones(module: nn.Module, n: int, **options: Any) -> nn.ModuleList:
+def clones(
+    module: nn.Module,
+    n: int,
+    *,
+    share: Selector | None = None,
+    drop: Selector | None = None,
+    **options: Any,
+) -> nn.ModuleList:
     """`n` independent clones, each with the weights of `module`. Takes the options of `clone`."""
     _check_module(module)
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"n must be an integer, not {n!r}")
     if n < 0:
         raise ValueError(f"n must not be negative, but it is {n}")
-    share, drop = options.pop("share", None), options.pop("drop", None)
     checked = checked_options(**options)
     selection = resolve(module, share, drop, checked)
     return nn.ModuleList(Pipeline(module, checked, selection, operator.index(n)).run())

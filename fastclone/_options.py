@@ -24,6 +24,14 @@ class Options(NamedTuple):
     def converts(self) -> bool:
         return self.device is not None or self.dtype is not None
 
+    def casts(self, tensor: torch.Tensor) -> bool:
+        with memory.unobserved():
+            return tensor.is_floating_point() and self.dtype not in (None, tensor.dtype)
+
+    def moves(self, tensor: torch.Tensor) -> bool:
+        with memory.unobserved():
+            return self.device not in (None, tensor.device)
+
 
 def checked_options(
     *,

@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _callables, _errors, _graph, _leaks, _native
-from ._adapters import memory, sharding, stock
+from ._adapters import memory, sharding
 from ._errors import CloneError, Refusal, warn_caller
 from ._index import Index, native_rules
 from ._locate import locate
 from ._options import Options
 from ._orders import Copier, copy_orders
 from ._policy import Context, Policy
-from ._select import Selection
+from ._selection import Selection
+from ._survey import Survey
 from ._tensors import TensorStage, views_within
 
 
@@ -64,7 +65,7 @@ class Pipeline:
         context = Context(index, self._options, self._selection, stage)
         for table in self.tables:
             table.update((key, stage.alias(tensor)) for key, tensor in aliased.items())
-        tensors = _Survey(index, stage)(self._source, self._seeds)
+        tensors = Survey(index, stage)(self._source, self._seeds)
         stage.prepare(tensors, self.tables)
         first = self.tables[0]
         bare = [t for t in tensors if id(t) in first and id(t) not in index.adorned]
@@ -89,7 +90,7 @@ class Pipeline:
         policies: list[Policy] = []
 
         def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
-            survey = _Survey(context.source, context.tensors)
+            survey = Survey(context.index, context.stage)
             policies.append(Policy(walker, memo, context, table, survey))
             return policies[0]
 
@@ -97,37 +98,21 @@ class Pipeline:
             walker = core.Walker(native_rules(core), make_policy, dict(self._seeds) or None)
             try:
                 walker.offer(bare, [table[id(tensor)] for tensor in bare])
-                walker.offer(context.source.inert_functions, context.source.inert_functions)
+                walker.offer(context.index.inert_functions, context.index.inert_functions)
                 result = walker.copy(self._source)
             finally:
                 walker.close()
         else:
             result = make_policy(None, dict(self._seeds)).copy(self._source)
-        for match in self._selection.drops:
-            if match.is_constant and match.value is not None:
-                result = _blanked(self._source, result, match.names, match.path)
+        result = self._selection.finish_drops(self._source, result)
         for policy in policies:
             self._find_leaks(policy)
             if policy.ran_foreign_hook and (self._seeds or self._selection.aliased):
-                self._check_selection(result, table)
+                self._selection.check_applied(self._source, result, table)
         options = self._options
         if options.converts or options.allocate or options.requires_grad is not None:
-            self._convert_strays(result, context.source, table)
+            self._convert_strays(result, context.index, table)
         return result
-
-    def _check_selection(self, result: Any, table: dict[int, Tensor]) -> None:
-        """A hook that ignores the memo makes its own copy of what was to be shared or dropped."""
-        expected = {**self._seeds, **{key: table[key] for key in self._selection.aliased}}
-        copied = dict(_graph.walk(result))
-        for path, obj in _graph.walk(self._source, lambda obj: id(obj) not in expected):
-            if id(obj) in expected and path in copied and copied[path] is not expected[id(obj)]:
-                option = "drop" if expected[id(obj)] is None else "share"
-                raise CloneError(
-                    f"cannot {option} {_errors.where(path, obj)}: the __deepcopy__ of an object "
-                    "that holds it ignores the memo. Make that hook pass its memo to "
-                    f"copy.deepcopy, or let {option}= select that whole object.",
-                    path,
-                )
 
     def _convert_strays(self, result: Any, index: Index, table: dict[int, Tensor]) -> None:
         """Applies the options to tensors that a hook made by itself."""
@@ -168,54 +153,6 @@ class Pipeline:
             "hold the object itself (in a closure, a default, a partial or a bound method), or "
             "select the callable with share= or drop=."
         )
-
-
-class _Survey:
-    """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
-
-    def __init__(self, index: Index, stage: TensorStage) -> None:
-        self._shards, self._gradient = index.shards, stage.gradient
-        core = _native.load()
-        self._native = core and core.Survey(native_rules(core), False)
-
-    def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
-        if self._native is None:
-            return []
-        found: list[Tensor]
-        found, stops, _ = self._native.scan(root, memo or None, False)
-        subclasses = [stop for stop in stops if _graph.is_a(stop, Tensor)]
-        if self._shards:
-            subclasses = [self._shards.get(id(t), t) for t in (*found, *subclasses)]
-            found = []
-        gradients = [self._gradient(t) for t in subclasses if memory.is_wrapper(t)]
-        subclasses += (gradient for gradient in gradients if gradient is not None)
-        return found + [data for tensor in subclasses for data in _data(tensor)]
-
-
-def _data(subclass: Any) -> list[Tensor]:
-    if stock.has_foreign_hook(type(subclass), "__deepcopy__"):
-        return []
-    if not memory.is_wrapper(subclass):
-        return [subclass]
-    return [
-        part.value for part in _graph.parts(subclass) if part.public and type(part.value) is Tensor
-    ]
-
-
-def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
-    """`copy` with None at the end of `names`. A tuple on the way is made anew."""
-    if not names or copy is None:
-        return None
-    name, part = names[0], _graph.follow(copy, names[:1])
-    new = _blanked(_graph.follow(source, names[:1]), part, names[1:], path)
-    if new is part:
-        return copy
-    if _graph.is_a(copy, tuple) and name.isdigit():
-        items = [new if str(i) == name else item for i, item in enumerate(copy)]
-        return _graph.tuple_like(copy, items)
-    if copy is source or not _graph.replace(copy, name, new):
-        raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
-    return copy
 
 
 def _clone_error(refusal: Refusal, source: object) -> CloneError:

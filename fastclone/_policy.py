@@ -6,7 +6,7 @@ import functools
 import itertools
 import traceback
 import types
-from collections.abc import Callable, Container, Iterator, MutableMapping
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,12 +16,13 @@ from . import _callables, _graph, _leaks, _tensors
 from ._adapters import autograd, composite, dynamo, handles, memory, stock
 from ._adapters.copiers import optimizers, registry
 from ._errors import Refusal
+from ._foreign_hooks import RoutedMemo
 from ._graph import is_a
 from ._index import CAPTURING_ATOMS, Index
 from ._options import Options
 from ._orders import copy_orders
 from ._rebuild import MISSING, Call, Rebuild, fill_attributes
-from ._select import Selection
+from ._selection import Selection
 from ._tensors import TensorStage
 
 if TYPE_CHECKING:
@@ -31,10 +32,10 @@ if TYPE_CHECKING:
 class Context(NamedTuple):
     """What the replicas of one call have in common."""
 
-    source: Index
+    index: Index
     options: Options
     selection: Selection
-    tensors: TensorStage
+    stage: TensorStage
 
 
 class Policy(Rebuild):
@@ -49,7 +50,7 @@ class Policy(Rebuild):
         survey: Callable[[object, dict[Any, Any]], list[Tensor]],
     ) -> None:
         super().__init__(walker, memo)
-        self.index, self.options, self.selection, self.tensors = context
+        self.index, self.options, self.selection, self.stage = context
         # The data of each tensor's copy, by the source's `id`.
         self._table = table
         self._survey = survey
@@ -61,7 +62,7 @@ class Policy(Rebuild):
 
     def resume_survey(self, state: object) -> None:
         if tensors := self._survey(state, self.memo):
-            self.tensors.prepare(tensors, [self._table])
+            self.stage.prepare(tensors, [self._table])
 
     def call_for(self, x: Any) -> Call:
         cls = type(x)
@@ -93,7 +94,7 @@ class Policy(Rebuild):
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
         self.ran_foreign_hook = True
         self._running_hooks.add(id(x))
-        routed = _RoutedMemo(self)
+        routed = RoutedMemo(self)
         try:
             return hook(routed)
         finally:
@@ -193,19 +194,19 @@ class Policy(Rebuild):
         if (shard := self.index.shards.get(id(x))) is not None:
             return self.copy(shard)
         if id(x) not in self._table:
-            if reason := _tensors.refusal(x, self.options):
+            if reason := _tensors.why_uncopyable(x, self.options):
                 raise Refusal(reason)
-            self.tensors.prepare([x], [self._table])
+            self.stage.prepare([x], [self._table])
         y: Any = self._table.get(id(x))
         if y is None:
             y = registry.for_wrapper(type(x))(self, x)
             if type(y) is not type(x):
                 raise Refusal(f"its class's own operators made a {type(y).__qualname__} of it")
-            y = self._table[id(x)] = y.requires_grad_(self.tensors.requires_grad(x))
+            y = self._table[id(x)] = y.requires_grad_(self.stage.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
         with memory.unobserved():
-            grad, is_leaf = self.tensors.gradient(x), autograd.is_leaf(x)
+            grad, is_leaf = self.stage.gradient(x), autograd.is_leaf(x)
             if autograd.has_own_grad_dtype(x):
                 y.grad_dtype = x.grad_dtype
         if grad is not None:
@@ -244,48 +245,3 @@ def _forwards_getstate(x: Any) -> bool:
         and all(stock.is_from_object(cls, h) for h in ("__new__", "__reduce_ex__", "__reduce__"))
         and not stock.slot_names(cls)
     )
-
-
-class _RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
-    """The memo as a foreign `__deepcopy__` sees it: it seems to hold every part of the source.
-
-    `copy.deepcopy` asks the memo first, so whatever the hook copies with it follows our rules.
-    """
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        found = self._policy.memo.get(key, MISSING)
-        if found is MISSING:
-            found = self._policy.route(key)
-        return default if found is MISSING else found
-
-    def __contains__(self, key: object) -> bool:
-        # A tensor's `__deepcopy__`, called directly, asks this way.
-        policy = self._policy
-        return key in policy.memo or (
-            is_a(policy.index.members.get(key), Tensor) and policy.route(key) is not MISSING  # type: ignore[call-overload]
-        )
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._policy.memo[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._policy.memo[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._policy.memo[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._policy.memo)
-
-    def __len__(self) -> int:
-        return len(self._policy.memo)
-
-    def __bool__(self) -> bool:
-        # Hooks often begin with `memo = memo or {}`.
-        return True
-
-    def copy(self) -> dict[Any, Any]:
-        return self._policy.memo.copy()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import enum
 import re
@@ -14,9 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import autograd, loading, memory, script, stock, wrappers
+from ._adapters import loading, script, stock, wrappers
 from ._graph import is_a
-from ._options import Options
 
 Selector: TypeAlias = (
     "str | type | nn.Module | Tensor | Callable[[str, Any], bool] | Iterable[Selector]"
@@ -155,81 +153,3 @@ def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
         if id(match.value) not in found and not _graph.is_value(match.value):
             found.update((id(obj), obj) for obj in contents(match.value))
     return found
-
-
-@dataclasses.dataclass
-class Selection:
-    """What a clone does not copy. Objects are keyed by `id`."""
-
-    shared: dict[int, Any] = dataclasses.field(default_factory=dict)
-    # Parameters that get a new object over the same memory.
-    aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    drops: list[Match] = dataclasses.field(default_factory=list)
-
-    @property
-    def shares_memory(self) -> bool:
-        return bool(self.shared or self.aliased)
-
-    def seeds(self) -> dict[Any, Any]:
-        """Memo entries. Constants are dropped afterwards, by their place."""
-        dropped = (id(match.value) for match in self.drops if not match.is_constant)
-        return {**self.shared, **dict.fromkeys(dropped)}
-
-    def substitute(self, stand_ins: dict[int, Any]) -> bool:
-        """Selects what each selected stand-in stands for instead. Returns whether there was one."""
-        found = False
-        for table in (self.shared, self.aliased):
-            for key in table.keys() & stand_ins.keys():
-                del table[key]
-                table[id(stand_ins[key])], found = stand_ins[key], True
-        return found
-
-    def check_unconverted(self, root: object, options: Options) -> None:
-        """Raises if `device` or `dtype` would have to change a tensor that is shared."""
-        for obj in (*self.shared.values(), *self.aliased.values()) if options.converts else ():
-            if not is_a(obj, Tensor):
-                continue
-            with memory.unobserved():
-                moves = options.device not in (None, obj.device)
-                casts = obj.is_floating_point() and options.dtype not in (None, obj.dtype)
-            if moves or casts:
-                path = next(path for path, found in _graph.walk(root) if found is obj)
-                raise ValueError(
-                    f"share conflicts with {'device' if moves else 'dtype'}: "
-                    f"{path!r} cannot be both shared and converted"
-                )
-
-
-def resolve(
-    root: object, share: Selector | None, drop: Selector | None, options: Options
-) -> Selection:
-    sharing, drops = select(root, share, "share"), select(root, drop, "drop")
-    selection = Selection(selected_objects(sharing), {}, drops)
-    shared_places = {match.names for match in sharing}
-    for match in drops if sharing else ():
-        holders = (match.names[:end] for end in range(len(match.names) + 1))
-        if id(match.value) in selection.shared or not shared_places.isdisjoint(holders):
-            raise ValueError(f"share and drop conflict: both select {match.path!r}")
-    selection.check_unconverted(root, options)
-    if options.requires_grad is not None:
-        _alias_where_changed(root, selection, options.requires_grad)
-    return selection
-
-
-def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
-    """The modules above such a parameter can then no longer be the source's own."""
-    if not selection.shared:
-        return
-    is_parameter = script.parameter_test(obj for _, obj in _graph.walk(root))
-    with memory.unobserved():
-        selection.aliased = {
-            key: obj
-            for key, obj in selection.shared.items()
-            if is_parameter(obj) and autograd.can_train(obj) and obj.requires_grad != requires_grad
-        }
-    if selection.aliased:
-        selection.shared = {
-            key: obj
-            for key, obj in selection.shared.items()
-            if not any(id(part) in selection.aliased for part in contents(obj))
-        }

@@ -13,14 +13,15 @@ from ._index import Index
 from ._options import Device, Options, checked_device, checked_options
 from ._pipeline import Pipeline
 from ._restore import Contents, restore
-from ._select import Selection, resolve
+from ._select import Selector
+from ._selection import Selection, resolve
 
 _T = TypeVar("_T")
 _Target = TypeVar("_Target")
 
 
 @dataclasses.dataclass
-class _Frozen:
+class _Kept:
     template: Any
     store: Store
     # What the template shares with the original, as its copies must too.
@@ -56,8 +57,9 @@ class Snapshot(Opaque, Generic[_T]):
     __module__ = "fastclone"
 
     @untraced
-    def __init__(self, x: _T, **options: Any) -> None:
-        share, drop = options.pop("share", None), options.pop("drop", None)
+    def __init__(
+        self, x: _T, *, share: Selector | None = None, drop: Selector | None = None, **options: Any
+    ) -> None:
         checked = checked_options(**options)
         if checked.device is not None and checked.device.type == "meta":
             raise ValueError("device='meta' would keep no values in the snapshot")
@@ -69,19 +71,19 @@ class Snapshot(Opaque, Generic[_T]):
         aliases = (pipeline.tables[0][key] for key in selection.aliased)
         inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
         holes = _graph.holes(x, template) if selection.drops else frozenset()
-        self._frozen: _Frozen | None = _Frozen(template, store, inherited, holes)
+        self._kept: _Kept | None = _Kept(template, store, inherited, holes)
 
     @property
     def nbytes(self) -> int:
         """The size of the tensors that it holds: 0 once it is closed."""
-        frozen = self._frozen
-        return 0 if frozen is None else frozen.store.nbytes
+        kept = self._kept
+        return 0 if kept is None else kept.store.nbytes
 
     @untraced
     def clone(self, *, device: Device | None = None) -> _T:
         """What `clone` would have given when the snapshot was taken, on `device` if given."""
-        frozen = self._open()
-        result: _T = frozen.thaw(frozen.template, device)
+        kept = self._open()
+        result: _T = kept.thaw(kept.template, device)
         return result
 
     @untraced
@@ -92,12 +94,12 @@ class Snapshot(Opaque, Generic[_T]):
 
     def close(self) -> None:
         """Lets go of the frozen state. Copies that were made from it live on."""
-        self._frozen = None
+        self._kept = None
 
-    def _open(self) -> _Frozen:
-        if (frozen := self._frozen) is None:
+    def _open(self) -> _Kept:
+        if (kept := self._kept) is None:
             raise ValueError("this snapshot is closed")
-        return frozen
+        return kept
 
     def __enter__(self) -> Snapshot[_T]:
         return self
@@ -108,20 +110,18 @@ class Snapshot(Opaque, Generic[_T]):
     def __deepcopy__(self, memo: object) -> Snapshot[_T]:
         """The frozen state never changes, so a model that stores its snapshot can share it."""
         twin = object.__new__(type(self))
-        twin._frozen = self._frozen
+        twin._kept = self._kept
         return twin
 
     def __reduce__(self) -> Any:
         raise TypeError("a Snapshot cannot be saved or sent: save its .clone() instead")
 
     def __repr__(self) -> str:
-        frozen = self._frozen
-        held = (
-            f"of {type(frozen.template).__qualname__}, {self.nbytes} bytes" if frozen else "closed"
-        )
+        kept = self._kept
+        held = f"of {type(kept.template).__qualname__}, {self.nbytes} bytes" if kept else "closed"
         return f"<Snapshot {held}>"
 
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
-    frozen = snapshot._open()
-    return Contents(frozen.template, frozen.holes, frozen.thaw)
+    kept = snapshot._open()
+    return Contents(kept.template, kept.holes, kept.thaw)

@@ -37,8 +37,7 @@ class Destinations:
         if not options.converts:
             return None, None
         stays = self._exempt.get(id(tensor))
-        with memory.unobserved():
-            casts = stays is None and tensor.is_floating_point() and tensor.dtype != options.dtype
+        casts = stays is None and options.casts(tensor)
         return options.dtype if casts else None, None if stays else options.device
 
     def requires_grad(self, tensor: Tensor) -> bool:
@@ -67,7 +66,7 @@ class TensorStage:
         destinations = Destinations(index, options)
         self.destination, self.requires_grad = destinations.of, destinations.requires_grad
         tensors = index.tensors
-        storages = _storages(tensors)
+        storages = storage_ids(tensors)
         counts = Counter(storages)
         self._views: dict[int, list[Tensor]] = defaultdict(list)
         if len(counts) < len(storages):
@@ -81,7 +80,7 @@ class TensorStage:
         """Enters a copy of each tensor, and of those tied to it, in every table."""
         wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
         tensors = list(wanted.values())
-        storages = _storages(tensors)
+        storages = storage_ids(tensors)
         counts = Counter(storages)
         with memory.unobserved():
             hollow = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
@@ -128,7 +127,7 @@ class TensorStage:
                 requires_grad = self.requires_grad(tensor)
                 if id(tensor) in table:
                     memory.replace_data(tensor, memory.as_plain(table[id(tensor)]))
-                elif reason := refusal(tensor, self._options):
+                elif reason := why_uncopyable(tensor, self._options):
                     raise Refusal(reason, "Leave device= out, or select it with drop=.")
                 if autograd.is_leaf(tensor):
                     tensor.requires_grad_(requires_grad)
@@ -152,7 +151,7 @@ class TensorStage:
 
     def _can_copy(self, tensor: Tensor) -> bool:
         """The rebuild deals with the others when it reaches them, and so knows their paths."""
-        return not memory.is_wrapper(tensor) and refusal(tensor, self._options) is None
+        return not memory.is_wrapper(tensor) and why_uncopyable(tensor, self._options) is None
 
     def dress(self, source: Tensor, data: Tensor) -> Tensor:
         """A leaf of the source's class over `data`."""
@@ -175,7 +174,8 @@ class TensorStage:
 
         def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             if shape is not None and shape != data.shape:
-                data = _view(data, data.dtype, 0, shape, data.expand(shape).stride())
+                strides = data.expand(shape).stride()
+                data = memory.view_of(data.untyped_storage(), data.dtype, 0, shape, strides)
             yield tensor, self.dress(tensor, data)
 
         return Order(elements, *self.destination(tensor), Tensor, False), finish
@@ -196,22 +196,24 @@ class TensorStage:
         extents = [memory.extent_in_storage(view) for view in plain if view.numel()]
         start = min((extent.start for extent in extents), default=0) // _ALIGNMENT * _ALIGNMENT
         end = max((extent.end for extent in extents), default=0)
-        whole = plain[0].untyped_storage().nbytes()
+        storage = plain[0].untyped_storage()
+        whole = storage.nbytes()
         if whole - (end - start) < max(_LEAST_SAVING, end - start):
             start, end = 0, whole
-        span = _view(plain[0], unit, start // unit.itemsize, [(end - start) // unit.itemsize], [1])
+        length = (end - start) // unit.itemsize
+        span = memory.view_of(storage, unit, start // unit.itemsize, [length], [1])
 
         def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             for source, old in zip(views, plain, strict=True):
                 offset = max(0, int(old.storage_offset()) - start // old.element_size())
-                new = _view(data, destination[0] or old.dtype, offset, old.shape, old.stride())
+                dtype = destination[0] or old.dtype
+                new = memory.view_of(data.untyped_storage(), dtype, offset, old.shape, old.stride())
                 yield source, self.dress(source, memory.with_signs_of(old, new))
 
         return Order(span, *destination, Tensor, False), finish
 
 
-def refusal(tensor: Tensor, options: Options) -> str | None:
-    """Why a tensor cannot be copied, if it cannot."""
+def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
     if memory.is_freed(tensor):
         return "its storage was freed or shrunk"
     with memory.unobserved():
@@ -224,23 +226,19 @@ def views_within(shared: Iterable[Any], tensors: list[Tensor]) -> dict[int, Tens
     """By `id`, those of `tensors` that are made of a shared tensor's elements."""
     outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
     by_storage = defaultdict(list)
-    for tensor, storage in zip(outer, _storages(outer), strict=True):
+    for tensor, storage in zip(outer, storage_ids(outer), strict=True):
         by_storage[storage].append(tensor)
     with memory.unobserved():
         return {
             id(tensor): tensor
-            for tensor, storage in zip(tensors, _storages(tensors), strict=True)
+            for tensor, storage in zip(tensors, storage_ids(tensors), strict=True)
             if storage and storage in by_storage and tensor.numel()
             if any(memory.offset_within(other, tensor) is not None for other in by_storage[storage])
         }
 
 
-def _view(data: Tensor, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Tensor:
-    return memory.view_of(data.untyped_storage(), dtype, offset, shape, strides)
-
-
-def _storages(tensors: list[Tensor]) -> list[int]:
-    """0 for a tensor that is not a readable view of a storage."""
+def storage_ids(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's storage `id`, or 0 for one that is not a readable view of a storage."""
     storages = batchable_storages(tensors)
     if all(storages):
         return storages

@@ -185,7 +185,7 @@ def copy_fsdp_group(policy: Policy, x: Any) -> Any:
     resets: _Resets = {**_GROUP_RESETS, "fsdp_params": lambda _: policy.copy(kept)}
     if "_all_gather_output" in vars(x):
         # A placeholder. Made as the options want it, it needs no native call of its own.
-        dtype, device = policy.tensors.destination(x._all_gather_output)
+        dtype, device = policy.stage.destination(x._all_gather_output)
         resets["_all_gather_output"] = lambda old: old.new_empty(0, dtype=dtype, device=device)
     return _copy_at_rest(policy, x, resets)
 

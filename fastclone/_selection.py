@@ -1,0 +1,131 @@
+"""What `share` and `drop` keep from being copied."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from . import _graph
+from ._adapters import autograd, memory, script
+from ._errors import CloneError, where
+from ._graph import is_a
+from ._options import Options
+from ._select import Match, Selector, contents, select, selected_objects
+
+
+@dataclasses.dataclass
+class Selection:
+    """What a clone does not copy."""
+
+    # By `id`, as is `aliased`.
+    shared: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # Tensors that get a new object over the same memory: parameters, and views of what is shared.
+    aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    drops: list[Match] = dataclasses.field(default_factory=list)
+
+    @property
+    def shares_memory(self) -> bool:
+        return bool(self.shared or self.aliased)
+
+    def seeds(self) -> dict[Any, Any]:
+        """Memo entries. Constants are dropped afterwards, by their place."""
+        dropped = (id(match.value) for match in self.drops if not match.is_constant)
+        return {**self.shared, **dict.fromkeys(dropped)}
+
+    def substitute(self, stand_ins: dict[int, Any]) -> bool:
+        """Selects what each selected stand-in stands for instead. Returns whether there was one."""
+        found = False
+        for table in (self.shared, self.aliased):
+            for key in table.keys() & stand_ins.keys():
+                del table[key]
+                table[id(stand_ins[key])], found = stand_ins[key], True
+        return found
+
+    def check_unconverted(self, root: object, options: Options) -> None:
+        """Raises if `device` or `dtype` would have to change a tensor that is shared."""
+        for obj in (*self.shared.values(), *self.aliased.values()) if options.converts else ():
+            if not is_a(obj, Tensor):
+                continue
+            with memory.unobserved():
+                moves = options.device not in (None, obj.device)
+                casts = obj.is_floating_point() and options.dtype not in (None, obj.dtype)
+            if moves or casts:
+                path = next(path for path, found in _graph.walk(root) if found is obj)
+                raise ValueError(
+                    f"share conflicts with {'device' if moves else 'dtype'}: "
+                    f"{path!r} cannot be both shared and converted"
+                )
+
+    def finish_drops(self, source: Any, copy: Any) -> Any:
+        """`copy`, with the drops that the memo cannot make."""
+        for match in self.drops:
+            if match.is_constant and match.value is not None:
+                copy = _blanked(source, copy, match.names, match.path)
+        return copy
+
+    def check_applied(self, source: Any, copy: Any, table: dict[int, Tensor]) -> None:
+        """Raises if a copy hook has made its own version of what was to be shared or dropped."""
+        expected = {**self.seeds(), **{key: table[key] for key in self.aliased}}
+        copied = dict(_graph.walk(copy))
+        for path, obj in _graph.walk(source, lambda obj: id(obj) not in expected):
+            if id(obj) in expected and path in copied and copied[path] is not expected[id(obj)]:
+                option = "drop" if expected[id(obj)] is None else "share"
+                raise CloneError(
+                    f"cannot {option} {where(path, obj)}: the __deepcopy__ of an object "
+                    "that holds it ignores the memo. Make that hook pass its memo to "
+                    f"copy.deepcopy, or let {option}= select that whole object.",
+                    path,
+                )
+
+
+def resolve(
+    root: object, share: Selector | None, drop: Selector | None, options: Options
+) -> Selection:
+    sharing, drops = select(root, share, "share"), select(root, drop, "drop")
+    selection = Selection(selected_objects(sharing), {}, drops)
+    shared_places = {match.names for match in sharing}
+    for match in drops if sharing else ():
+        holders = (match.names[:end] for end in range(len(match.names) + 1))
+        if id(match.value) in selection.shared or not shared_places.isdisjoint(holders):
+            raise ValueError(f"share and drop conflict: both select {match.path!r}")
+    selection.check_unconverted(root, options)
+    if options.requires_grad is not None:
+        _alias_where_changed(root, selection, options.requires_grad)
+    return selection
+
+
+def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
+    """Aliases each shared parameter that `requires_grad` would change, and unshares its holders."""
+    if not selection.shared:
+        return
+    is_parameter = script.parameter_test(obj for _, obj in _graph.walk(root))
+    with memory.unobserved():
+        selection.aliased = {
+            key: obj
+            for key, obj in selection.shared.items()
+            if is_parameter(obj) and autograd.can_train(obj) and obj.requires_grad != requires_grad
+        }
+    if selection.aliased:
+        selection.shared = {
+            key: obj
+            for key, obj in selection.shared.items()
+            if not any(id(part) in selection.aliased for part in contents(obj))
+        }
+
+
+def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
+    """`copy` with None at the end of `names`. A tuple on the way is made anew."""
+    if not names or copy is None:
+        return None
+    name, part = names[0], _graph.follow(copy, names[:1])
+    new = _blanked(_graph.follow(source, names[:1]), part, names[1:], path)
+    if new is part:
+        return copy
+    if _graph.is_a(copy, tuple) and name.isdigit():
+        items = [new if str(i) == name else item for i, item in enumerate(copy)]
+        return _graph.tuple_like(copy, items)
+    if copy is source or not _graph.replace(copy, name, new):
+        raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
+    return copy
