@@ -24,6 +24,9 @@ class Options(NamedTuple):
     def converts(self) -> bool:
         return self.device is not None or self.dtype is not None
 
+    def changes(self, tensor: torch.Tensor) -> bool:
+        return self.casts(tensor) or self.moves(tensor)
+
     def casts(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():
             return tensor.is_floating_point() and self.dtype not in (None, tensor.dtype)

@@ -79,7 +79,8 @@ class Pipeline:
             return self._index()
         if kept := [*self._selection.shared.values(), *self._selection.aliased.values()]:
             # A view of what is shared would come untied if it were copied.
-            self._selection.aliased.update(views_within(kept, index.tensors))
+            views = views_within(kept, index.tensors).items()
+            self._selection.aliased.update((k, v) for k, v in views if not self._options.changes(v))
         adorned = [t for t in index.tensors if id(t) in index.adorned] if index.adorned else []
         for obj in (*index.of_type(nn.Module), *adorned):
             if advice := sharding.obstacle(obj):

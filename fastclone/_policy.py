@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import traceback
 import types
 from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from . import _C
 
 
-class Context(NamedTuple):
+@dataclasses.dataclass
+class Context:
     """What the replicas of one call have in common."""
 
     index: Index
@@ -50,7 +52,8 @@ class Policy(Rebuild):
         survey: Callable[[object, dict[Any, Any]], list[Tensor]],
     ) -> None:
         super().__init__(walker, memo)
-        self.index, self.options, self.selection, self.stage = context
+        self.index, self.options = context.index, context.options
+        self.selection, self.stage = context.selection, context.stage
         # The data of each tensor's copy, by the source's `id`.
         self._table = table
         self._survey = survey

@@ -37,6 +37,8 @@ class Match(NamedTuple):
     path: str
     names: tuple[str, ...]
     value: Any
+    # The `id` of each object on the way to it, from the root on.
+    holders: tuple[int, ...]
 
     @property
     def is_constant(self) -> bool:
@@ -64,7 +66,8 @@ def select(
     matches: list[Match] = []
     for one in selectors:
         if isinstance(one, str):
-            matches += _match_path([place for place in everywhere if place.names], one, option)
+            named = [place for place in everywhere if place.names]
+            matches += _match_path(root, named, one, option)
         elif is_a(one, type):
             matches += (place for place in places if _is_instance(place.value, one))
         elif one is frozen:
@@ -101,9 +104,12 @@ def _is_instance(obj: object, cls: type) -> bool:
     return isinstance(obj, cls) if is_a(obj, Tensor) else is_a(obj, cls)
 
 
-def _match_path(places: list[Match], pattern: str, option: str) -> list[Match]:
+def _match_path(root: object, places: list[Match], pattern: str, option: str) -> list[Match]:
     fits = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
     found = [p for p in places if fits(p.path) or fits(wrappers.without_wrappers(p.path))]
+    if not found and "*" not in pattern and pattern.rpartition(".")[2] not in stock.MODULE_FIELDS:
+        # A path from an error, a warning or `audit` may lead through bookkeeping, to a hook.
+        found = [p for p in _places(root, private_path=pattern) if p.names and p.path == pattern]
     if not found:
         near = difflib.get_close_matches(pattern, [place.path for place in places], cutoff=0.5)
         raise ValueError(f"{option}={pattern!r} matches nothing.{_suggestion(near)}")
@@ -114,12 +120,15 @@ def _suggestion(paths: list[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, paths))}?" if paths else ""
 
 
-def _places(root: object) -> Iterator[Match]:
-    """The root, then every public part under each of its names. No path passes an object twice."""
+def _places(root: object, private_path: str = "") -> Iterator[Match]:
+    """The root, then every public part under each of its names, and those along `private_path`.
+
+    No path passes an object twice.
+    """
     entries: Counter[int] = Counter()
-    stack: list[tuple[Match, tuple[int, ...], bool]] = [(Match("", (), root), (), False)]
+    stack = [(Match("", (), root, ()), False)]
     while stack:
-        place, ancestors, is_submodule = stack.pop()
+        place, is_submodule = stack.pop()
         yield place
         obj = place.value
         if type(obj) in _graph.SCALARS:
@@ -127,23 +136,36 @@ def _places(root: object) -> Iterator[Match]:
         entries[id(obj)] += 1
         if entries[id(obj)] > _MOST_ALIASES and not is_submodule:
             continue
-        ancestors = (*ancestors, id(obj))
+        holders = (*place.holders, id(obj))
         children = _graph.attributes(obj).get(stock.SUBMODULES) if is_a(obj, nn.Module) else None
         for name, value, public in reversed(_graph.parts(obj)):
-            if public and id(value) not in ancestors:
-                part = Match(_graph.join(place.path, name), (*place.names, name), value)
-                stack.append((part, ancestors, type(children) is dict and name in children))
+            if (public or private_path) and id(value) not in holders:
+                path = _graph.join(place.path, name)
+                if public or f"{private_path}.".startswith(f"{path}."):
+                    part = Match(path, (*place.names, name), value, holders)
+                    stack.append((part, type(children) is dict and name in children))
 
 
-def contents(obj: object) -> Iterator[Any]:
-    """The object and, for a module, every submodule, parameter and buffer in it."""
-    yield obj
-    if isinstance(obj, nn.Module):
-        for module in obj.modules():
-            yield module
-            parameters, buffers, _ = loading.registries(module)
-            for registry in (parameters, buffers):
-                yield from (tensor for tensor in registry.values() if tensor is not None)
+def contents(obj: object, holders: Iterable[int] = ()) -> Iterator[Any]:
+    """The object and all that is selected with it, short of a reference back to its `holders`."""
+    seen, stack = {id(obj), *holders}, [obj]
+    while stack:
+        yield (part := stack.pop())
+        members = {id(member): member for member in _members(part) if id(member) not in seen}
+        seen.update(members)
+        stack += reversed(members.values())
+
+
+def _members(obj: object) -> list[Any]:
+    """A module's own containers are left out: they are how it refers to what it does not own."""
+    if is_a(obj, nn.Module):
+        parameters, buffers, submodules = loading.registries(obj)
+        held = (*parameters.values(), *buffers.values(), *_graph.attributes(obj).values())
+        children = [child for _, child in submodules.items() if child is not None]
+        return [value for value in held if is_a(value, Tensor)] + children
+    items = (part.value for part in _graph.parts(obj)) if is_a(obj, _graph.CONTAINERS) else ()
+    wanted = (nn.Module, Tensor, *_graph.CONTAINERS)
+    return [item for item in items if is_a(item, wanted) and not _graph.is_value(item)]
 
 
 def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
@@ -151,5 +173,5 @@ def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
     found: dict[int, Any] = {}
     for match in matches:
         if id(match.value) not in found and not _graph.is_value(match.value):
-            found.update((id(obj), obj) for obj in contents(match.value))
+            found.update((id(obj), obj) for obj in contents(match.value, match.holders))
     return found

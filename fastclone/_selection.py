@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import autograd, memory, script
+from ._adapters import autograd, memory, script, stock
 from ._errors import CloneError, where
 from ._graph import is_a
 from ._options import Options
@@ -44,17 +44,22 @@ class Selection:
         return found
 
     def check_unconverted(self, root: object, options: Options) -> None:
-        """Raises if `device` or `dtype` would have to change a tensor that is shared."""
-        for obj in (*self.shared.values(), *self.aliased.values()) if options.converts else ():
-            if not is_a(obj, Tensor):
-                continue
-            with memory.unobserved():
-                moves = options.device not in (None, obj.device)
-                casts = obj.is_floating_point() and options.dtype not in (None, obj.dtype)
-            if moves or casts:
-                path = next(path for path, found in _graph.walk(root) if found is obj)
+        """Raises if `device` or `dtype` would change a shared weight, or a tensor tied to one.
+
+        Other tensors inside what is shared, such as a list of batches, just stay as they are.
+        """
+        kept = (*self.shared.values(), *self.aliased.values()) if options.converts else ()
+        changed = {id(t) for t in kept if is_a(t, Tensor) and options.changes(t)}
+        if not changed:
+            return
+        reached = (obj for _, obj in _graph.walk(root, lambda obj: id(obj) not in self.shared))
+        modules = (obj for obj in self.shared.values() if is_a(obj, nn.Module))
+        weights = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
+        needed = {*map(id, reached), *map(id, weights)}
+        for path, obj in _graph.walk(root):
+            if id(obj) in changed and (id(obj) in needed or isinstance(obj, nn.Parameter)):
                 raise ValueError(
-                    f"share conflicts with {'device' if moves else 'dtype'}: "
+                    f"share conflicts with {'device' if options.moves(obj) else 'dtype'}: "
                     f"{path!r} cannot be both shared and converted"
                 )
 
@@ -63,6 +68,8 @@ class Selection:
         for match in self.drops:
             if match.is_constant and match.value is not None:
                 copy = _blanked(source, copy, match.names, match.path)
+        for match in self.drops:
+            _remove_dropped_hooks(copy, match.names)
         return copy
 
     def check_applied(self, source: Any, copy: Any, table: dict[int, Tensor]) -> None:
@@ -87,8 +94,9 @@ def resolve(
     selection = Selection(selected_objects(sharing), {}, drops)
     shared_places = {match.names for match in sharing}
     for match in drops if sharing else ():
-        holders = (match.names[:end] for end in range(len(match.names) + 1))
-        if id(match.value) in selection.shared or not shared_places.isdisjoint(holders):
+        places = (match.names[:end] for end in range(len(match.names) + 1))
+        is_inside = any(key in selection.shared for key in (*match.holders, id(match.value)))
+        if is_inside or not shared_places.isdisjoint(places):
             raise ValueError(f"share and drop conflict: both select {match.path!r}")
     selection.check_unconverted(root, options)
     if options.requires_grad is not None:
@@ -129,3 +137,11 @@ def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
     if copy is source or not _graph.replace(copy, name, new):
         raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
     return copy
+
+
+def _remove_dropped_hooks(copy: Any, names: tuple[str, ...]) -> None:
+    """Takes each None out of the hook tables along a path, as torch would call it."""
+    for depth, name in enumerate(names, 1):
+        if name in stock.HOOK_TABLES and (table := _graph.follow(copy, names[:depth])):
+            for key in [key for key, hook in table.items() if hook is None]:
+                del table[key]

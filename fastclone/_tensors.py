@@ -223,7 +223,7 @@ def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
 
 
 def views_within(shared: Iterable[Any], tensors: list[Tensor]) -> dict[int, Tensor]:
-    """By `id`, those of `tensors` that are made of a shared tensor's elements."""
+    """By `id`, those of `tensors` whose every element belongs to some shared tensor."""
     outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
     by_storage = defaultdict(list)
     for tensor, storage in zip(outer, storage_ids(outer), strict=True):
@@ -233,7 +233,7 @@ def views_within(shared: Iterable[Any], tensors: list[Tensor]) -> dict[int, Tens
             id(tensor): tensor
             for tensor, storage in zip(tensors, storage_ids(tensors), strict=True)
             if storage and storage in by_storage and tensor.numel()
-            if any(memory.offset_within(other, tensor) is not None for other in by_storage[storage])
+            if memory.is_made_of(tensor, by_storage[storage])
         }
 
 

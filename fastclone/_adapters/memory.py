@@ -123,6 +123,16 @@ def offset_within(outer: Tensor, inner: Tensor) -> int | None:
     return None
 
 
+def is_made_of(tensor: Tensor, others: list[Tensor]) -> bool:
+    """Whether the elements of these views of its storage fill all the bytes that it spans."""
+    alike = (other for other in others if is_dense(other) and _reading(other) == _reading(tensor))
+    reach, end = extent_in_storage(tensor)
+    for extent in sorted(map(extent_in_storage, alike)):
+        if extent.start <= reach:
+            reach = max(reach, extent.end)
+    return reach >= end
+
+
 def overlapping_alike(tensors: list[Tensor]) -> list[Tensor]:
     """Uninitialised tensors that overlap each other just as these do."""
     extents = [extent_in_memory(tensor) for tensor in tensors]

@@ -79,6 +79,30 @@ def test_what_cannot_be_copied_is_named_with_ways_out_that_work(make):
     getattr(culprit, "close", int)()
 
 
+@pytest.mark.parametrize("on_tensor", [False, True])
+def test_the_ways_out_work_for_what_a_hook_holds(on_tensor):
+    class Probe:
+        def __init__(self):
+            self.rows = (i for i in ())
+
+        def hook(self, *arguments):
+            rows.append(self.rows)
+
+    net, probe, rows = Net(), Probe(), []
+    (net.a.weight.register_hook if on_tensor else net.a.register_forward_hook)(probe.hook)
+    with pytest.raises(fastclone.CloneError) as caught:
+        fastclone.clone(net)
+    path = caught.value.path
+    owner = path.removesuffix(".rows")
+    hook = owner.removesuffix(".__self__")
+    for options in ({"share": path}, {"drop": path}, {"drop": owner}, {"drop": hook}):
+        fastclone.clone(net, **options)(X).sum().backward()
+    assert rows == [probe.rows, None]
+    for pattern in ("a._forward_hooks", "a._forward_hooks.*"):
+        with pytest.raises(ValueError, match="matches nothing"):
+            fastclone.clone(net, drop=pattern)
+
+
 class Whole(Net):
     def __deepcopy__(self, memo):
         new = memo[id(self)] = object.__new__(type(self))

@@ -187,3 +187,56 @@ def test_options_reach_into_an_array_of_objects():
     source.grid[0, 0], source.grid[0, 1] = nn.Linear(2, 2), nn.Linear(2, 2)
     assert checked_clone(source, dtype=torch.float64).grid[0, 0].weight.dtype == torch.float64
     assert checked_clone(source, share="grid.flat.1").grid[0, 1] is source.grid[0, 1]
+
+
+def test_a_flat_buffer_follows_its_parameters_if_all_of_them_are_shared():
+    flat = torch.ones(4)
+    source = holding(a=nn.Parameter(flat[:2]), b=nn.Parameter(flat[2:]))
+    source.register_buffer("flat", flat)
+    for made in (checked_clone(source, share=["a", "b"]), fastclone.shared_clone(source)):
+        assert made.flat is not flat and storage(made.flat) == storage(made.a)
+    made = fastclone.clone(source, share="a")
+    assert storage(made.flat) == storage(made.b) != storage(flat)
+
+
+def test_sharing_a_container_shares_the_modules_and_tensors_in_it():
+    source = holding(a=nn.Linear(2, 2), b=nn.Linear(2, 2), table=torch.ones(2))
+    source.extra = {"layers": [source.a, nn.Linear(2, 2), source], "pair": (source.table, 1)}
+    made = checked_clone(source, share="extra")
+    assert made.extra is source.extra and made.a is source.a and made.table is source.table
+    assert made.b is not source.b
+    source.extra["layers"].pop()
+    made = checked_clone(source, share="extra", requires_grad=False)
+    first, second = made.extra["layers"]
+    assert first is made.a and storage(second.bias) == storage(source.extra["layers"][1].bias)
+    assert not second.bias.requires_grad and source.extra["layers"][1].bias.requires_grad
+    with pytest.raises(ValueError, match=r"dtype: 'extra\.0\.weight'"):
+        fastclone.clone(holding(extra=[nn.Linear(2, 2)]), share="extra", dtype=torch.float64)
+
+
+def test_sharing_a_module_shares_its_tensors_but_not_what_it_refers_to():
+    source = holding(sub=nn.Module(), sibling=nn.Linear(2, 2), table=torch.ones(2))
+    source.sub.table, source.sub.peers = source.table, [source.sibling]
+    made = checked_clone(source, share="sub")
+    assert made.table is made.sub.table and made.sibling is not source.sibling
+    with pytest.raises(ValueError, match="dtype: 'table'"):
+        fastclone.clone(source, share="sub", dtype=torch.float64)
+
+
+def test_shared_data_that_is_no_weight_is_left_unconverted():
+    batch = torch.ones(4)
+    source = holding(batches=[batch], half_of_it=batch[:2])
+    made = fastclone.clone(source, share="batches", dtype=torch.float64)
+    assert made.batches is source.batches and batch.dtype == torch.float32
+    assert made.half_of_it.dtype == torch.float64
+
+
+def test_share_and_drop_conflict_under_either_name_of_a_tie():
+    part = holding(cache=[1])
+    with pytest.raises(ValueError, match=r"conflict: both select 'b\.cache'"):
+        fastclone.clone(holding(a=part, b=part), share="a", drop="b.cache")
+
+
+def test_a_type_selects_the_root_too():
+    source = nn.Sequential(nn.Linear(2, 2))
+    assert fastclone.clone(source, share=nn.Sequential) is source

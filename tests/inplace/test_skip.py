@@ -41,6 +41,12 @@ def test_each_form(selector, skipped, given):
     check(target, normed(), selector(target), skipped, given)
 
 
+def test_a_plain_list_of_parts(given):
+    target = normed()
+    target.heads = [target[1], {"bias": target[0].bias}, target]
+    check(target, normed(), "heads", [*NORM, "0.bias"], given)
+
+
 def test_a_part_of_the_source():
     source = normed()
     check(normed(), source, [source[1], source[0].bias], [*NORM, "0.bias"])
