@@ -16,14 +16,14 @@ from ._adapters.dynamo import untraced
 from ._graph import is_a
 from ._select import Selector, select, selected_objects
 
-Kind = Literal["shared", "reference", "autograd", "untied", "missing"]
+FindingKind = Literal["shared", "reference", "autograd", "untied", "missing"]
 
 _MOST_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: FindingKind
     path: str
     detail: str
 
@@ -115,25 +115,23 @@ class _Audit:
                     yield from self._reference(path, hook, source_memory)
         yield from self._structure()
 
-    def _reference(self, path: str, obj: Any, memory: _overlap.Atlas[str]) -> Iterator[Finding]:
-        def is_settled(obj: Any) -> bool:
-            known = id(obj) in self._in_copy or id(obj) in self._intended
-            return not _callables.is_carrier(obj) and (known or id(obj) in self._in_source)
+    def _reference(self, path: str, start: Any, atlas: _overlap.Atlas[str]) -> Iterator[Finding]:
+        def name_in_source(obj: Any) -> str | None:
+            if id(obj) in self._in_source:
+                return self._in_source[id(obj)][0]
+            return (atlas.find(obj) or self._leaf_behind(obj)) if _overlap.has_memory(obj) else None
 
-        for target, through in _leaks.routes(obj, is_settled):
-            if id(target) in self._in_copy or id(target) in self._intended:
-                continue
-            if _callables.is_carrier(target) or _graph.is_value(target):
-                continue
-            name = self._in_source[id(target)][0] if id(target) in self._in_source else None
-            if name is None and is_a(target, Tensor) and _overlap.has_memory(target):
-                name = memory.find(target) or self._leaf_behind(target)
-            if name is not None and not handles.is_handle(type(target)):
-                what = f"the source's {name!r}" if name else "the source"
-                yield Finding(
-                    "reference", path, f"reaches {what} {through and 'through '}{through}".strip()
-                )
-                return
+        route = _leaks.route_to_source(
+            start,
+            in_source=lambda obj: id(obj) in self._in_source,
+            in_copy=lambda obj: id(obj) in self._in_copy or id(obj) in self._intended,
+            is_tied=lambda tensor: name_in_source(tensor) is not None,
+        )
+        if route is not None:
+            name = name_in_source(route.target)
+            what = f"the source's {name!r}" if name else "the source"
+            how = f" through {route.through}" if route.through else ""
+            yield Finding("reference", path, f"reaches {what}{how}")
 
     def _leaf_behind(self, obj: Any) -> str | None:
         """The path of a tensor in the source that a backward pass from `obj` would reach."""

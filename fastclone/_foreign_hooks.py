@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from . import _callables, _graph
+from ._adapters import stock
 from ._graph import is_a
 from ._rebuild import MISSING
 
@@ -57,3 +59,41 @@ class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc
 
     def copy(self) -> dict[Any, Any]:
         return self._policy.memo.copy()
+
+
+def revisit_callables(policy: Policy, result: Any) -> set[int]:
+    """Deals with the source's callables that a hook has put in `result`, unseen by the policy.
+
+    Since Python 3.14 `copy.deepcopy` returns them without asking the memo, so they are rebound
+    here. The others join `policy.callables`, to be warned of. If there are any, this returns
+    the `id` of each part of the source that `result` does not share, as the memo may lack it.
+    """
+    index = policy.index
+    stored = {id(obj) for obj in index.others if is_a(obj, _callables.CAPTURING)}
+    stored -= set(map(id, index.inert_functions)) | policy.selection.shared.keys()
+    if not stored:
+        return set()
+    settled = {id(copy) for _, copy in policy.callables}
+
+    def is_copys(obj: Any) -> bool:
+        if id(obj) in settled or id(obj) in policy.selection.shared:
+            return False
+        # A tuple of callables is its own copy.
+        return id(obj) not in index.members or is_a(obj, tuple)
+
+    unbound = []
+    for holder in [obj for _, obj in _graph.walk(result, is_copys) if is_copys(obj)]:
+        for name, x, _ in _graph.parts(holder):
+            if id(x) not in stored or id(x) in settled:
+                continue
+            may_rebind = stock.ATOMS_SKIP_THE_MEMO and _holds_only_memoised(policy, x)
+            if not (may_rebind and _graph.replace(holder, name, policy.copy(x))):
+                unbound.append((x, x))
+    policy.callables += unbound
+    return index.members.keys() - {id(obj) for _, obj in _graph.walk(result)} if unbound else set()
+
+
+def _holds_only_memoised(policy: Policy, x: Any) -> bool:
+    """Otherwise the hook has made its own copy of that part, and rebinding would make a second."""
+    held = filter(policy.is_copied, _callables.reachable([x]))
+    return all(id(obj) in policy.memo or policy.index.is_only_captured(obj) for obj in held)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from . import _native
 from ._adapters import memory
-from ._orders import Allocator, Order, batchable_storages, copy_orders
+from ._adapters.memory import Allocator
+from ._orders import Order, batchable_storages, copy_orders
 
 if TYPE_CHECKING:
     from . import _C

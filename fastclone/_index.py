@@ -34,6 +34,9 @@ def classify(cls: type) -> _kinds.Kind:
     if kind == "object" and _leaks.call_of(cls):
         # The policy must see it, for the globals that it names.
         kind = "transparent"
+    if kind == "module" and stock.has_users_hook(cls):
+        # Likewise, to learn that its `__setstate__` has run.
+        kind = "transparent"
     if kind not in ("opaque", "hooked") and registry.find(cls) is None:
         return kind
     copies_every_attribute = (
@@ -57,7 +60,7 @@ class Index:
         # Tensors with more to them than data, by `id`.
         self.adorned: set[int] = set()
         # The others are what is not plain data: the hooked, the callable and the unknown.
-        self.tensors, self.others, _ = self._explore(_graph.parts, list_objects=False)
+        self.tensors, self.others, _ = self._explore(list_members=False)
         self.storage_views = {
             id(obj): memory.bytes_of(obj)
             for obj in self.others
@@ -71,9 +74,9 @@ class Index:
         self.tensors += [*self.storage_views.values(), *self._captured_tensors]
         self.private_cells = _callables.private_cells(self.others)
 
-    def _explore(
-        self, parts_of: Callable[[Any], list[_graph.Part]], list_objects: bool
-    ) -> tuple[list[Tensor], list[Any], list[Any]]:
+    def _explore(self, list_members: bool) -> tuple[list[Tensor], list[Any], list[Any]]:
+        """The tensors, the others and, if asked for, every object that a copy would reach."""
+        parts_of = _kept_parts if list_members else _graph.parts
         core = _native.load()
         survey = core and core.Survey(native_rules(core), True)
         tensors: list[Tensor] = []
@@ -82,7 +85,7 @@ class Index:
         pending = [self._root]
         while pending:
             if survey:
-                exact, stops, listed = survey.scan(pending, self._seeds or None, list_objects)
+                exact, stops, listed = survey.scan(pending, self._seeds or None, list_members)
             else:
                 exact, listed = [], [obj for obj in pending if type(obj) not in _graph.SCALARS]
                 stops = [obj for obj in listed if id(obj) not in self._seeds]
@@ -92,7 +95,7 @@ class Index:
             tensors += exact
             objects += listed
             pending = [part.value for obj in new.values() for part in parts_of(obj)]
-            if list_objects:
+            if list_members:
                 objects += map(_graph.attributes, new.values())
         adorned = {key: obj for key, obj in others.items() if is_a(obj, Tensor)}
         self.adorned.update(adorned)
@@ -101,7 +104,7 @@ class Index:
         return tensors, [obj for key, obj in others.items() if key not in adorned], objects
 
     def _find_captured_tensors(self) -> list[Tensor]:
-        """A closure over `weight.data` or `weight * 2` holds part of the source all the same."""
+        """The tensors that only callables hold, but that come from the source's: `weight * 2`."""
         captured = {
             id(obj): obj
             for obj in _callables.reachable(self.others)
@@ -124,14 +127,14 @@ class Index:
     @functools.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        *_, objects = self._explore(_kept_parts, list_objects=True)
+        *_, objects = self._explore(list_members=True)
         objects += self._captured_tensors
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return {id(obj): obj for obj in objects if type(obj) not in shared}
 
     @functools.cached_property
     def inert_functions(self) -> list[Any]:
-        """Those that lead nowhere, such as `F.relu`, and so need no look in each replica."""
+        """The functions that lead nowhere, such as `F.relu`, and so need no look in a replica."""
         return [
             obj
             for obj in self.others
@@ -145,14 +148,17 @@ class Index:
     def is_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or self._is_parameter(tensor)
 
+    def is_only_captured(self, obj: Any) -> bool:
+        return any(obj is tensor for tensor in self._captured_tensors)
+
     def of_type(self, cls: type) -> Iterable[Any]:
         return (obj for obj in self.others if is_a(obj, cls))
 
 
 def _kept_parts(obj: Any) -> list[_graph.Part]:
-    """Leaves out what a `__getstate__` drops, such as a Lightning module's trainer.
+    """Its parts, less what a `__getstate__` drops, such as a Lightning module's trainer.
 
-    Only a closure or a foreign hook makes `clone` ask, so ordinary copies call that hook once.
+    That takes a second call of the hook, which only a copy that needs `members` makes.
     """
     parts, cls = _graph.parts(obj), type(obj)
     if stock.has_foreign_hook(cls, "__getstate__") and not hasattr(cls, "__deepcopy__"):

@@ -56,6 +56,30 @@ def routes(start: Any, stops_at: Callable[[Any], bool]) -> Iterator[Route]:
                     queue.append((value, label or through, names, reads))
 
 
+def route_to_source(
+    start: Any,
+    in_source: Callable[[Any], bool],
+    in_copy: Callable[[Any], bool],
+    is_tied: Callable[[Tensor], bool],
+) -> Route | None:
+    """The shortest way from a callable to a part of the source, or to a tensor tied to one.
+
+    What is shared on purpose counts as `in_copy`.
+    """
+
+    def is_settled(obj: Any) -> bool:
+        return not _callables.is_carrier(obj) and (in_source(obj) or in_copy(obj))
+
+    for route in routes(start, is_settled):
+        obj = route.target
+        if _callables.is_carrier(obj) or _graph.is_value(obj) or in_copy(obj):
+            continue
+        is_sources = in_source(obj) or (is_a(obj, Tensor) and is_tied(obj))
+        if is_sources and not handles.is_handle(type(obj)):
+            return route
+    return None
+
+
 def _steps(
     obj: Any, attributes: frozenset[str], is_read: bool
 ) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
@@ -65,26 +89,47 @@ def _steps(
         yield from _function_steps(obj)
         return
     if cls is types.MethodType and type(obj.__func__) is types.FunctionType:
-        attributes = _names(obj.__func__.__code__).attributes
+        attributes = _names(obj.__func__.__code__).attributes | _attributes_used(obj.__func__)
     if issubclass(cls, _callables.CARRIERS):
         values = [value for _, value in _callables.captures(obj)]
         yield from ((value, "", attributes, is_read) for value in values)
         return
     if issubclass(cls, (type, types.ModuleType)):
         own = vars(obj)
-        is_users = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
-        values = [own[name] for name in attributes if is_users and name in own]
+        is_followed = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
+        values = [own[name] for name in attributes if is_followed and name in own]
     elif issubclass(cls, nn.Module) or (issubclass(cls, _CONTAINERS) and is_read):
         values = [part.value for part in _graph.parts(obj)]
     elif issubclass(cls, Tensor) or handles.is_opaque(cls):
         values = []
     else:
+        attributes = _through_methods(cls, attributes)
         values = [part.value for part in _graph.parts(obj) if part.name in attributes]
-        for name in (*attributes, "__call__"):
-            if type(method := stock.class_attribute(cls, name)) is types.FunctionType:
-                used = _names(method.__code__).attributes if stock.is_users(method) else ()
-                values += (part.value for part in _graph.parts(obj) if part.name in used)
     yield from ((value, "", attributes, True) for value in values)
+
+
+def _through_methods(cls: type, attributes: frozenset[str]) -> frozenset[str]:
+    """These names, and all that the methods and properties among them go on to use."""
+    found, pending = set(attributes), [*attributes, "__call__"]
+    namespaces = list(map(stock.namespace_of, stock.bases_of(cls)))
+    while pending:
+        name = pending.pop()
+        # Overridden ones too, which `super()` reaches.
+        for member in (namespace[name] for namespace in namespaces if name in namespace):
+            new = _attributes_used(member) - found
+            found |= new
+            pending += new
+    return frozenset(found)
+
+
+def _attributes_used(member: Any) -> set[str]:
+    """By the user's code in a method or a property, behind any decorators."""
+    if type(member) is property:
+        member = member.fget
+    elif type(member) is functools.cached_property:
+        member = member.func
+    functions = filter(stock.is_users, (member, *_callables.reachable([member])))
+    return {name for function in functions for name in _names(function.__code__).attributes}
 
 
 def _function_steps(
@@ -109,7 +154,7 @@ def _names(code: types.CodeType) -> _Names:
     global_names, attributes, read = found
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for position, step in enumerate(steps):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             attributes.add(step.argval)
         elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ class Options(NamedTuple):
     requires_grad: bool | None = None
     grads: bool = False
     # Supplies CPU storages, where ordinary ones will not do.
-    allocate: Callable[[int], torch.UntypedStorage] | None = None
+    allocate: memory.Allocator | None = None
 
     @property
     def converts(self) -> bool:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from . import _native
 from ._adapters import composite, memory
+from ._adapters.memory import Allocator
 
 _NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
-
-Allocator = Callable[[int], torch.UntypedStorage]
 
 
 class Order(NamedTuple):
@@ -58,9 +57,10 @@ def copy_orders(orders: list[Order], allocate: Allocator | None) -> list[Tensor]
 def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
     source = memory.as_plain(order.source)
     dtype, device = order.dtype or source.dtype, order.device or source.device
+    allocate = allocate if device.type == "cpu" else None
     if source.is_quantized:
-        data = composite.copy_quantized(source, device)
-    elif allocate is not None and device.type == "cpu" and memory.is_strided(source):
+        data = composite.copy_quantized(source, device, allocate)
+    elif allocate is not None and memory.is_strided(source):
         layout = torch.empty_like(source, dtype=dtype, device="meta")
         storage = allocate(layout.untyped_storage().nbytes())
         data = memory.view_of(storage, dtype, 0, layout.shape, layout.stride()).copy_(source)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from . import _callables, _errors, _graph, _leaks, _native
-from ._adapters import memory, sharding
-from ._errors import CloneError, Refusal, warn_caller
+from . import _errors, _leak_warning, _native, _strays
+from ._adapters import autograd, memory, sharding
+from ._errors import CloneError, Refusal
+from ._foreign_hooks import revisit_callables
 from ._index import Index, native_rules
 from ._locate import locate
 from ._options import Options
@@ -39,7 +42,8 @@ class Pipeline:
         self._seeds = selection.seeds()
         # For each replica, the data of each tensor's copy, by the source's `id`.
         self.tables: list[dict[int, Tensor]] = [{} for _ in range(count)]
-        self._leaks: dict[int, tuple[Any, _leaks.Route]] = {}
+        self._leaks: _leak_warning.Leaks = {}
+        self._hooks_record = torch.is_grad_enabled()
 
     def run(self, warn: bool = True) -> list[Any]:
         try:
@@ -55,7 +59,7 @@ class Pipeline:
                 _errors.set_note(error, f"while copying {place}.")
             raise
         if warn and self._leaks:
-            warn_caller(self._describe_leaks())
+            _leak_warning.warn(self._source, self._leaks)
         return copies
 
     def _run(self) -> list[Any]:
@@ -70,7 +74,7 @@ class Pipeline:
         first = self.tables[0]
         bare = [t for t in tensors if id(t) in first and id(t) not in index.adorned]
         bare = [t for t in bare if id(t) not in aliased] if aliased else bare
-        return [self._rebuild(context, table, bare) for table in self.tables]
+        return [self._replica(context, table, bare) for table in self.tables]
 
     def _index(self) -> Index:
         index = Index(self._source, {**self._seeds, **self._selection.aliased})
@@ -87,7 +91,24 @@ class Pipeline:
                 raise Refusal(*advice, culprit=obj)
         return index
 
-    def _rebuild(self, context: Context, table: dict[int, Tensor], bare: list[Tensor]) -> Any:
+    def _replica(self, context: Context, table: dict[int, Tensor], bare: list[Tensor]) -> Any:
+        recorded = autograd.operations_recorded()
+        # Copy hooks run as the caller would have them, so what they derive from weights can train.
+        with torch.set_grad_enabled(self._hooks_record):
+            result, made, ran_foreign_hook = self._rebuild(context, table, bare)
+        if ran_foreign_hook and (self._seeds or self._selection.aliased):
+            self._selection.check_applied(self._source, result, table)
+        options = self._options
+        has_options = options.converts or options.allocate or options.requires_grad is not None
+        if has_options or autograd.operations_recorded() != recorded:
+            known = {**{id(t): t for t in (*table.values(), *context.index.tensors)}, **self._seeds}
+            _strays.settle(context, self._source, result, [result, *made], known, self._copier)
+        return result
+
+    def _rebuild(
+        self, context: Context, table: dict[int, Tensor], bare: list[Tensor]
+    ) -> tuple[Any, Iterable[Any], bool]:
+        """The copy, the parts of it that are in the memo, and whether a foreign hook has run."""
         policies: list[Policy] = []
 
         def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
@@ -106,54 +127,14 @@ class Pipeline:
         else:
             result = make_policy(None, dict(self._seeds)).copy(self._source)
         result = self._selection.finish_drops(self._source, result)
-        for policy in policies:
-            self._find_leaks(policy)
-            if policy.ran_foreign_hook and (self._seeds or self._selection.aliased):
-                self._selection.check_applied(self._source, result, table)
-        options = self._options
-        if options.converts or options.allocate or options.requires_grad is not None:
-            self._convert_strays(result, context.index, table)
-        return result
-
-    def _convert_strays(self, result: Any, index: Index, table: dict[int, Tensor]) -> None:
-        """Applies the options to tensors that a hook made by itself."""
-        known = {id(t): t for t in (*table.values(), *index.tensors)}
-        made = Index(result, {**known, **self._seeds})
-        if made.tensors:
-            TensorStage(made, self._options, self._copier).convert_in_place()
-
-    def _find_leaks(self, policy: Policy) -> None:
-        memo = policy.memo
-        copies: set[int] = set()
-
-        def is_source(obj: Any) -> bool:
-            return memo.get(id(obj), obj) is not obj and not _callables.is_carrier(obj)
-
-        def is_settled(obj: Any) -> bool:
-            if _callables.is_carrier(obj):
-                return False
-            if not copies:
-                copies.update(map(id, memo.values()))
-            return id(obj) in memo or id(obj) in copies
-
-        for source, copy in policy.callables:
-            leak = next((r for r in _leaks.routes(copy, is_settled) if is_source(r.target)), None)
-            if leak is not None:
-                self._leaks[id(source)] = source, leak
-
-    def _describe_leaks(self) -> str:
-        paths = {id(obj): path for path, obj in _graph.walk(self._source)}
-        lines = [
-            f"{_errors.show(paths.get(key, ''))} reaches the source's "
-            f"{type(route.target).__qualname__} through {route.through or 'an outside object'}"
-            for key, (_, route) in self._leaks.items()
-        ]
-        more = f", and {len(lines) - 5} more" if len(lines) > 5 else ""
-        return (
-            f"the copy is still tied to its source: {'; '.join(lines[:5])}{more}. Let the callable "
-            "hold the object itself (in a closure, a default, a partial or a bound method), or "
-            "select the callable with share= or drop=."
-        )
+        if not policies:
+            return result, (), False
+        (policy,) = policies
+        # The walker is closed, so what is left goes down the general path.
+        policy.walker = None
+        left_behind = revisit_callables(policy, result) if policy.ran_deepcopy_hook else set()
+        self._leaks.update(_leak_warning.find(policy, left_behind))
+        return result, policy.memo.values(), policy.ran_foreign_hook
 
 
 def _clone_error(refusal: Refusal, source: object) -> CloneError:

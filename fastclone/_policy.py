@@ -59,12 +59,21 @@ class Policy(Rebuild):
         self._survey = survey
         self._running_hooks: set[int] = set()
         self._adapters: dict[type, registry.Adapter | None] = {}
-        self.ran_foreign_hook = False
+        self.ran_deepcopy_hook = False
+        self._reduced_classes: set[type] = set()
         # Each callable that the copy runs, after the part of the source that gives it a path.
         self.callables: list[tuple[Any, Any]] = []
 
+    @property
+    def ran_foreign_hook(self) -> bool:
+        return self.ran_deepcopy_hook or any(map(stock.has_users_hook, self._reduced_classes))
+
     def resume_survey(self, state: object) -> None:
         if tensors := self._survey(state, self.memo):
+            self._prepare(tensors)
+
+    def _prepare(self, tensors: list[Tensor]) -> None:
+        with torch.no_grad():
             self.stage.prepare(tensors, [self._table])
 
     def call_for(self, x: Any) -> Call:
@@ -95,7 +104,7 @@ class Policy(Rebuild):
         return functools.partial(self.run_hook, x), hook
 
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
-        self.ran_foreign_hook = True
+        self.ran_deepcopy_hook = True
         self._running_hooks.add(id(x))
         routed = RoutedMemo(self)
         try:
@@ -114,6 +123,7 @@ class Policy(Rebuild):
         return self.copy(x)
 
     def reduce(self, x: Any) -> Any:
+        self._reduced_classes.add(type(x))
         try:
             if _forwards_getstate(x):
                 return object.__new__, (type(x),), _graph.attributes(x) or None
@@ -126,6 +136,7 @@ class Policy(Rebuild):
             raise Refusal(str(error)) from error
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
+        self._reduced_classes.add(type(x))
         if _has(y, "__setstate__"):
             y.__setstate__(state)
         else:
@@ -199,12 +210,11 @@ class Policy(Rebuild):
         if id(x) not in self._table:
             if reason := _tensors.why_uncopyable(x, self.options):
                 raise Refusal(reason)
-            self.stage.prepare([x], [self._table])
+            self._prepare([x])
         y: Any = self._table.get(id(x))
         if y is None:
-            y = registry.for_wrapper(type(x))(self, x)
-            if type(y) is not type(x):
-                raise Refusal(f"its class's own operators made a {type(y).__qualname__} of it")
+            with torch.no_grad():
+                y = registry.for_wrapper(type(x))(self, x)
             y = self._table[id(x)] = y.requires_grad_(self.stage.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
@@ -223,7 +233,7 @@ class Policy(Rebuild):
         return y
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
-        """A wrapper's copy already has some. Those that it merely took over are copied too."""
+        """Copies attributes and slots, except those that a wrapper's copy has made for itself."""
         made = _graph.attributes(y)
         for name, value in list(_graph.attributes(x).items()):
             if made.get(name, value) is value and not name.startswith(composite.SIZE_CACHES):

@@ -74,17 +74,33 @@ class Selection:
 
     def check_applied(self, source: Any, copy: Any, table: dict[int, Tensor]) -> None:
         """Raises if a copy hook has made its own version of what was to be shared or dropped."""
-        expected = {**self.seeds(), **{key: table[key] for key in self.aliased}}
+        expected = self.seeds()
+        # The other aliases are views that nobody selected, which a hook is free to make anew.
+        expected.update(
+            (k, table[k]) for k, t in self.aliased.items() if isinstance(t, nn.Parameter)
+        )
         copied = dict(_graph.walk(copy))
         for path, obj in _graph.walk(source, lambda obj: id(obj) not in expected):
-            if id(obj) in expected and path in copied and copied[path] is not expected[id(obj)]:
-                option = "drop" if expected[id(obj)] is None else "share"
+            if id(obj) not in expected or path not in copied:
+                continue
+            wanted, found = expected[id(obj)], copied[path]
+            # The gradients of a shared parameter add up only if it is one object.
+            needs_identity = wanted is obj and is_a(obj, Tensor) and isinstance(obj, nn.Parameter)
+            if found is not wanted and (needs_identity or not _is_alias(found, wanted)):
+                option = "drop" if wanted is None else "share"
                 raise CloneError(
-                    f"cannot {option} {where(path, obj)}: the __deepcopy__ of an object "
-                    "that holds it ignores the memo. Make that hook pass its memo to "
-                    f"copy.deepcopy, or let {option}= select that whole object.",
+                    f"cannot {option} {where(path, obj)}: a copy hook of an object that holds it "
+                    "ignores the memo, or builds it anew. Make that hook hand it over as it is, "
+                    f"or let {option}= select that whole object.",
                     path,
                 )
+
+
+def _is_alias(a: Any, b: Any) -> bool:
+    with memory.unobserved():
+        return all(
+            is_a(t, Tensor) and memory.is_strided(t) for t in (a, b)
+        ) and memory.is_same_view(a, b)
 
 
 def resolve(

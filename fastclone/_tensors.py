@@ -116,27 +116,20 @@ class TensorStage:
             for (_, finish), data in zip(special, own[len(lone) :], strict=True):
                 table.update((id(source), copy) for source, copy in finish(data))
 
-    def convert_in_place(self) -> None:
-        """Applies the options to the indexed tensors themselves, which are someone's copies."""
-        tensors = self._index.tensors
-        tensors = [t for t in tensors if not (memory.is_wrapper(t) or memory.is_freed(t))]
-        table: dict[int, Tensor] = {}
-        self.prepare(list(filter(self._must_move, tensors)), [table])
-        with memory.unobserved():
-            for tensor in tensors:
-                requires_grad = self.requires_grad(tensor)
-                if id(tensor) in table:
-                    memory.replace_data(tensor, memory.as_plain(table[id(tensor)]))
-                elif reason := why_uncopyable(tensor, self._options):
-                    raise Refusal(reason, "Leave device= out, or select it with drop=.")
-                if autograd.is_leaf(tensor):
-                    tensor.requires_grad_(requires_grad)
-
-    def _must_move(self, tensor: Tensor) -> bool:
+    def converts(self, tensor: Tensor) -> bool:
         dtype, device = self.destination(tensor)
-        with memory.unobserved():
-            relocates = self._options.allocate is not None and tensor.is_cpu
-            return dtype is not None or device not in (None, tensor.device) or relocates
+        return dtype is not None or (device is not None and self._options.moves(tensor))
+
+    def convert_wrapper(self, source: Tensor, wrapper: Tensor) -> Tensor:
+        """`wrapper`, which has the data of `source`, where the options want that."""
+        dtype, device = self.destination(source)
+        if device is not None and wrapper.device != device:
+            wrapper = wrapper.to(device)
+        if dtype is not None and wrapper.dtype != dtype:
+            wrapper = wrapper.to(dtype)
+        if type(wrapper) is not type(source):
+            raise Refusal(f"its class's own operators made a {type(wrapper).__qualname__} of it")
+        return wrapper
 
     def gradient(self, tensor: Tensor) -> Tensor | None:
         """The gradient that the copy should have a copy of."""

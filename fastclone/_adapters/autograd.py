@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .memory import unobserved
@@ -12,6 +13,10 @@ from .memory import unobserved
 GRADIENT_HOOKS = "_backward_hooks"
 
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
+_C: Any = torch._C
+
+# Goes up whenever this thread records an operation for a backward pass.
+operations_recorded: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def is_leaf(tensor: Tensor) -> bool:

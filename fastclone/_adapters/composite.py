@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import autograd, memory
+from . import autograd, memory, stock
 from .sharding import is_dtensor
 
 # Caches of C++ objects that belong to one wrapper.
@@ -57,7 +57,17 @@ def typed_parts(tensor: Any) -> list[Any]:
         return [tensor.grad] if autograd.has_own_grad_dtype(tensor) else []
 
 
-def copy_quantized(source: Any, device: torch.device) -> Tensor:
+def replace_contents(wrapper: Tensor, other: Tensor) -> None:
+    """Gives a wrapper the data of another of its class, which is used up."""
+    memory.replace_all(wrapper, other)
+    for name in [name for name in vars(wrapper) if name.startswith(SIZE_CACHES)]:
+        delattr(wrapper, name)
+    for name in (*vars(other), *stock.slot_names(type(other))):
+        if hasattr(other, name) and not name.startswith(SIZE_CACHES):
+            setattr(wrapper, name, getattr(other, name))
+
+
+def copy_quantized(source: Any, device: torch.device, allocate: memory.Allocator | None) -> Tensor:
     """A copy. `Tensor.clone` shares per-channel scales, and fails on types smaller than a byte."""
     scheme: tuple[Any, ...]
     if source.qscheme() == torch.per_tensor_affine:
@@ -66,7 +76,9 @@ def copy_quantized(source: Any, device: torch.device) -> Tensor:
         scales = source.q_per_channel_scales().to(device, copy=True)
         zero_points = source.q_per_channel_zero_points().to(device, copy=True)
         scheme = (source.qscheme(), scales, zero_points, source.q_per_channel_axis())
-    storage = memory.bytes_of(source.untyped_storage()).to(device, copy=True).untyped_storage()
+    data = memory.bytes_of(source.untyped_storage())
+    storage = memory.new_storage(len(data), device) if allocate is None else allocate(len(data))
+    memory.bytes_of(storage).copy_(data)
     private: Any = torch
     typed = private.TypedStorage(wrap_storage=storage, dtype=source.dtype, _internal=True)
     copy: Tensor = private._utils._rebuild_qtensor(

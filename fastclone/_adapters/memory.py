@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ _C: Any = torch._C
 
 # Lets tensor subclasses and lazy parameters be inspected without running their code.
 unobserved: Any = _C.DisableTorchFunction
+
+# Supplies a CPU storage of so many bytes.
+Allocator = Callable[[int], UntypedStorage]
 
 
 class Extent(NamedTuple):
@@ -186,7 +189,12 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     if torch._has_compatible_shallow_copy_type(tensor, data):
         tensor.data = data
     else:
-        _C._swap_tensor_impl(tensor, as_class(type(tensor), data, False))
+        replace_all(tensor, as_class(type(tensor), data, False))
+
+
+def replace_all(tensor: Tensor, other: Tensor) -> None:
+    """Like `replace_data`, but for wrappers too, and its history goes. `other` is used up."""
+    _C._swap_tensor_impl(tensor, other)
 
 
 def new_shared_storage(nbytes: int) -> UntypedStorage:

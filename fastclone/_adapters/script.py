@@ -38,6 +38,12 @@ def parts(module: Any) -> tuple[dict[str, Any], frozenset[str]]:
     return {**held, **dict(inner._modules.items())}, MACHINERY
 
 
+def put(module: Any, name: str, tensor: Tensor) -> None:
+    """Sets an attribute of the C++ object, if it has one of this name."""
+    if (inner := innermost(module)) is not None and inner._c.hasattr(name):
+        inner._c.setattr(name, tensor)
+
+
 def parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
     """A test for parameters, which knows those of the scripted modules among `objects` too.
 

@@ -108,6 +108,18 @@ def has_foreign_hook(cls: type, *hooks: str) -> bool:
     )
 
 
+def has_users_hook(cls: type) -> bool:
+    """Whether the copy protocol runs the user's code for it."""
+    hooks = (class_attribute(cls, name) for name in (*STATE_HOOKS, "__setstate__"))
+    return any(is_users(_undecorated(hook)) for hook in (*hooks, REDUCERS.get(cls)))
+
+
+def _undecorated(hook: Any) -> Any:
+    while type(hook) is types.FunctionType and not is_users(hook):
+        hook = vars(hook).get("__wrapped__")
+    return hook
+
+
 def has_module_hook(cls: type, hook: str) -> bool:
     return is_written_in(cls, hook, "torch.nn.modules.module") and (
         class_attribute(cls, hook) is vars(nn.Module).get(hook)

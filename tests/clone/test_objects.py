@@ -9,10 +9,13 @@ import pickle
 import queue
 import socket
 import threading
+import types
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fastclone
 from tests.support.cases import Net, X
@@ -234,3 +237,160 @@ def test_a_hooks_exception_keeps_its_type(hook):
     with pytest.raises(KeyError, match="mine") as caught:
         fastclone.clone(holding(part=type("Failing", (Net,), {hook: fail})()))
     assert "'part'" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("hook", ["__reduce__", "__getstate__", "__setstate__"])
+def test_a_hook_that_loads_a_state_dict_cannot_share_or_drop(hook):
+    @torch.no_grad()
+    def load(self, state):
+        self.__init__()
+        if "_modules" in state:
+            state = nn.ModuleDict(state["_modules"]).state_dict()
+        self.load_state_dict(state, strict=False)
+
+    hooks = {
+        "__reduce__": lambda self: (type(self), (), self.state_dict()),
+        "__getstate__": lambda self: {k: v.clone() for k, v in self.state_dict().items()},
+        "__setstate__": load,
+    }
+    source = type("Loading", (Net,), {"__setstate__": load, hook: hooks[hook]})()
+    assert torch.equal(fastclone.clone(source)(X), source(X))
+    for option in ("share", "drop"):
+        with pytest.raises(fastclone.CloneError, match=f"cannot {option} 'a.bias'"):
+            fastclone.clone(source, **{option: "a.bias"})
+    for grads in (True, False):
+        with pytest.raises(fastclone.CloneError, match=r"cannot share 'a\.weight'"):
+            fastclone.shared_clone(source, grads=grads)
+
+
+class Retying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4, 4))
+        self.transposed = self.weight.t()
+
+    def __getstate__(self):
+        return {**vars(self), "transposed": None}
+
+    def __setstate__(self, state):
+        vars(self).update(state, transposed=state["_parameters"]["weight"].t())
+
+
+@pytest.mark.parametrize("options", [{}, {"share_memory": True}, {"dtype": torch.float64}], ids=str)
+def test_a_view_that_a_hook_makes_of_a_weight_stays_tied_and_trains_it(options):
+    source = Retying()
+    made = checked_clone(source, **options)
+    made.transposed.sum().backward()
+    assert storage(made.transposed) == storage(made.weight)
+    assert made.weight.grad.all() and source.weight.grad is None
+
+
+@pytest.mark.parametrize("grads", [True, False])
+def test_such_a_view_does_not_stand_in_the_way_of_sharing(grads):
+    source = Retying()
+    replica = fastclone.shared_clone(source, grads=grads)
+    replica.transposed.sum().backward()
+    assert storage(replica.transposed) == storage(source.weight)
+    assert replica.weight.grad.all() and (source.weight.grad is not None) == grads
+
+
+def test_what_a_hook_computes_from_the_sources_weights_is_detached():
+    class Deriving(Net):
+        def __deepcopy__(self, memo):
+            new = Net()
+            new.twice = self.a.weight * 2
+            new.row = new.twice[0]
+            return new
+
+    source = Deriving()
+    made = fastclone.clone(source)
+    assert torch.equal(made.twice, source.a.weight * 2) and storage(made.row) == storage(made.twice)
+    assert not made.twice.requires_grad and not made.row.requires_grad
+
+
+CHANGES = [{"dtype": torch.float16}, {"device": "meta"}, {"requires_grad": False}]
+CHANGES += [{"share_memory": True}]
+
+
+def traits(tensor):
+    is_shared = type(tensor) is TwoTensor or tensor.is_shared()
+    return tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_meta or is_shared
+
+
+@pytest.mark.parametrize("options", CHANGES, ids=str)
+def test_options_leave_alone_what_a_hook_attaches_from_outside(options):
+    weight, module = nn.Parameter(torch.ones(2)), nn.Linear(2, 2)
+
+    class Attaching(Net):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.weight, self.pair, self.module = weight, (weight, 1), module
+
+    before = traits(weight)
+    made = fastclone.clone(Attaching(), **options)
+    assert traits(weight) == traits(module.weight) == before and made.module is module
+    assert traits(made.weight) == traits(made.a.weight) and made.pair[0] is made.weight
+    assert type(made.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("options", CHANGES, ids=str)
+def test_options_leave_alone_what_a_hook_finds_in_the_source(options):
+    class Linking(Net):
+        def __deepcopy__(self, memo):
+            self.made_late = nn.Parameter(torch.ones(2))
+            return holding(late=self.made_late, inner=copy.deepcopy(self.data, memo).table)
+
+    source = Linking()
+    source.data = types.SimpleNamespace(table=nn.Parameter(torch.ones(2)))
+    before = traits(source.a.weight)
+    fastclone.clone(source, share="data", **options)
+    assert traits(source.made_late) == traits(source.data.table) == before
+
+
+@pytest.mark.parametrize("options", CHANGES, ids=str)
+def test_options_reach_all_that_a_hook_constructs(options):
+    instances = []
+
+    class Listed(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            weight = self.weight
+            self.view, self.get = weight.t(), lambda: weight
+            instances.append(self)
+
+    class Constructed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.listed, self.scripted = Listed(), torch.jit.script(nn.Linear(2, 2))
+            self.wrapped = nn.Parameter(TwoTensor(torch.ones(2), torch.ones(2)))
+
+        def __deepcopy__(self, memo):
+            return Constructed()
+
+    made, expected = fastclone.clone([Constructed(), torch.nn.Parameter(X.clone())], **options)
+    assert made.listed.get() is made.listed.weight and isinstance(made.wrapped, nn.Parameter)
+    assert traits(made.listed.weight) == traits(made.scripted.weight) == traits(expected)
+    assert traits(made.wrapped)[:3] == traits(expected)[:3]
+    assert (made.wrapped.a.dtype, made.wrapped.b.device) == traits(expected)[:2]
+
+
+@pytest.mark.parametrize("cls", [Whole, ByItem, ByTemporary, ByFastclone, ByState])
+def test_callables_are_rebound_through_a_hook_that_uses_the_memo(cls):
+    source = cls()
+    data = source.a.bias.data
+    source.get, source.ref = lambda: (source.a, data), weakref.ref(source.b)
+    source.add = source.a.bias.add
+    made = checked_clone(source)
+    assert made.get()[0] is made.a and storage(made.get()[1]) == storage(made.a.bias)
+    assert made.ref() is made.b and made.add.__self__ is made.a.bias
+
+
+@pytest.mark.parametrize("hold", [lambda f: f, lambda f: [f], lambda f: (f,)])
+def test_a_closure_under_a_hook_that_ignores_the_memo_is_warned_of(hold):
+    source = NoMemo()
+    source.unrelated = lambda: X
+    checked_clone(source)
+    weight = source.a.weight
+    source.get = hold(lambda: weight)
+    with pytest.warns(UserWarning, match="'get.*the variable 'weight'"):
+        fastclone.clone(source)

@@ -97,6 +97,45 @@ def by_partial(optimizers, parameter):
     return functools.partial(lambda optimizer, p: optimizer.step(), optimizers[parameter])
 
 
+class Stepper:
+    def __init__(self, optimizer):
+        self._optimizer = optimizer
+
+    @property
+    def optimizer(self):
+        return self._optimizer
+
+    @torch.no_grad()
+    def step(self):
+        self.optimizer.step()
+
+
+class Trainer(Stepper):
+    def hook(self, parameter):
+        self.update()
+
+    def update(self):
+        self.step()
+
+    def step(self):
+        super().step()
+
+    def clip(self, parameter):
+        parameter.grad.clamp_(-1, 1)
+
+
+def test_a_hook_that_steps_through_any_number_of_methods_is_not_kept():
+    net = Net()
+    bias, before = net.b.bias, net.b.bias.clone()
+    trainer = Trainer(optim.SGD([bias], 0.1))
+    for hook in (trainer.hook, lambda p: trainer.update(), trainer.clip):
+        bias.register_post_accumulate_grad_hook(hook)
+    bias.grad = torch.ones(4)
+    made = checked_clone(net)
+    made(X).sum().backward()
+    assert torch.equal(bias, before) and torch.equal(made.b.bias.grad, torch.ones(4))
+
+
 @pytest.mark.parametrize("hook", [by_table, by_closure, by_partial])
 @pytest.mark.parametrize("together", [True, False])
 def test_post_accumulate_hooks_go_with_their_optimizer(hook, together):
@@ -128,5 +167,7 @@ def test_a_hook_that_names_its_optimizer_through_a_global():
     scope = {"__name__": "__main__", "optimizer": optim.SGD(net.parameters(), 0.1)}
     net.b.bias.register_post_accumulate_grad_hook(eval("lambda p: optimizer.step()", scope))
     assert not checked_clone(net).b.bias._post_accumulate_grad_hooks
-    with pytest.warns(UserWarning, match="'0.b.bias'.*the global 'optimizer'"):
+    with pytest.warns(
+        UserWarning, match="hook of '0.b.bias'.*global 'optimizer'.*or remove the hook"
+    ):
         fastclone.clone((net, scope["optimizer"]))

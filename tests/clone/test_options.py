@@ -80,6 +80,12 @@ def test_grads(sparse, options):
     assert torch.equal(made.grad.to_dense(), source.weight.grad.to_dense().to(made.dtype))
 
 
+def test_shared_memory_for_a_quantized_tensor():
+    source = torch.quantize_per_tensor(X, 0.1, 0, torch.qint8)
+    made = checked_clone(source, share_memory=True)
+    assert made.is_shared() and not source.is_shared() and torch.equal(made, source)
+
+
 def test_shared_memory():
     source = nn.Sequential(nn.BatchNorm1d(2), nn.LSTM(2, 2))
     made = checked_clone(source, share_memory=True, dtype=torch.float64)

@@ -23,7 +23,8 @@ def copy_module(policy: Policy, x: Any) -> Any:
     held, _ = parts(x)
     policy.resume_survey(held)
     y = policy.memo[id(x)] = object.__new__(type(x))
-    core = copy.copy(x._c) if attributes(x) else copy.deepcopy(x._c)
+    with torch.no_grad():
+        core = copy.copy(x._c) if attributes(x) else copy.deepcopy(x._c)
     vars(y).update(vars(x), _c=core)
     copies = {name: policy.copy(value) for name, value in held.items()}
     for name, value in copies.items():
@@ -48,7 +49,8 @@ def copy_method(policy: Policy, x: Any) -> Any:
 def copy_object(policy: Policy, x: Any) -> Any:
     """A C++ class such as packed quantized weights. torch's own copy shares its tensors."""
     if not x._has_method("__getstate__"):
-        return copy.deepcopy(x)
+        with torch.no_grad():
+            return copy.deepcopy(x)
     cls: Any = type(x)
     y = cls.__new__(cls)
     y.__setstate__(policy.copy_unconverted(x.__getstate__()))

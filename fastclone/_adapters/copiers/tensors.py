@@ -26,12 +26,7 @@ def copy_wrapper(policy: Policy, x: Any) -> Any:
         y = type(x).__tensor_unflatten__(copies, context, x.shape, x.stride())
     else:
         y = x.clone()
-    dtype, device = policy.stage.destination(x)
-    if device is not None and y.device != device:
-        y = y.to(device)
-    if dtype is not None and y.dtype != dtype:
-        y = y.to(dtype)
-    return y
+    return policy.stage.convert_wrapper(x, y)
 
 
 def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> None:
