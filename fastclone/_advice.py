@@ -26,7 +26,7 @@ def _has_rule(obj: Any) -> bool:
 
 
 def _enters(obj: Any) -> bool:
-    """What a foreign hook holds may never be copied."""
+    """Whether its parts are sure to be copied. Those behind a foreign hook may never be."""
     cls = type(obj)
     if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
         return True

@@ -112,9 +112,9 @@ def _module_parts(module: nn.Module) -> list[Part]:
     own = attributes(module)
     found = [
         Part(name, value)
-        for registry in stock.REGISTRIES
-        if is_a(own.get(registry), dict)
-        for name, value in own[registry].items()
+        for field in stock.REGISTRIES
+        if is_a(own.get(field), dict)
+        for name, value in own[field].items()
     ]
     if script.is_scripted(module):
         held, machinery = script.parts(module)

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _native
 from ._adapters import memory
 from ._adapters.memory import Allocator
-from ._orders import Order, batchable_storages, copy_orders
+from ._orders import Order, batchable_storages, with_the_rest
 
 if TYPE_CHECKING:
     from . import _C
@@ -45,8 +45,8 @@ class Store:
             for position, (order, storage) in enumerate(zip(orders, storages, strict=True))
             if storage and order.source.numel() and _device(order).type == "cpu" and not allocate
         ]
-        frozen = self._new_image([orders[position] for position in chosen])
-        copies = _with_the_rest(orders, dict(zip(chosen, frozen, strict=False)), allocate)
+        mapped = self._new_image([orders[position] for position in chosen])
+        copies = with_the_rest(orders, dict(zip(chosen, mapped, strict=False)), allocate)
         for order, copy in zip(orders, copies, strict=True):
             self.nbytes += memory.nbytes_of(copy)
             if copy.device != order.source.device:
@@ -81,20 +81,20 @@ class Store:
         mapped: dict[int, Tensor] = {}
         for image, positions in wanted.items():
             mapped.update(self._map(self._images[image], positions, orders))
-        return _with_the_rest(orders, mapped, allocate)
+        return with_the_rest(orders, mapped, allocate)
 
     def _home(self, order: Order) -> torch.device | None:
         found = self._homes.get(_key(order.source))
         return None if found is None else found[1]
 
     def _fills_slot(self, order: Order, image: int, slot: int) -> bool:
-        frozen = self._images[image].slots[slot].source
+        kept = self._images[image].slots[slot].source
         return (
             order.dtype is None
             and _device(order).type == "cpu"
-            and memory.address_of(frozen) == memory.address_of(order.source)
+            and memory.address_of(kept) == memory.address_of(order.source)
             and (order.source.is_contiguous() or memory.is_dense(order.source))
-            and order.source.nbytes == frozen.nbytes
+            and order.source.nbytes == kept.nbytes
         )
 
     def _map(
@@ -111,10 +111,3 @@ def _device(order: Order) -> torch.device:
 
 def _key(tensor: Tensor) -> int:
     return memory.storage_id(tensor) if memory.is_strided(tensor) else id(tensor)
-
-
-def _with_the_rest(
-    orders: list[Order], done: dict[int, Tensor], allocate: Allocator | None
-) -> list[Tensor]:
-    rest = iter(copy_orders([o for at, o in enumerate(orders) if at not in done], allocate))
-    return [done[at] if at in done else next(rest) for at in range(len(orders))]

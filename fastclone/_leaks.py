@@ -19,7 +19,6 @@ from . import _callables, _graph
 from ._adapters import handles, stock
 from ._graph import is_a
 
-_CONTAINERS = (dict, list, set, deque)
 _WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
 
 
@@ -98,7 +97,7 @@ def _steps(
         own = vars(obj)
         is_followed = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
         values = [own[name] for name in attributes if is_followed and name in own]
-    elif issubclass(cls, nn.Module) or (issubclass(cls, _CONTAINERS) and is_read):
+    elif issubclass(cls, nn.Module) or (issubclass(cls, _graph.CONTAINERS) and is_read):
         values = [part.value for part in _graph.parts(obj)]
     elif issubclass(cls, Tensor) or handles.is_opaque(cls):
         values = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,11 +48,23 @@ def copy_orders(orders: list[Order], allocate: Allocator | None) -> list[Tensor]
     copies: list[Tensor] = core.copy_tensors(batch, allocate) if core and batch else []
     if len(copies) == len(orders):
         return copies
-    batched = iter(copies)
-    return [
-        next(batched) if storage else _copy_by_operators(order, allocate)
-        for order, storage in zip(orders, storages, strict=True)
-    ]
+    positions = itertools.compress(itertools.count(), storages)
+    return with_the_rest(orders, dict(zip(positions, copies, strict=True)), allocate, _copy_each)
+
+
+def with_the_rest(
+    orders: list[Order],
+    done: dict[int, Tensor],
+    allocate: Allocator | None,
+    copier: Copier = copy_orders,
+) -> list[Tensor]:
+    """A copy for each order: the one in `done`, by its position, or else one from `copier`."""
+    rest = iter(copier([order for at, order in enumerate(orders) if at not in done], allocate))
+    return [done[at] if at in done else next(rest) for at in range(len(orders))]
+
+
+def _copy_each(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
+    return [_copy_by_operators(order, allocate) for order in orders]
 
 
 def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:

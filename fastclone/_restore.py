@@ -16,7 +16,7 @@ from . import _graph, _vetting
 from ._adapters import memory, optimizers
 from ._graph import item_name, join
 from ._pairing import Pair, Problem, shape_complaint
-from ._update import Commit, Update, carry_out, refuse
+from ._update import Commit, Update, carry_out, raise_if_any
 
 
 class Thaw(Protocol):
@@ -44,7 +44,7 @@ def restore(target: Any, contents: Contents) -> None:
     with torch.no_grad():
         _add(plan, "", target, contents.value)
         verdict = _vetting.vet(plan.pairs)
-        refuse(plan.problems + verdict.problems)
+        raise_if_any(plan.problems + verdict.problems)
         for commit in (*plan.loads, *plan.commits):
             commit()
         if plan.pairs:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _operators, _overlap
+from . import _by_operators, _overlap
 from ._adapters import composite, memory, sharding
 from ._pairing import Pair, Problem, shape_complaint
 
@@ -60,12 +60,13 @@ def vet(
 
     tangled: dict[int, Tensor] = {}
     untangled: list[Write] = []
-    for group in _overlap.groups((write.target, write) for write in writes):
-        tangled.update((id(write), target) for target, write in group)
+    for overlapping in _overlap.groups((write.target, write) for write in writes):
+        group = [write for _, write in overlapping]
+        tangled.update((id(write), write.target) for write in group)
         try:
-            untangled += _untangle([write for _, write in group], decay)
+            untangled += _untangle(group, decay)
         except _Unwritable as error:
-            problems.append((group[0][1].name, str(error)))
+            problems.append((group[0].name, str(error)))
     writes = [write for write in writes if id(write) not in tangled] + untangled
     # Only now: an average that stays put still overrules a copy into the same memory.
     writes = [write for write in writes if not (write.averages and decay == 1)]
@@ -127,7 +128,7 @@ def _check(target: Tensor, source: object) -> None:
 def _rehearse(target: Tensor, source: Tensor, decay: float) -> None:
     """Only trying tells what a sparse or quantized tensor, or a subclass, supports."""
     try:
-        _operators.write([target.clone()], [source], decay)
+        _by_operators.write([target.clone()], [source], decay)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise _Unwritable(f"cannot be written ({first_line}); skip= leaves it out") from error
@@ -155,14 +156,14 @@ def _untangle(group: list[Write], decay: float) -> list[Write]:
     An element that belongs both to a parameter and to a copied buffer is averaged.
     """
     needed: list[Write] = []
-    for write in sorted(group, key=lambda write: (not write.averages, -write.target.numel())):
+    for write in sorted(group, key=lambda w: (not w.averages, -w.target.numel())):
         if not any(_includes(other, write) for other in needed):
             needed.append(write)
     if len(needed) == 1:
         return needed
     # Work the result out apart, to see whether the new values can all hold at once.
     results = memory.overlapping_alike([write.target for write in needed])
-    _operators.write(results, [write.source for write in needed], 0)
+    _by_operators.write(results, [write.source for write in needed], 0)
     for write, result in zip(needed, results, strict=True):
         if not _same_values(result, torch.empty_like(result).copy_(write.source)):
             others = ", ".join(repr(write.name) for write in group[1:])
@@ -171,7 +172,7 @@ def _untangle(group: list[Write], decay: float) -> list[Write]:
         if write.averages:
             result.copy_(write.target)
             if decay < 1:
-                _operators.write([result], [write.source], decay)
+                _by_operators.write([result], [write.source], decay)
     return [Write(w.name, w.target, r, False) for w, r in zip(needed, results, strict=True)]
 
 

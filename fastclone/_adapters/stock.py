@@ -1,4 +1,4 @@
-"""Recognises the copy hooks that torch and the standard library ship."""
+"""What torch and the standard library ship: their copy hooks and tables, and a module's fields."""
 
 from __future__ import annotations
 

@@ -140,35 +140,29 @@ def test_a_call_from_inside_the_load_gets_none(box):
     assert box.run(code)[0].split() == ["None", "42"]
 
 
-def test_a_child_forked_during_a_build_gets_the_module(box):
-    code = """
+def fork_during_a_build(box, child, parent=""):
+    """What the two processes print, each running its line once a thread has begun to build."""
+    code = f"""
         import threading, time
         threading.Thread(target=load).start()
         while not os.path.exists("builds"):
             time.sleep(0.02)
         if os.fork() == 0:
-            os.unlink("hold")
-            print(load().answer, flush=True)
-            os._exit(0)
+            {child}
         os.wait()
+        {parent}
     """
-    assert finish(box.start_held_build(code))[0] == "42"
+    return finish(box.start_held_build(code))[0]
+
+
+def test_a_child_forked_during_a_build_gets_the_module(box):
+    child = "os.unlink('hold'); print(load().answer, flush=True); os._exit(0)"
+    assert fork_during_a_build(box, child) == "42"
     assert box.builds == 1
 
 
 def test_a_child_that_exits_during_a_build_does_not_disturb_it(box):
-    code = """
-        import threading, time
-        threading.Thread(target=load).start()
-        while not os.path.exists("builds"):
-            time.sleep(0.02)
-        if os.fork() == 0:
-            sys.exit()
-        os.wait()
-        os.unlink("hold")
-        print(load().answer)
-    """
-    assert finish(box.start_held_build(code))[0] == "42"
+    assert fork_during_a_build(box, "sys.exit()", "os.unlink('hold'); print(load().answer)") == "42"
 
 
 def test_an_interrupted_build_can_be_tried_again(box):
