@@ -43,7 +43,7 @@ class Pipeline:
         # For each replica, the data of each tensor's copy, by the source's `id`.
         self.tables: list[dict[int, Tensor]] = [{} for _ in range(count)]
         self._leaks: _leak_warning.Leaks = {}
-        self._hooks_record = torch.is_grad_enabled()
+        self._callers_grad_mode = torch.is_grad_enabled()
 
     def run(self, warn: bool = True) -> list[Any]:
         try:
@@ -94,7 +94,7 @@ class Pipeline:
     def _replica(self, context: Context, table: dict[int, Tensor], bare: list[Tensor]) -> Any:
         recorded = autograd.operations_recorded()
         # Copy hooks run as the caller would have them, so what they derive from weights can train.
-        with torch.set_grad_enabled(self._hooks_record):
+        with torch.set_grad_enabled(self._callers_grad_mode):
             result, made, ran_foreign_hook = self._rebuild(context, table, bare)
         if ran_foreign_hook and (self._seeds or self._selection.aliased):
             self._selection.check_applied(self._source, result, table)

@@ -79,8 +79,13 @@ class Selection:
         expected.update(
             (k, table[k]) for k, t in self.aliased.items() if isinstance(t, nn.Parameter)
         )
-        copied = dict(_graph.walk(copy))
-        for path, obj in _graph.walk(source, lambda obj: id(obj) not in expected):
+
+        def enters(obj: Any) -> bool:
+            # A set's members have other positions in its copy.
+            return id(obj) not in expected and not is_a(obj, (set, frozenset))
+
+        copied = dict(_graph.walk(copy, enters))
+        for path, obj in _graph.walk(source, enters):
             if id(obj) not in expected or path not in copied:
                 continue
             wanted, found = expected[id(obj)], copied[path]

@@ -263,6 +263,13 @@ def test_a_hook_that_loads_a_state_dict_cannot_share_or_drop(hook):
             fastclone.shared_clone(source, grads=grads)
 
 
+def test_the_order_of_a_set_is_not_taken_for_a_hooks_doing():
+    source = holding(layers=nn.Sequential(*(ByState() for _ in range(8))))
+    source.members = set(source.parameters())
+    shared = [p for name, p in source.named_parameters() if name.endswith("weight")]
+    assert len(checked_clone(source, share=shared).members & source.members) == len(shared)
+
+
 class Retying(nn.Module):
     def __init__(self):
         super().__init__()
