@@ -68,6 +68,9 @@ class Contender:
         self.prepare()
         system.settle()
         run = self.run
+        # A hot loop is timed once it is hot: its first two results fault in the pages for all.
+        for _ in range(2 if self.loops > 1 else 0):
+            result = run()
         self._synchronize()
         start = time.perf_counter()
         for _ in repeat(None, self.loops):

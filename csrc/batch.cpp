@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kSmallestMappedStorage = size_t{16} << 10;
 constexpr size_t kSmallestMapping = size_t{4} << 20;
 
+constexpr size_t kFewTensors = 12;
+
 constexpr char kChanged[] = "a tensor changed while it was being copied";
 
 void check_readable(const at::Tensor& source) {
@@ -40,6 +42,10 @@ at::Tensor flat_storage(const at::Tensor& view) {
 }
 
 }  // namespace
+
+Batch::Batch(CpuAllocator allocator) : allocator_(std::move(allocator)) {
+  transfers_.reserve(kFewTensors);
+}
 
 at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dtype,
                       std::optional<at::Device> device) {
@@ -73,6 +79,7 @@ at::Tensor Batch::add_with_storage(const at::Tensor& source) {
 
 at::Tensor Batch::defer(Layout layout, c10::Storage storage, at::Tensor from) {
   at::Tensor copy = empty_over(std::move(storage), layout.dtype);
+  if (deferred_.empty()) deferred_.reserve(kFewTensors / 2);
   deferred_.push_back({copy, std::move(layout), std::move(from)});
   return copy;
 }

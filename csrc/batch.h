@@ -24,7 +24,7 @@ using CpuAllocator = std::function<c10::Storage(size_t nbytes)>;
 // large copy has no elements until allocate(), and no copy has its values until fill().
 class Batch {
  public:
-  explicit Batch(CpuAllocator allocator = nullptr) : allocator_(std::move(allocator)) {}
+  explicit Batch(CpuAllocator allocator = nullptr);
 
   // A gapless copy of the elements of `source`, which must be readable.
   at::Tensor add(const at::Tensor& source, std::optional<at::ScalarType> dtype = std::nullopt,
@@ -36,7 +36,7 @@ class Batch {
   // Two steps, so that a caller can drop its lock for the second. Each is called once.
   void allocate();
   bool is_slow() const { return transfers_.is_slow(); }
-  void fill() const { transfers_.run(Stores::kCached); }
+  void fill() const { transfers_.run(Method::kPrefetching); }
 
  private:
   // A copy that waits for its memory.

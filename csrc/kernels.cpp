@@ -49,17 +49,28 @@ C10_ALWAYS_INLINE void average_loop(const Span& span, double exact_weight) {
 const bool kHasAvx2 =
     (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 
-__attribute__((target("avx2"))) void copy_streaming(char* to, const char* from, size_t nbytes) {
+constexpr size_t kPrefetchDistance = 4096;
+
+template <bool kStreams>
+__attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size_t nbytes) {
   size_t done = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % 64);
   std::memcpy(to, from, done);
   for (; done + 64 <= nbytes; done += 64) {
     const auto* source = reinterpret_cast<const __m256i*>(from + done);
     auto* line = reinterpret_cast<__m256i*>(to + done);
     const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
-    _mm256_stream_si256(line, low);
-    _mm256_stream_si256(line + 1, high);
+    if constexpr (kStreams) {
+      _mm256_stream_si256(line, low);
+      _mm256_stream_si256(line + 1, high);
+    } else {
+      // It may point past the source, which a prefetch is free to do.
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + kPrefetchDistance;
+      _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
+      _mm256_store_si256(line, low);
+      _mm256_store_si256(line + 1, high);
+    }
   }
-  _mm_sfence();
+  if constexpr (kStreams) _mm_sfence();
   std::memcpy(to + done, from + done, nbytes - done);
 }
 
@@ -113,11 +124,12 @@ Span Span::slice(size_t first, size_t length) const {
           length, to_type, from_type};
 }
 
-void copy_span(const Span& span, [[maybe_unused]] Stores stores) {
+void copy_span(const Span& span, [[maybe_unused]] Method method) {
   if (span.to_type != span.from_type) return convert(span);
 #ifdef FASTCLONE_X86
-  if (stores == Stores::kStreaming && kHasAvx2 && span.nbytes() >= 4096) {
-    return copy_streaming(span.to, span.from, span.nbytes());
+  if (method != Method::kInCache && kHasAvx2 && span.nbytes() >= 4096) {
+    const auto copy = method == Method::kStreaming ? copy_lines<true> : copy_lines<false>;
+    return copy(span.to, span.from, span.nbytes());
   }
 #endif
   copy_cached(span.to, span.from, span.nbytes());

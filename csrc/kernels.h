@@ -16,12 +16,17 @@ struct Span {
   Span slice(size_t first, size_t length) const;
 };
 
-// Streaming stores skip the read of the target that a cached store begins with. They pay when the
-// target is already mapped and too large to stay in cache.
-enum class Stores { kCached, kStreaming };
+enum class Method {
+  kInCache,
+  // For a source that is not in cache: the CPU's own prefetcher stops at the end of each page.
+  kPrefetching,
+  // Skips the read of the target that a cached store begins with. That pays when the target
+  // is already mapped, but not when the kernel has just zeroed it.
+  kStreaming,
+};
 
 // Converts, where the types differ, exactly as Tensor.to does.
-void copy_span(const Span& span, Stores stores);
+void copy_span(const Span& span, Method method);
 
 // to = (1 - weight) * to + weight * from, where `to` holds common floats.
 void average_span(const Span& span, double weight);

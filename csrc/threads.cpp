@@ -23,7 +23,7 @@ namespace {
 
 // Below these sizes, waking or starting a thread takes longer than it saves.
 constexpr size_t kWorthWaking = size_t{1} << 19;
-constexpr size_t kWorthStarting = size_t{4} << 20;
+constexpr size_t kWorthStarting = size_t{8} << 20;
 
 using Worker = c10::function_ref<void()>;
 

@@ -16,7 +16,7 @@ constexpr size_t kScatteredTask = size_t{256} << 10;
 // Populated at a time, so that pages the kernel has just zeroed are still in cache when written.
 constexpr size_t kPopulateStep = size_t{256} << 10;
 // A smaller job is better left in cache for whoever reads it next.
-constexpr size_t kWorthStreaming = size_t{16} << 20;
+constexpr size_t kBeyondCache = size_t{16} << 20;
 constexpr size_t kSlow = size_t{1} << 20;
 
 }  // namespace
@@ -59,7 +59,7 @@ bool Transfers::is_slow() const {
   return mapping_size_ + scattered_size_ >= kSlow || !by_operators_.empty();
 }
 
-void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t to, Stores stores) {
+void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t to, Method method) {
   auto write = std::partition_point(writes.begin(), writes.end(), [&](const Write& w) {
     return w.position + w.span.nbytes() <= from;
   });
@@ -69,17 +69,17 @@ void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t 
     const size_t end = std::min(write->span.count, (to - write->position) / itemsize);
     const Span piece = write->span.slice(first, end - first);
     if (write->weight == 1) {
-      copy_span(piece, stores);
+      copy_span(piece, method);
     } else {
       average_span(piece, write->weight);
     }
   }
 }
 
-void Transfers::run(Stores stores) const {
+void Transfers::run(Method method) const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const size_t nbytes = mapping_size_ + scattered_size_;
-  if (nbytes < kWorthStreaming) stores = Stores::kCached;
+  if (nbytes < kBeyondCache) method = Method::kInCache;
   // A huge page is one task: two threads that fault it at once would each zero one.
   const size_t pages = round_up(mapping_size_, os::kHugePage) / os::kHugePage;
   const size_t tasks = pages + round_up(scattered_size_, kScatteredTask) / kScatteredTask;
@@ -88,13 +88,13 @@ void Transfers::run(Stores stores) const {
     const size_t task = tasks - 1 - turn;
     if (task >= pages) {
       const size_t from = (task - pages) * kScatteredTask;
-      return run_range(scattered_, from, from + kScatteredTask, stores);
+      return run_range(scattered_, from, from + kScatteredTask, method);
     }
     const size_t end = std::min(mapping_size_, (task + 1) * os::kHugePage);
     for (size_t from = task * os::kHugePage; from < end; from += kPopulateStep) {
       const size_t to = std::min(end, from + kPopulateStep);
       os::populate(mapping_ + from, to - from);
-      run_range(mapped_, from, to, stores);
+      run_range(mapped_, from, to, method);
     }
   });
   if (!by_operators_.empty()) copy_fused(by_operators_);

@@ -28,8 +28,9 @@ class Transfers {
   // Whether running takes long enough to let other Python threads work meanwhile.
   bool is_slow() const;
 
-  // Needs no Python lock: every address was read when its write was added.
-  void run(Stores stores) const;
+  // A small job ignores `method`. Needs no Python lock: every address was read when its write was
+  // added.
+  void run(Method method) const;
 
  private:
   struct Write {
@@ -40,7 +41,7 @@ class Transfers {
   };
 
   void add_direct(const at::Tensor& to, const at::Tensor& from, double weight);
-  static void run_range(const std::vector<Write>& writes, size_t from, size_t to, Stores stores);
+  static void run_range(const std::vector<Write>& writes, size_t from, size_t to, Method method);
 
   char* mapping_ = nullptr;
   size_t mapping_size_ = 0;

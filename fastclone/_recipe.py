@@ -26,6 +26,7 @@ _FLAGS = (
     "-ffp-contract=off",  # no fused multiply-add, so every CPU rounds alike
     "-fvisibility=hidden",
     "-fPIC",
+    "-fno-plt",  # small models spend their time in short calls to libpython
     "-pthread",
 )
 # Linked without a run path: the process has loaded its torch already, and no other may be found.

@@ -44,7 +44,7 @@ class Destinations:
         wanted = self._options.requires_grad
         if wanted is not None and self._index.is_parameter(tensor) and autograd.can_train(tensor):
             return wanted
-        return tensor.requires_grad and (autograd.is_leaf(tensor) or type(tensor) is nn.Parameter)
+        return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
 
     @functools.cached_property
     def _exempt(self) -> dict[int, bool]:

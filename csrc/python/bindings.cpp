@@ -230,12 +230,8 @@ void bind_graph(py::module_& module) {
       }))
       .def("copy", [](Walker& walker, py::handle x) { return to_python(walker.copy(x.ptr())); })
       .def("prepare", [](Walker& walker, py::handle root) { walker.prepare(root.ptr()); })
-      .def("offer",
-           [](Walker& walker, const py::list& sources, const py::list& copies) {
-             for (size_t i = 0; i < sources.size(); ++i) {
-               walker.offer(py::object(sources[i]).ptr(), py::object(copies[i]).ptr());
-             }
-           })
+      .def("offer", [](Walker& walker, const py::list& sources,
+                       const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
   module.def("twins", twins);
   module.def("bind_deepcopy", bind_deepcopy);

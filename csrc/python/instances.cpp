@@ -14,7 +14,8 @@ void set_dict(PyObject* object, PyObject* dict) {
 // A dict's entries, on top of a stack that nested modules share.
 class StackedFields {
  public:
-  StackedFields(std::vector<Field>& stack, PyObject* dict) : stack_(stack), first_(stack.size()) {
+  StackedFields(c10::SmallVectorImpl<Field>& stack, PyObject* dict)
+      : stack_(stack), first_(stack.size()) {
     stack.resize(first_ + PyDict_GET_SIZE(dict));
     Py_ssize_t position = 0;
     for (Field& field : all()) PyDict_Next(dict, &position, &field.name, &field.value);
@@ -23,10 +24,10 @@ class StackedFields {
   ~StackedFields() { stack_.resize(first_); }
 
   // Copying a nested module may move them.
-  std::span<Field> all() const { return std::span(stack_).subspan(first_); }
+  std::span<Field> all() const { return {stack_.begin() + first_, stack_.end()}; }
 
  private:
-  std::vector<Field>& stack_;
+  c10::SmallVectorImpl<Field>& stack_;
   size_t first_;
 };
 

@@ -7,7 +7,8 @@ namespace fastclone::python {
 PyObject* Memo::publish() {
   if (dict_) return dict_;
   dict_ = Ref::steal(PyDict_New());
-  for (const auto& [source, copy] : std::exchange(borrowed_, {})) hold(source, copy);
+  for (const auto& [source, copy] : borrowed_) hold(source, copy);
+  borrowed_.clear();
   for (const auto& [source, copy] : log_) hold(source, copy);
   for (const auto& [_, pair] : storages_) remember_storage(pair.first, pair.second);
   log_.clear();
@@ -20,7 +21,8 @@ void Memo::secure() {
   if (std::exchange(is_secured_, true) || borrowed_.empty()) return;
   log_.reserve(log_.size() + borrowed_.size());
   position_in_log_.reserve(log_.capacity());
-  for (const auto& [source, copy] : std::exchange(borrowed_, {})) hold(source, copy);
+  for (const auto& [source, copy] : borrowed_) hold(source, copy);
+  borrowed_.clear();
 }
 
 Ref Memo::find(PyObject* source) const {

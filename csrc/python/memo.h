@@ -6,6 +6,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <vector>
@@ -28,9 +29,8 @@ class Memo {
 
   // An `unshared` source has one owner, whose copy will own `copy`. Until Python code runs, neither
   // can die or be met again, so the entry takes no reference and cannot be found.
-  void remember(PyObject* source, PyObject* copy, bool unshared = false) {
+  C10_ALWAYS_INLINE void remember(PyObject* source, PyObject* copy, bool unshared = false) {
     if (!unshared || is_secured_ || dict_) return hold(source, copy);
-    if (borrowed_.empty()) borrowed_.reserve(kSmallModel * kSmallModel);
     borrowed_.emplace_back(source, copy);
   }
 
@@ -50,7 +50,7 @@ class Memo {
 
   Ref dict_;
   bool is_secured_ = false;
-  std::vector<std::pair<PyObject*, PyObject*>> borrowed_;
+  c10::SmallVector<std::pair<PyObject*, PyObject*>, 8 * kSmallModel> borrowed_;
   std::vector<std::pair<Ref, Ref>> log_;
   ska::flat_hash_map<const PyObject*, size_t> position_in_log_;
   ska::flat_hash_map<const c10::StorageImpl*, std::pair<c10::Storage, c10::Storage>> storages_;

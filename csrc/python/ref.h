@@ -3,6 +3,7 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/macros/Macros.h>
 
 #include <chrono>
 #include <thread>
@@ -35,7 +36,7 @@ class Ref {
     std::swap(object_, other.object_);
     return *this;
   }
-  ~Ref() { Py_XDECREF(object_); }
+  C10_ALWAYS_INLINE ~Ref() { Py_XDECREF(object_); }
 
   // Takes the result of a call that returns a new reference, or null on error.
   static Ref steal(PyObject* object) {

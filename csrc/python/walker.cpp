@@ -1,5 +1,7 @@
 #include "walker.h"
 
+#include <algorithm>
+
 #include "bridge.h"
 
 namespace fastclone::python {
@@ -99,8 +101,13 @@ void Walker::batch_ahead(std::vector<Ref> tensors) {
   tensors_.finish();
 }
 
-void Walker::offer(PyObject* source, PyObject* copy) {
-  offers_[source] = {Ref::borrow(source), Ref::borrow(copy)};
+void Walker::offer(PyObject* sources, PyObject* copies) {
+  const Py_ssize_t count = std::min(PyList_GET_SIZE(sources), PyList_GET_SIZE(copies));
+  offers_.reserve(offers_.size() + count);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyObject* source = PyList_GET_ITEM(sources, i);
+    offers_[source] = {Ref::borrow(source), Ref::borrow(PyList_GET_ITEM(copies, i))};
+  }
 }
 
 Ref Walker::copy(PyObject* object) {

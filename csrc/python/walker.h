@@ -30,8 +30,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // Copies the tensors under `root` in one batch, as deepcopy would, to be used when reached.
   void prepare(PyObject* root);
 
-  // Supplies the finished copy of a tensor or a callable, to be used when it is reached.
-  void offer(PyObject* source, PyObject* copy);
+  // Supplies finished copies of tensors or callables, as two lists, to be used when reached.
+  void offer(PyObject* sources, PyObject* copies);
 
   // Breaks the reference cycle with the general path.
   void close();
@@ -92,7 +92,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // Pairs of a source and its copy.
   ska::flat_hash_map<const PyObject*, std::pair<Ref, Ref>> offers_;
   // The attributes of each module that is being copied, innermost last.
-  std::vector<Field> fields_;
+  c10::SmallVector<Field, 4 * kSmallModel> fields_;
   Ref make_general_, general_;
   bool follows_protocol_ = false;
   // Set while tensors join one batch as they are met, which lasts until Python code must run.

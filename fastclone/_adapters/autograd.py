@@ -62,12 +62,11 @@ def can_train(tensor: Tensor) -> bool:
 
 
 def has_own_grad_dtype(tensor: Any) -> bool:
-    return bool(
-        _HAS_GRAD_DTYPE
-        and tensor.requires_grad
-        and is_leaf(tensor)
-        and tensor.grad_dtype is not tensor.dtype
-    )
+    return is_leaf(tensor) and _leaf_has_own_grad_dtype(tensor)
+
+
+def _leaf_has_own_grad_dtype(leaf: Any) -> bool:
+    return bool(_HAS_GRAD_DTYPE and leaf.grad_dtype is not leaf.dtype and leaf.requires_grad)
 
 
 def is_bare(tensor: Any) -> bool:
@@ -76,8 +75,7 @@ def is_bare(tensor: Any) -> bool:
         not tensor.__dict__
         and tensor._backward_hooks is None
         and tensor._post_accumulate_grad_hooks is None
-        and not has_own_grad_dtype(tensor)
-        and not (is_leaf(tensor) and tensor.grad is not None)
+        and not (is_leaf(tensor) and (tensor.grad is not None or _leaf_has_own_grad_dtype(tensor)))
     )
 
 
