@@ -85,6 +85,7 @@ at::Tensor Batch::defer(Layout layout, c10::Storage storage, at::Tensor from) {
 }
 
 void Batch::allocate() {
+  TORCH_CHECK(transfers_.follow_sources(), kChanged);
   std::vector<c10::DataPtr> memory = allocate_deferred();
   auto next = memory.begin();
   for (const auto& [to, layout, from] : deferred_) {

@@ -88,6 +88,16 @@ void discard(char* start, size_t nbytes) { madvise(start, nbytes, MADV_DONTNEED)
 
 void forbid_huge_pages(char* start, size_t nbytes) { madvise(start, nbytes, MADV_NOHUGEPAGE); }
 
+uintptr_t end_of_thread_stack() {
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return 0;
+  void* lowest = nullptr;
+  size_t nbytes = 0;
+  pthread_attr_getstack(&attributes, &lowest, &nbytes);
+  pthread_attr_destroy(&attributes);
+  return reinterpret_cast<uintptr_t>(lowest);
+}
+
 bool is_forked_child() { return getpid() != unforked_process; }
 
 void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, after, after); }
@@ -143,6 +153,7 @@ void unmap(char*, size_t) {}
 void populate(char*, size_t) {}
 void discard(char*, size_t) {}
 void forbid_huge_pages(char*, size_t) {}
+uintptr_t end_of_thread_stack() { return 0; }
 void around_fork(void (*)(), void (*)()) {}
 
 // There is no telling, and this answer cannot hang.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace fastclone::os {
@@ -29,6 +30,9 @@ void discard(char* start, size_t nbytes);
 
 // Stops the kernel from refilling discarded pages to make a huge page around a survivor.
 void forbid_huge_pages(char* start, size_t nbytes);
+
+// The lowest address of the calling thread's stack, or 0 if it is unknown.
+uintptr_t end_of_thread_stack();
 
 // True in a process that was forked and has not called exec, even if that was before we loaded.
 bool is_forked_child();

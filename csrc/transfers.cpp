@@ -47,12 +47,28 @@ void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, double 
                   static_cast<size_t>(to.numel()), to.scalar_type(), from.scalar_type()};
   most_elements_ = std::max(most_elements_, span.count);
   const size_t offset = reinterpret_cast<size_t>(span.to) - reinterpret_cast<size_t>(mapping_);
+  const size_t source_offset = from.storage_offset() * from.itemsize();
   if (offset < mapping_size_) {
-    mapped_.push_back({span, offset, weight, to.storage(), from.storage()});
+    mapped_.push_back({span, offset, weight, to.storage(), from.storage(), source_offset});
   } else {
-    scattered_.push_back({span, scattered_size_, weight, to.storage(), from.storage()});
+    scattered_.push_back(
+        {span, scattered_size_, weight, to.storage(), from.storage(), source_offset});
     scattered_size_ += round_up(span.nbytes(), kSplitAlignment);
   }
+}
+
+bool Transfers::follow_sources() {
+  const auto follow = [](Write& write) {
+    const size_t nbytes = write.span.count * c10::elementSize(write.span.from_type);
+    const char* data = static_cast<const char*>(write.source.data());
+    if (!data || write.source_offset + nbytes > write.source.nbytes()) return false;
+    write.span.from = data + write.source_offset;
+    return true;
+  };
+  const auto fits = [](const TensorPair& pair) { return fits_storage(pair.from); };
+  return std::all_of(mapped_.begin(), mapped_.end(), follow) &&
+         std::all_of(scattered_.begin(), scattered_.end(), follow) &&
+         std::all_of(by_operators_.begin(), by_operators_.end(), fits);
 }
 
 bool Transfers::is_slow() const {

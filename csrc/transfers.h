@@ -25,11 +25,14 @@ class Transfers {
   // Both must be direct, and the target of a type that can be averaged.
   void add_average(const at::Tensor& to, const at::Tensor& from, double weight);
 
+  // Finds the sources' memory anew, for when other code has run since they were added. False if a
+  // storage has shrunk under its source.
+  bool follow_sources();
+
   // Whether running takes long enough to let other Python threads work meanwhile.
   bool is_slow() const;
 
-  // A small job ignores `method`. Needs no Python lock: every address was read when its write was
-  // added.
+  // A small job ignores `method`. Needs no Python lock: every address was read beforehand.
   void run(Method method) const;
 
  private:
@@ -38,6 +41,7 @@ class Transfers {
     size_t position;  // of the first byte, on the line that tasks divide among them
     double weight;    // 1 is a copy
     c10::Storage target, source;
+    size_t source_offset;
   };
 
   void add_direct(const at::Tensor& to, const at::Tensor& from, double weight);

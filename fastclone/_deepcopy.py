@@ -70,8 +70,8 @@ dynamo.never_compile(begin.__code__)
 class Step:
     """The one call that is left of a copy, for the entry point to make from its own frame.
 
-    Copy hooks call `deepcopy` again, so each frame beneath them counts once per level of nesting.
-    This way there are no more than in the standard library.
+    A `__deepcopy__` calls `deepcopy` again, so each frame beneath it counts once per level of
+    nesting. This way there are no more than in the standard library.
     """
 
     __slots__ = ("_rebuild", "_x", "argument", "function")

@@ -29,7 +29,7 @@ def classify(cls: type) -> _kinds.Kind:
     if cls in CAPTURING_ATOMS:
         return "opaque"
     if handles.is_handle(cls):
-        return "atom"
+        return "constant"
     kind = _kinds.classify(cls)
     if kind == "object" and _leaks.call_of(cls):
         # The policy must see it, for the globals that it names.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Kind = Literal[
     "atom",  # its own copy
+    "constant",  # likewise, but every version of Python lets the memo replace it
     "list",
     "tuple",
     "dict",
@@ -38,7 +39,7 @@ Kind = Literal[
 
 _EXACT: dict[type, Kind] = {
     **dict.fromkeys(stock.ATOMS, "atom"),
-    torch.dtype: "atom",
+    torch.dtype: "constant",
     list: "list",
     tuple: "tuple",
     dict: "dict",
@@ -69,7 +70,7 @@ def classify(cls: type) -> Kind:
     if cls in _EXACT:
         return _EXACT[cls]
     if issubclass(cls, type):
-        return "atom"
+        return "constant"
     if cls is torch.Tensor or cls is nn.Parameter:
         if not stock.copies_as_torch_does(cls):
             return "opaque"
@@ -114,6 +115,7 @@ class Helpers(NamedTuple):
     copyreg_table: dict[type, Any] = stock.REDUCERS
     copy_table: dict[type, Any] = stock.COPIERS
     getattr: Callable[[Any, str, None], Any] = getattr
+    guard_hook: Callable[[Any], Any] = _rebuild.guard_hook
     read_recipe: Callable[[Any], Any] = _rebuild.read_recipe
     set_state: Callable[[Any, Any, Any], None] = _rebuild.set_state
     append: Callable[[Any, Any], None] = _rebuild.append

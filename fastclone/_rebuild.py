@@ -10,7 +10,7 @@ import copy
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -107,11 +107,7 @@ class Rebuild:
         is_its_own = type(hook) is types.MethodType and hook.__self__ is x
         if is_its_own and stock.is_parametrized_copier(hook.__func__):
             return self.copy_attributes, x
-        if issubclass(cls, nn.Parameter) and memory.is_freed(x):
-            from ._adapters.freed import guarded
-
-            hook = guarded(hook)
-        return self.call_for_hook(x, hook)
+        return self.call_for_hook(x, guard_hook(hook, x))
 
     def find_hook(self, x: Any) -> Any:
         return getattr(x, "__deepcopy__", None)
@@ -171,6 +167,16 @@ class Rebuild:
 # The walker calls the functions below as well.
 
 
+def guard_hook(hook: Any, x: Any = None) -> Any:
+    """The hook, made to raise if it reads a freed Parameter: `x`, or one that `x` forwards to."""
+    owner: Any = hook.__self__ if type(hook) is types.MethodType else x
+    if issubclass(type(owner), nn.Parameter) and memory.is_freed(owner):
+        from ._adapters.freed import guarded
+
+        return guarded(hook)
+    return hook
+
+
 def reduce(x: Any) -> Any:
     if reducer := stock.REDUCERS.get(type(x)):
         return reducer(x)
@@ -221,11 +227,22 @@ def _complete(
     contents = [arguments, state]
     if items is not None:
         contents.append(_preview(items))
-        items = iter(items)
+        items = _each_item(items)
     if pairs is not None:
         contents.append(_preview(pairs))
-        pairs = ((key, value) for key, value in pairs)
+        pairs = _each_pair(pairs)
     return make, arguments, state, items, pairs, contents
+
+
+def _each_item(items: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that leaves `items` untouched until its first step."""
+    for item in items:  # noqa: UP028 - `yield from` would close a caller's generator.
+        yield item
+
+
+def _each_pair(pairs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for key, value in pairs:  # noqa: UP028 - each pair becomes a tuple.
+        yield key, value
 
 
 def _preview(iterator: Any) -> list[Any] | None:

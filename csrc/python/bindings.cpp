@@ -190,6 +190,9 @@ PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count)
   try {
     const auto* rules = static_cast<std::shared_ptr<Rules>*>(
         PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
+    if (const auto outer = Walker::using_memo(optional_dict(memo))) {
+      return outer->deepcopy(root).release();
+    }
     walker = std::make_shared<Walker>(*rules, Ref::borrow(PyTuple_GET_ITEM(self, 1)),
                                       optional_dict(memo));
     copy = walker->deepcopy(root).release();
@@ -288,6 +291,10 @@ bool is_parameter(PyObject* exact_tensor) {
 }
 
 const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
+
+c10::Storage unwrap_storage(PyObject* object) {
+  return THPStorage_Check(object) ? THPStorage_Unpack(object) : c10::Storage();
+}
 
 Ref wrap(at::Tensor tensor, PyTypeObject* type) {
   const bool is_base = reinterpret_cast<PyObject*>(type) == THPVariableClass;

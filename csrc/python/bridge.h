@@ -14,6 +14,8 @@ class Walker;
 bool is_exact_tensor(PyObject* object);
 bool is_parameter(PyObject* exact_tensor);
 const at::Tensor& unwrap(PyObject* tensor);
+// Null if it is not an untyped storage.
+c10::Storage unwrap_storage(PyObject* object);
 // `tensor` must be new. It becomes an instance of `type`: Tensor or Parameter.
 Ref wrap(at::Tensor tensor, PyTypeObject* type);
 Ref wrap(const c10::Storage& storage);

@@ -1,7 +1,7 @@
 // Keeps the collector from scanning a copy's new containers over and over while it is built.
 //
-// The pause lasts only while this thread holds the GIL and runs no Python code, so no hook, other
-// thread or forked child ever sees the collector in a state that it did not ask for.
+// The pause lasts only while this thread holds the GIL and calls no Python code, so no hook, other
+// thread or forked child sees the collector in a state that it did not ask for.
 #pragma once
 
 #include <Python.h>

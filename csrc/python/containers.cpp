@@ -112,10 +112,13 @@ Ref Walker::copy_set(PyObject* set, bool unshared) {
   if (PySet_GET_SIZE(set) == 0) {
     copy = Ref::steal(PySet_New(nullptr));
   } else {
-    const Ref members = visit(Ref::steal(PySequence_List(set)));
-    copy = PyList_CheckExact(members.get()) && are_scalars(members)
+    // As its reducer has it, the one argument is a list.
+    const Ref listed = Ref::steal(PySequence_List(set));
+    const Ref arguments = copy_arguments(Ref::steal(PyTuple_Pack(1, listed.get())));
+    PyObject* members = PyTuple_GET_ITEM(arguments.get(), 0);
+    copy = PyList_CheckExact(members) && are_scalars(members)
                ? Ref::steal(PySet_New(members))
-               : call_outside(reinterpret_cast<PyObject*>(&PySet_Type), members.get());
+               : call_with(reinterpret_cast<PyObject*>(&PySet_Type), arguments);
   }
   memo_.remember(set, copy, unshared);
   return copy;

@@ -33,13 +33,22 @@ class StackedFields {
 
 }  // namespace
 
+// Null for a Parameter, whose copy has a storage of its own.
+c10::Storage Walker::copied_storage_of(PyObject* tensor) const {
+  if (!is_exact_tensor(tensor) || is_parameter(tensor) || !is_plain(unwrap(tensor))) return {};
+  return memo_.find_storage(unwrap(tensor).storage());
+}
+
 Ref Walker::copy_tensor(PyObject* tensor, Kind kind, bool unshared) {
   at::Tensor data = unsurveyed_root_ ? tensors_.start(tensor) : tensors_.take(tensor);
+  if (!data.defined() && !unsurveyed_root_ && !are_operators_observed()) {
+    data = TensorCopies::view(tensor, copied_storage_of(tensor));
+  }
   if (!data.defined()) return {};
   const bool is_base = kind == Kind::kTensor;
   if (is_base && !memo_.remember_storage(unwrap(tensor).storage(), data.storage())) return {};
   Ref copy = wrap(std::move(data), Py_TYPE(tensor));
-  if (is_base && (existing_dict(tensor) || memo_.dict())) {
+  if (is_base) {
     const Ref attributes = visit(Ref::steal(PyObject_GenericGetDict(tensor, nullptr)));
     set_dict(copy, attributes);
   }

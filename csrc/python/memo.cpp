@@ -3,10 +3,19 @@
 #include "bridge.h"
 
 namespace fastclone::python {
+namespace {
+
+PyObject* storage_table_name() {
+  static PyObject* const name = interned("torch");
+  return name;
+}
+
+}  // namespace
 
 PyObject* Memo::publish() {
   if (dict_) return dict_;
   dict_ = Ref::steal(PyDict_New());
+  is_secured_ = true;
   for (const auto& [source, copy] : borrowed_) hold(source, copy);
   borrowed_.clear();
   for (const auto& [source, copy] : log_) hold(source, copy);
@@ -62,6 +71,17 @@ void Memo::confirm(PyObject* source, PyObject* copy) {
   if (dict_) checked(PyDict_SetItem(dict_, id_of(source), copy));
 }
 
+c10::Storage Memo::find_storage(const c10::Storage& source) const {
+  if (!dict_) {
+    const auto known = storages_.find(source.unsafeGetStorageImpl());
+    return known == storages_.end() ? c10::Storage() : known->second.second;
+  }
+  const Ref table = lookup(dict_, storage_table_name());
+  if (!table || !PyDict_CheckExact(table.get())) return {};
+  const Ref filed = lookup(table, id_of(source.unsafeGetStorageImpl()));
+  return filed ? unwrap_storage(filed) : c10::Storage();
+}
+
 bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy) {
   if (!dict_) {
     auto& known = storages_[source.unsafeGetStorageImpl()];
@@ -70,8 +90,8 @@ bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy
   }
   const Ref source_object = wrap(source), copy_object = wrap(copy);
   if (const Ref known = find(source_object)) return known.get() == copy_object.get();
-  static PyObject* const name = interned("torch");
-  const Ref table = Ref::borrow(PyDict_SetDefault(dict_, name, Ref::steal(PyDict_New())));
+  const Ref table =
+      Ref::borrow(PyDict_SetDefault(dict_, storage_table_name(), Ref::steal(PyDict_New())));
   if (!table) throw PythonError();
   if (!PyDict_CheckExact(table.get())) return false;
   PyObject* filed = PyDict_SetDefault(table, id_of(source.unsafeGetStorageImpl()), copy_object);

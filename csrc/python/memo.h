@@ -11,14 +11,14 @@
 
 #include <vector>
 
-#include "ref.h"
+#include "rules.h"
 
 namespace fastclone::python {
 
 class Memo {
  public:
   // A caller's dict is public from the start. Null means that there is none.
-  explicit Memo(PyObject* dict) : dict_(Ref::borrow(dict)) {}
+  explicit Memo(PyObject* dict) : dict_(Ref::borrow(dict)), is_secured_(dict) {}
 
   // Null until published.
   PyObject* dict() const { return dict_; }
@@ -30,16 +30,20 @@ class Memo {
   // An `unshared` source has one owner, whose copy will own `copy`. Until Python code runs, neither
   // can die or be met again, so the entry takes no reference and cannot be found.
   C10_ALWAYS_INLINE void remember(PyObject* source, PyObject* copy, bool unshared = false) {
-    if (!unshared || is_secured_ || dict_) return hold(source, copy);
+    if (!unshared || is_secured_) return hold(source, copy);
     borrowed_.emplace_back(source, copy);
   }
 
   // One of these must come before any Python code runs: the first if the walk will go on.
   void secure();
   void forget_unshared() { borrowed_.clear(); }
+  bool is_secured() const { return is_secured_; }
 
-  // Writes an entry again, once its copy is complete.
+  // Writes an entry into the dict, if there is one: a hook may have changed it.
   void confirm(PyObject* source, PyObject* copy);
+
+  // The copy that was filed for a storage, or null.
+  c10::Storage find_storage(const c10::Storage& source) const;
 
   // Files a storage's copy where Tensor.__deepcopy__ looks for it. False if another is there.
   bool remember_storage(const c10::Storage& source, const c10::Storage& copy);
@@ -49,7 +53,7 @@ class Memo {
   void keep_alive(PyObject* source);
 
   Ref dict_;
-  bool is_secured_ = false;
+  bool is_secured_;
   c10::SmallVector<std::pair<PyObject*, PyObject*>, 8 * kSmallModel> borrowed_;
   std::vector<std::pair<Ref, Ref>> log_;
   ska::flat_hash_map<const PyObject*, size_t> position_in_log_;

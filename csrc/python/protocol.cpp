@@ -33,8 +33,11 @@ void add_to_traceback(const Rules& rules, PyObject* object) {
 }  // namespace
 
 Ref Walker::copy_by_protocol(PyObject* object) try {
-  const Ref hook = call_outside(rules_->python.getattr, object, deepcopy_name(), Py_None);
+  Ref hook = call_outside(rules_->python.getattr, object, deepcopy_name(), Py_None);
   if (hook.get() == Py_None) return copy_reduced(object);
+  if (PyMethod_Check(hook.get()) && PyMethod_GET_SELF(hook.get()) != object) {
+    hook = call_outside(rules_->python.guard_hook, hook.get());
+  }
   Ref copy = call_outside(hook, memo_.publish());
   if (copy.get() != object) memo_.remember(object, copy);
   return copy;
@@ -43,8 +46,8 @@ Ref Walker::copy_by_protocol(PyObject* object) try {
   throw;
 }
 
-Ref Walker::copy_arguments(PyObject* arguments) try {
-  Ref copies = Ref::steal(PySequence_List(arguments));
+Ref Walker::copy_arguments(PyObject* sequence) try {
+  Ref copies = Ref::steal(PySequence_List(sequence));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(copies.get()); ++i) {
     checked(PyList_SetItem(copies, i, visit(PyList_GET_ITEM(copies.get(), i)).release()));
   }

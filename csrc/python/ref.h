@@ -11,9 +11,6 @@
 
 namespace fastclone::python {
 
-// Tables start with room for this many objects, since growing one is slower than filling it.
-constexpr size_t kSmallModel = 16;
-
 // Thrown when a Python exception is already set.
 struct PythonError {};
 
@@ -27,6 +24,26 @@ inline int checked(int status) {
   throw PythonError();
 }
 
+// For C calls that may wait for the GIL. At exit, CPython ends a daemon thread that asks for it by
+// unwinding the stack, and our destructors must not run without it. The thread sleeps instead.
+template <typename Call>
+auto park_at_exit(Call c_call) {
+  struct Guard {
+    bool unwinding = true;
+    ~Guard() {
+      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } guard;
+  auto result = c_call();
+  guard.unwinding = false;
+  return result;
+}
+
+// Out of line, so that the parking comes before a destructor's noexcept.
+C10_NOINLINE inline void drop_last_reference(PyObject* object) {
+  park_at_exit([&] { return Py_DecRef(object), true; });
+}
+
 class Ref {
  public:
   Ref() = default;
@@ -36,7 +53,13 @@ class Ref {
     std::swap(object_, other.object_);
     return *this;
   }
-  C10_ALWAYS_INLINE ~Ref() { Py_XDECREF(object_); }
+  C10_ALWAYS_INLINE ~Ref() {
+    if (object_ && Py_REFCNT(object_) == 1) {
+      drop_last_reference(object_);
+    } else {
+      Py_XDECREF(object_);
+    }
+  }
 
   // Takes the result of a call that returns a new reference, or null on error.
   static Ref steal(PyObject* object) {
@@ -71,21 +94,6 @@ inline Ref lookup(PyObject* dict, PyObject* key) {
 
 inline Ref id_of(const void* object) {
   return Ref::steal(PyLong_FromVoidPtr(const_cast<void*>(object)));
-}
-
-// For C calls that may wait for the GIL. At exit, CPython ends a daemon thread that asks for it by
-// unwinding the stack, and our destructors must not run without it. The thread sleeps instead.
-template <typename Call>
-auto park_at_exit(Call c_call) {
-  struct Guard {
-    bool unwinding = true;
-    ~Guard() {
-      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
-    }
-  } guard;
-  auto result = c_call();
-  guard.unwinding = false;
-  return result;
 }
 
 template <typename... Arguments>

@@ -9,8 +9,8 @@ namespace fastclone::python {
 namespace {
 
 constexpr const char* kKindNames[] = {
-    "atom",      "list",   "tuple",  "dict",        "ordered dict", "set",    "tensor",
-    "parameter", "object", "module", "transparent", "special",      "hooked", "opaque"};
+    "atom",      "constant", "list",   "tuple",       "dict",    "ordered dict", "set",   "tensor",
+    "parameter", "object",   "module", "transparent", "special", "hooked",       "opaque"};
 static_assert(std::size(kKindNames) == static_cast<size_t>(Kind::kOpaque) + 1);
 
 // Some classes are made for one module each, and their answers must not pile up.
@@ -37,6 +37,7 @@ PythonHelpers::PythonHelpers(PyObject* helpers)
       copyreg_table(field_of(helpers, "copyreg_table")),
       copy_table(field_of(helpers, "copy_table")),
       getattr(field_of(helpers, "getattr")),
+      guard_hook(field_of(helpers, "guard_hook")),
       read_recipe(field_of(helpers, "read_recipe")),
       set_state(field_of(helpers, "set_state")),
       append(field_of(helpers, "append")),

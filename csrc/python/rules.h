@@ -14,9 +14,13 @@
 
 namespace fastclone::python {
 
-// Described in fastclone/_kinds.py.
+// Tables start with room for this many objects, since growing one is slower than filling it.
+constexpr size_t kSmallModel = 16;
+
+// Described in fastclone/_kinds.py. Up to kDict, the copy tables have no say.
 enum class Kind : uint8_t {
   kAtom,
+  kConstant,
   kList,
   kTuple,
   kDict,
@@ -65,7 +69,7 @@ enum class Fields {
 struct PythonHelpers {
   explicit PythonHelpers(PyObject* helpers);
   const Ref classify, backfilled_fields, unusual_field, copyreg_table, copy_table;
-  const Ref getattr, read_recipe, set_state, append, frame_copying;
+  const Ref getattr, guard_hook, read_recipe, set_state, append, frame_copying;
 };
 
 class Rules {

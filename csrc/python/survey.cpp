@@ -59,7 +59,7 @@ class Survey::Scan {
     const bool has_one_owner = Py_REFCNT(borrowed) == 1;
     Ref object = Ref::borrow(borrowed);
     const Kind kind = kinds_.of(object);
-    if (kind == Kind::kAtom) return;
+    if (kind == Kind::kAtom || kind == Kind::kConstant) return;
     if (list_objects_) found_.objects.push_back(object);
     if (is_empty(object, kind)) return;
     const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;

@@ -1,19 +1,39 @@
 #include "tensors.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include "bridge.h"
 #include "rules.h"
 
 namespace fastclone::python {
+namespace {
+
+bool is_batchable(PyObject* source) {
+  const at::Tensor& tensor = unwrap(source);
+  return is_readable(tensor) && Rules::has_no_own_hooks(existing_dict(source)) &&
+         (is_parameter(source) || (tensor.is_leaf() && !tensor.grad().defined()));
+}
+
+at::Tensor with_flag_of(const at::Tensor& source, at::Tensor copy) {
+  if (source.requires_grad()) copy.set_requires_grad(true);
+  return copy;
+}
+
+}  // namespace
 
 at::Tensor TensorCopies::start(PyObject* source) {
+  if (!is_batchable(source)) return {};
   const at::Tensor& tensor = unwrap(source);
-  if (!is_readable(tensor) || !Rules::has_no_own_hooks(existing_dict(source))) return {};
-  const bool elements_only = is_parameter(source);
-  if (!elements_only && (!tensor.is_leaf() || tensor.grad().defined())) return {};
   if (!batch_) batch_.emplace();
-  at::Tensor copy = elements_only ? batch_->add(tensor) : batch_->add_with_storage(tensor);
-  if (tensor.requires_grad()) copy.set_requires_grad(true);
-  return copy;
+  return with_flag_of(
+      tensor, is_parameter(source) ? batch_->add(tensor) : batch_->add_with_storage(tensor));
+}
+
+at::Tensor TensorCopies::view(PyObject* source, c10::Storage copied) {
+  const at::Tensor& tensor = unwrap(source);
+  if (!copied || !is_batchable(source) || copied.device() != tensor.device()) return {};
+  at::Tensor copy = Layout::of(tensor).over(std::move(copied));
+  return fits_storage(copy) ? with_flag_of(tensor, std::move(copy)) : at::Tensor();
 }
 
 void TensorCopies::start_ahead(std::vector<Ref> sources) {
@@ -32,9 +52,13 @@ at::Tensor TensorCopies::take(PyObject* source) {
   if (found == waiting_.end()) return {};
   Waiting waiting = std::move(found->second);
   waiting_.erase(found);
-  const bool is_current =
-      is_parameter(source) || (unwrap(source).has_storage() &&
-                               waiting.source_storage.is_alias_of(unwrap(source).storage()));
+  const at::Tensor& tensor = unwrap(source);
+  const bool has_same_storage =
+      is_parameter(source) ||
+      (tensor.has_storage() && waiting.source_storage.is_alias_of(tensor.storage()));
+  // A hook can shrink the copy's storage through another view of it.
+  const bool is_current = has_same_storage && fits_storage(waiting.copy) &&
+                          waiting.copy.is_inference() == c10::InferenceMode::is_enabled();
   return is_current ? std::move(waiting.copy) : at::Tensor();
 }
 

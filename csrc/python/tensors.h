@@ -20,8 +20,11 @@ class TensorCopies {
   // Likewise, but keeps each copy until it is taken.
   void start_ahead(std::vector<Ref> sources);
 
-  // Undefined if none was made ahead, or if a hook has since given the source another storage.
+  // Undefined if none was made ahead, or if a hook has since made it unfit.
   at::Tensor take(PyObject* source);
+
+  // A Tensor's copy over the finished copy of its storage. Undefined if that will not do.
+  static at::Tensor view(PyObject* source, c10::Storage copied);
 
   // Completes the open batch, if there is one. May release the GIL.
   void finish();

@@ -3,40 +3,22 @@
 #include <algorithm>
 
 #include "bridge.h"
+#include "nesting.h"
 
 namespace fastclone::python {
-namespace {
-
-// Past this much C stack, the general path goes on alone, under Python's recursion limit.
-constexpr ptrdiff_t kStackBudget = 96 << 10;
-
-// This thread's walks in progress, and where on its stack the first began.
-thread_local struct {
-  size_t count = 0;
-  const char* stack_start = nullptr;
-} walks;
-
-const char* stack_position() { return static_cast<const char*>(__builtin_frame_address(0)); }
-
-bool exceeds_budget(const char* start) { return std::abs(start - stack_position()) > kStackBudget; }
-
-}  // namespace
 
 // One entry from Python.
 class Walker::Visit {
  public:
-  explicit Visit(Walker& walker) : walker_(walker) {
-    if (walks.count++ == 0) walks.stack_start = stack_position();
-    walker_.stack_start_ = walks.stack_start;
+  explicit Visit(Walker& walker) : walker_(walker), nesting_(walker.weak_from_this()) {
+    walker_.stack_floor_ = Nesting::stack_floor();
     walker_.kinds_.forget();
   }
-  ~Visit() {
-    walker_.memo_.forget_unshared();
-    --walks.count;
-  }
+  ~Visit() { walker_.memo_.forget_unshared(); }
 
  private:
   Walker& walker_;
+  Nesting nesting_;
   CollectorPause pause_;
 };
 
@@ -54,12 +36,20 @@ Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo)
       make_general_(std::move(make_general)) {}
 
 bool Walker::declines(PyObject* root) {
-  if (walks.count == 0) return false;
+  if (Nesting::count() == 0) return false;
   // In a chain of hooks, the entry point must call each from its own frame: see Step in
   // fastclone/_deepcopy.py. That is slower, so the first two are called from here.
-  const bool continues_chain =
-      walks.count >= 2 && !is_exact_tensor(root) && _PyType_Lookup(Py_TYPE(root), deepcopy_name());
-  return continues_chain || exceeds_budget(walks.stack_start);
+  const bool continues_chain = Nesting::count() >= 2 && !is_exact_tensor(root) &&
+                               _PyType_Lookup(Py_TYPE(root), deepcopy_name());
+  return continues_chain || Nesting::stack_position() < Nesting::stack_floor();
+}
+
+std::shared_ptr<Walker> Walker::using_memo(PyObject* memo) {
+  std::shared_ptr<Walker> outer = memo ? Nesting::innermost() : nullptr;
+  // Under a mode that the hook has entered, the copies made ahead are not what it asks for.
+  const bool fits = outer && outer->follows_protocol_ && outer->make_general_ &&
+                    outer->memo_.dict() == memo && !are_operators_observed();
+  return fits ? outer : nullptr;
 }
 
 void Walker::close() {
@@ -84,7 +74,11 @@ Ref Walker::deepcopy(PyObject* root) {
 }
 
 void Walker::prepare(PyObject* root) {
-  batch_ahead(survey_.scan(root, [&](PyObject* met) { return memo_.find(met).get(); }).tensors);
+  const auto is_copied = [&](PyObject* met) { return memo_.find(met).get(); };
+  std::vector<Ref> tensors = survey_.scan(root, is_copied).tensors;
+  // A further view of a storage that is copied already needs no bytes.
+  std::erase_if(tensors, [&](const Ref& tensor) { return bool(copied_storage_of(tensor)); });
+  batch_ahead(std::move(tensors));
 }
 
 void Walker::batch_the_rest() {
@@ -124,7 +118,7 @@ Ref Walker::hand_over(const char* method, PyObject* object) {
 }
 
 inline Kind Walker::kind_of(PyObject* object) {
-  // Other threads may run while Python classifies a class.
+  // Classifying runs no copy hook, so the batch stays open. But finalizers and threads may run.
   return kinds_.of(object, /*before_asking=*/[&] { memo_.secure(); });
 }
 
@@ -134,11 +128,11 @@ Ref Walker::visit(PyObject* object, bool unshared) {
   if (!memo_has_atoms && is_scalar(object)) return Ref::borrow(object);
   const Kind kind = kind_of(object);
   const bool is_atom = kind == Kind::kAtom;
-  if (is_atom ? memo_has_atoms : !unshared || memo_.dict()) {
+  if (is_atom ? memo_has_atoms : !unshared || memo_.is_secured()) {
     if (Ref known = memo_.find(object)) return known;
   }
-  if (is_atom) return Ref::borrow(object);
-  if (exceeds_budget(stack_start_)) return hand_over("copy_deep", object);
+  if (is_atom || kind == Kind::kConstant) return Ref::borrow(object);
+  if (Nesting::stack_position() < stack_floor_) return hand_over("copy_deep", object);
 
   const size_t calls_before = python_calls_;
   Ref copy = copy_known(object, kind, unshared);

@@ -22,6 +22,10 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // Whether a deepcopy that starts here, perhaps inside a hook, is to be left to Python.
   static bool declines(PyObject* root);
 
+  // The walker whose hook is running, if this is its memo. A deepcopy from that hook goes on with
+  // it, rather than copy again the tensors that it has waiting.
+  static std::shared_ptr<Walker> using_memo(PyObject* memo);
+
   // The whole of a deepcopy. Only here does the walker batch tensors and call hooks by itself.
   Ref deepcopy(PyObject* root);
 
@@ -39,7 +43,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
  private:
   class Visit;
 
-  // Surrounds anything that may run Python code, which must find every tensor filled.
+  // Surrounds each call that may reach a copy hook, or other code that must find every tensor
+  // filled.
   class Outside {
    public:
     explicit Outside(Walker& walker);
@@ -74,6 +79,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   Ref next_outside(PyObject* iterator);
 
   Ref copy_tensor(PyObject* tensor, Kind kind, bool unshared);
+  c10::Storage copied_storage_of(PyObject* tensor) const;
   Ref copy_object(PyObject* object, bool unshared);
   Ref copy_module(PyObject* module, bool unshared);
   Ref copy_method(PyObject* method);
@@ -81,7 +87,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
   Ref copy_by_protocol(PyObject* object);
   Ref copy_reduced(PyObject* object);
-  Ref copy_arguments(PyObject* arguments);
+  Ref copy_arguments(PyObject* sequence);
   Ref call_with(PyObject* function, PyObject* arguments);
 
   std::shared_ptr<Rules> rules_;
@@ -98,7 +104,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // Set while tensors join one batch as they are met, which lasts until Python code must run.
   // Most models need none, and so are never surveyed.
   PyObject* unsurveyed_root_ = nullptr;
-  const char* stack_start_ = nullptr;
+  uintptr_t stack_floor_ = 0;
   size_t python_calls_ = 0;
 };
 

@@ -197,3 +197,13 @@ def test_a_hook_that_would_read_a_freed_parameter(cls, copier):
 @pytest.mark.parametrize("copier", COPIERS)
 def test_a_hook_that_copes_with_a_freed_parameter(copier):
     assert torch.equal(copier(freed(Coping)).weight, torch.zeros(1000))
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_wrapper_that_forwards_to_a_freed_parameter(copier):
+    class Forwarding(Plain):
+        def __getattr__(self, name):
+            return getattr(vars(self)["inner"], name)
+
+    with pytest.raises(RuntimeError, match="freed"):
+        copier(Forwarding(inner=freed(nn.Parameter).weight))

@@ -1,6 +1,7 @@
 """A caller's memo, nesting with the standard library, and the walker's shortcuts past the memo."""
 
 import collections
+import collections.abc
 import copy
 import gc
 import itertools
@@ -119,7 +120,9 @@ def test_a_seeded_storage_is_viewed():
     assert result.table.data_ptr() == storage.data_ptr() == result.window.data_ptr() - 8
 
 
-@pytest.mark.parametrize("atom", [1234.5, "text", None, len, Plain])
+@pytest.mark.parametrize(
+    "atom", [1234.5, "text", None, len, Plain, collections.abc.Sized, torch.half]
+)
 def test_a_seeded_atom(atom):
     source = [atom, {"k": atom}, (atom,), having(nn.ReLU(), a=atom), Plain(a=atom).__dict__]
     expected = copy.deepcopy(source, {id(atom): "seed"})

@@ -356,6 +356,7 @@ REFUSED = {
     "unhashable copy of a member": lambda: {Hook(lambda memo: [])},
     "interrupt": lambda: Hook(lambda memo: fail(KeyboardInterrupt())),
     "StopIteration in a tuple": lambda: (Hook(lambda memo: next(iter(()))),),
+    "StopIteration in a set": lambda: {Hook(lambda memo: next(iter(())))},
     "StopIteration in arguments": lambda: Pair(Hook(lambda memo: next(iter(()))), 1),
 }
 

@@ -1,6 +1,7 @@
 """The walker's first stretch, in which tensors wait for memory and the memo holds no references."""
 
 import collections
+import contextlib
 import copy
 import gc
 import sys
@@ -8,10 +9,11 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 
 import fastclone
 
-from .parity import Hook, Plain, each, having, same_copy, same_result
+from .parity import Hook, Plain, each, having, patched, same_copy, same_result
 
 
 class Summing(Plain):
@@ -48,6 +50,122 @@ def test_views_on_both_sides_of_python_code(build, position, either_path, native
 def test_views_in_two_batches():
     first, *others = views()
     same_copy([first, collections.deque(others[:2]), collections.deque(others[2:])])
+
+
+Row = collections.namedtuple("Row", "state reward")
+
+
+def hooked_row(tensor):
+    return Hook(lambda memo: copy.deepcopy(tensor, memo))
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: Row(tensor, 1), hooked_row])
+def test_rows_of_one_buffer_copy_it_once(wrap, native_calls):
+    source = list(map(wrap, torch.randn(20, 5)))
+    with native_calls(1):
+        patched(source)
+    same_copy(source)
+
+
+def test_a_hooks_own_deepcopy_uses_the_copies_that_are_waiting(native_calls):
+    layer = nn.Linear(2, 2)
+    source = [hooked_row(layer), layer]
+    with native_calls(1):
+        patched(source)
+    same_copy(source)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: FakeCopyMode(FakeTensorMode())])
+def test_a_hook_that_copies_under_a_mode(mode):
+    def scenario(deepcopy):
+        def under_mode(memo):
+            with mode():
+                return copy.deepcopy(tensor, memo)
+
+        tensor = torch.ones(2)
+        result, _ = deepcopy([Hook(under_mode), tensor])
+        return type(result), result.is_inference()
+
+    same_result(scenario)
+
+
+def test_a_hook_that_frees_the_storage_of_a_waiting_view():
+    class Offloading(Plain):
+        def __setstate__(self, state):
+            state["tensor"].untyped_storage().resize_(0)
+
+    def scenario(deepcopy):
+        base = torch.ones(1000)
+        *_, view = deepcopy([base, Offloading(tensor=base), base[10:]])
+        return view.untyped_storage().nbytes()
+
+    same_result(scenario)
+
+
+@contextlib.contextmanager
+def while_classifying(cls, action):
+    """Stands for a finalizer, a signal or another thread."""
+
+    def watch(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "classify" and frame.f_locals["cls"] is cls:
+            action()
+
+    previous = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_a_source_that_is_resized_while_the_batch_is_open(size, either_path):
+    tensor, reusers = torch.full((size,), 7.0), []
+
+    def resize(nbytes):
+        tensor.untyped_storage().resize_(nbytes)
+        reusers.extend(torch.zeros(size) for _ in range(20))
+
+    with while_classifying(unseen := type("Unseen", (), {}), lambda: resize(8 * size)):
+        result, _ = fastclone.deepcopy([tensor, unseen()])
+    assert reusers and result.eq(7).all()
+    with (
+        while_classifying(unseen := type("Unseen", (), {}), lambda: resize(0)),
+        pytest.raises(RuntimeError, match="changed"),
+    ):
+        fastclone.deepcopy([tensor, unseen()])
+
+
+def test_a_shared_attribute_that_a_hook_removes():
+    def scenario(deepcopy):
+        class Evicting:
+            def __getstate__(self):
+                del module.first, module.last
+
+        module = having(nn.Module(), first=[], evicting=Evicting())
+        module.last = module.first
+        result = deepcopy(module)
+        return result.first is result.last
+
+    assert same_result(scenario)
+
+
+def test_a_hook_that_asks_for_a_copied_tensors_dict():
+    def scenario(deepcopy):
+        tensor = torch.ones(1)
+        result, attributes = deepcopy([tensor, Hook(lambda m: copy.deepcopy(vars(tensor), m))])
+        return vars(result) is attributes
+
+    assert same_result(scenario)
+
+
+def test_a_reducers_items_are_read_after_its_state():
+    class Growing(dict):
+        def __reduce_ex__(self, protocol):
+            return Growing, (), Hook(lambda memo: self.update(late=1) or {}), None, self.items()
+
+    assert same_result(lambda deepcopy: dict(deepcopy(Growing(a=0)))) == {"a": 0, "late": 1}
 
 
 @pytest.mark.parametrize("dict_first", [True, False])
@@ -107,22 +225,15 @@ def test_a_finalizer_never_finds_an_unfilled_tensor():
         def __del__(self):
             totals.append(self.weight.sum().item())
 
-    def interrupt(frame, event, argument):
-        if frame.f_code.co_name == "classify" and frame.f_locals["cls"] is unseen:
-            raise KeyboardInterrupt
+    def interrupt():
+        raise KeyboardInterrupt
 
     unseen, layer = type("Unseen", (), {}), Finalized(200, 200)
     fastclone.deepcopy([layer])
     gc.collect()
     totals.clear()
-    previous = sys.getprofile()
-    sys.setprofile(interrupt)
-    try:
+    with contextlib.suppress(KeyboardInterrupt), while_classifying(unseen, interrupt):
         fastclone.deepcopy([layer, unseen()])
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(previous)
     gc.collect()
     # The error may come before there is a copy to finalize.
     assert set(totals) <= {layer.weight.sum().item()}

@@ -157,6 +157,43 @@ def test_exit_with_copies_alive_and_one_in_progress(run):
     """)
 
 
+def test_exit_while_a_copy_frees_its_temporaries(run):
+    run("""
+        import fastclone
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.01)
+        class Source:
+            def __getstate__(self):
+                return {"temporary": Slow()}
+        def copy_forever():
+            while True:
+                fastclone.deepcopy(Source())
+        fastclone.deepcopy(Source())
+        for _ in range(4):
+            threading.Thread(target=copy_forever, daemon=True).start()
+        time.sleep(0.3)
+        print("done")
+    """)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python's own frames take C stack")
+def test_deep_nesting_in_a_thread_with_a_small_stack(run):
+    run("""
+        import fastclone
+        source, copies = [], []
+        for _ in range(450):
+            source = {"inner": source}
+        fastclone.deepcopy(source)
+        threading.stack_size(96 << 10)
+        thread = threading.Thread(target=lambda: copies.append(fastclone.deepcopy(source)))
+        thread.start()
+        thread.join()
+        assert copies == [source]
+        print("done")
+    """)
+
+
 def test_running_out_of_memory(run):
     run("""
         import resource, fastclone
