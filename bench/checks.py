@@ -1,6 +1,7 @@
 """Checks that a timed copy is right. They use nothing of fastclone's, which is under test."""
 
 from collections.abc import Collection, Iterable
+from enum import Enum
 from itertools import pairwise
 from typing import Any
 
@@ -113,6 +114,8 @@ def _module_parts(model: nn.Module) -> Iterable[object]:
 
 
 def _mutable_parts(value: Any) -> Iterable[object]:
+    if isinstance(value, Enum):  # A member is its own copy.
+        return
     if isinstance(value, dict | list | set) or hasattr(value, "__dict__"):
         yield value
     contents = getattr(value, "__dict__", value)

@@ -15,7 +15,7 @@
 // A thread takes a whole huge page, so no two wait on one fault. Pieces stay under the size
 // at which memcpy changes method: the kernel's zeroing has just left the target in cache.
 enum { HUGE_PAGE = 2 << 20, PIECE = 128 << 10 };
-enum method { MEMCPY, VECTOR, STREAM };
+enum method { MEMCPY, VECTOR, PREFETCH, STREAM };
 
 struct job {
   char* target;
@@ -32,6 +32,10 @@ static void copy_piece(char* to, const char* from, size_t size, enum method meth
 #ifdef __AVX__
   for (; method == VECTOR && at + 32 <= size; at += 32)
     _mm256_store_si256((void*)(to + at), _mm256_loadu_si256((const void*)(from + at)));
+  for (; method == PREFETCH && at + 32 <= size; at += 32) {
+    if (at % 64 == 0) _mm_prefetch(from + at + 4096, _MM_HINT_T1);
+    _mm256_store_si256((void*)(to + at), _mm256_loadu_si256((const void*)(from + at)));
+  }
   for (; method == STREAM && at + 32 <= size; at += 32)
     _mm256_stream_si256((void*)(to + at), _mm256_loadu_si256((const void*)(from + at)));
   _mm_sfence();

@@ -1,9 +1,12 @@
 """Plain data under `patch()`, which touches every copy in a process and so must cost it nothing."""
 
 import copy
+import datetime
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import fastclone
 from bench.checks import check_data
@@ -24,13 +27,27 @@ class Settings:
     labels: dict[int, str] = field(default_factory=lambda: {0: "negative", 1: "positive"})
 
 
+class Split(enum.Enum):
+    TRAIN = "train"
+
+
+class Checkpoint(NamedTuple):
+    split: Split
+    day: datetime.date
+    losses: list[float]
+
+
 def rows(config: Config) -> Iterator[Row]:
-    def row(name: str, value: object, loops: int, bound: float) -> Row:
+    def row(name: str, value: object, loops: int, bound: float | None) -> Row:
         return Row(name, partial(_measure, value, config.loops(loops), bound, config))
 
     yield row("an int", 12345, 200_000, _AT_MOST_A_TENTH_SLOWER)
     yield row("a small dict", {"lr": 0.1, "epochs": 3, "name": "run", "amp": True}, 20_000, 1)
     yield row("a config object", Settings(), 5_000, _AT_MOST_A_TENTH_SLOWER)
+    record = Checkpoint(Split.TRAIN, datetime.date(2026, 1, 1), [2.0, 1.5])
+    yield row("a named tuple with an enum and a date", record, 5_000, 1)
+    # No target: its hook takes less time than getting into native code does.
+    yield row("a lone enum member", Split.TRAIN, 50_000, None)
     yield Row("a large nested JSON value", lambda: _measure(_document(config), 1, 1, config))
 
 
@@ -48,7 +65,7 @@ def _document(config: Config) -> object:
     }
 
 
-def _measure(value: object, loops: int, bound: float, config: Config) -> Outcome:
+def _measure(value: object, loops: int, bound: float | None, config: Config) -> Outcome:
     # One function serves both: `patch()` works on a name that was imported earlier.
     timed = partial(Contender, partial(copy.deepcopy, value), partial(check_data, value))
     contenders = {
@@ -59,4 +76,4 @@ def _measure(value: object, loops: int, bound: float, config: Config) -> Outcome
         figures = interleave(contenders, config)
     finally:
         fastclone.unpatch()
-    return figures, speed_targets(figures, {STANDARD: bound})
+    return figures, speed_targets(figures, {STANDARD: bound} if bound else {})
