@@ -76,6 +76,7 @@ class _Audit:
             for name, table in _graph.attributes(obj).items()
             if name in stock.MODULE_FIELDS and is_a(table, (dict, set))
         }
+        self._clean: _leaks.Visited = {}
         self._in_copy = {id(obj): (path, obj) for path, obj in _graph.walk(copy, self._is_own)}
 
     def _is_own(self, obj: Any) -> bool:
@@ -126,6 +127,7 @@ class _Audit:
             in_source=lambda obj: id(obj) in self._in_source,
             in_copy=lambda obj: id(obj) in self._in_copy or id(obj) in self._intended,
             is_tied=lambda tensor: name_in_source(tensor) is not None,
+            clean=self._clean,
         )
         if route is not None:
             name = name_in_source(route.target)

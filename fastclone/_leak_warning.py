@@ -35,12 +35,14 @@ def find(policy: Policy, left_behind: Container[int]) -> Leaks:
         return _overlap.Atlas((t, True) for t in copied if id(t) not in policy.selection.aliased)
 
     leaks: Leaks = {}
+    clean: _leaks.Visited = {}
     for part, stored in policy.callables:
         route = _leaks.route_to_source(
             stored,
             in_source,
             in_copy=lambda obj: id(obj) in copies(),
             is_tied=lambda tensor: copied_memory().find(tensor) is not None,
+            clean=clean,
         )
         if route is not None:
             leaks[id(part)] = part, route

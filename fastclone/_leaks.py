@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import math
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +21,12 @@ from ._adapters import handles, stock
 from ._graph import is_a
 
 _WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
+_ITEM_METHODS = frozenset({"get", "setdefault"})
+
+# By `id`, attribute names and depth: the objects that a search has reached.
+Visited = dict[tuple[int, frozenset[str], float], Any]
+# An object, how a function names it, the attribute names in use, and its depth as in `_Names`.
+_Step = tuple[Any, str, frozenset[str], float]
 
 
 class Route(NamedTuple):
@@ -31,8 +38,9 @@ class Route(NamedTuple):
 class _Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
-    # Variables that are used for more than adding to them, as a log is not.
-    read: frozenset[str]
+    # How many levels of items are read from each variable: none in `log.append(x)`, one in
+    # `log[key].append(x)`, and all if it is used for more than adding to it.
+    depths: dict[str, float]
 
 
 def call_of(cls: type) -> types.FunctionType | None:
@@ -41,18 +49,21 @@ def call_of(cls: type) -> types.FunctionType | None:
     return call if stock.is_users(call) else None
 
 
-def routes(start: Any, stops_at: Callable[[Any], bool]) -> Iterator[Route]:
+def routes(
+    start: Any, stops_at: Callable[[Any], bool], visited: Visited | None = None
+) -> Iterator[Route]:
     """Each object that `start` can reach, nearest first. Does not look inside a stop."""
-    queue = deque([(start, "", frozenset[str](), True)])
-    seen = {id(start): start}
+    queue = deque([(start, "", frozenset[str](), math.inf)])
+    visited = {} if visited is None else visited
     while queue:
-        obj, through, attributes, is_read = queue.popleft()
-        for value, label, names, reads in _steps(obj, attributes, is_read):
-            if type(value) not in _graph.SCALARS and id(value) not in seen:
-                seen[id(value)] = value
+        obj, through, attributes, depth = queue.popleft()
+        for value, label, names, levels in _steps(obj, attributes, depth):
+            key = id(value), names, levels
+            if type(value) not in _graph.SCALARS and value is not start and key not in visited:
+                visited[key] = value
                 yield Route(value, label or through)
                 if not stops_at(value):
-                    queue.append((value, label or through, names, reads))
+                    queue.append((value, label or through, names, levels))
 
 
 def route_to_source(
@@ -60,28 +71,31 @@ def route_to_source(
     in_source: Callable[[Any], bool],
     in_copy: Callable[[Any], bool],
     is_tied: Callable[[Tensor], bool],
+    clean: Visited,
 ) -> Route | None:
     """The shortest way from a callable to a part of the source, or to a tensor tied to one.
 
-    What is shared on purpose counts as `in_copy`.
+    What is shared on purpose counts as `in_copy`. `clean` has what earlier searches found to lead
+    nowhere, so that a log which many hooks hold is searched once.
     """
 
     def is_settled(obj: Any) -> bool:
         return not _callables.is_carrier(obj) and (in_source(obj) or in_copy(obj))
 
-    for route in routes(start, is_settled):
+    known_clean = len(clean)
+    for route in routes(start, is_settled, clean):
         obj = route.target
         if _callables.is_carrier(obj) or _graph.is_value(obj) or in_copy(obj):
             continue
         is_sources = in_source(obj) or (is_a(obj, Tensor) and is_tied(obj))
         if is_sources and not handles.is_handle(type(obj)):
+            while len(clean) > known_clean:
+                clean.popitem()
             return route
     return None
 
 
-def _steps(
-    obj: Any, attributes: frozenset[str], is_read: bool
-) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
+def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step]:
     """What `obj` leads to, given the attribute names that the code which reached it uses."""
     cls = type(obj)
     if cls is types.FunctionType:
@@ -91,20 +105,23 @@ def _steps(
         attributes = _names(obj.__func__.__code__).attributes | _attributes_used(obj.__func__)
     if issubclass(cls, _callables.CARRIERS):
         values = [value for _, value in _callables.captures(obj)]
-        yield from ((value, "", attributes, is_read) for value in values)
+        yield from ((value, "", attributes, depth) for value in values)
+        return
+    if issubclass(cls, _graph.CONTAINERS) and not issubclass(cls, nn.Module) and depth:
+        yield from ((part.value, "", attributes, depth - 1) for part in _graph.parts(obj))
         return
     if issubclass(cls, (type, types.ModuleType)):
         own = vars(obj)
         is_followed = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
         values = [own[name] for name in attributes if is_followed and name in own]
-    elif issubclass(cls, nn.Module) or (issubclass(cls, _graph.CONTAINERS) and is_read):
+    elif issubclass(cls, nn.Module):
         values = [part.value for part in _graph.parts(obj)]
     elif issubclass(cls, Tensor) or handles.is_opaque(cls):
         values = []
     else:
         attributes = _through_methods(cls, attributes)
         values = [part.value for part in _graph.parts(obj) if part.name in attributes]
-    yield from ((value, "", attributes, True) for value in values)
+    yield from ((value, "", attributes, math.inf) for value in values)
 
 
 def _through_methods(cls: type, attributes: frozenset[str]) -> frozenset[str]:
@@ -131,26 +148,25 @@ def _attributes_used(member: Any) -> set[str]:
     return {name for function in functions for name in _names(function.__code__).attributes}
 
 
-def _function_steps(
-    function: types.FunctionType,
-) -> Iterator[tuple[Any, str, frozenset[str], bool]]:
+def _function_steps(function: types.FunctionType) -> Iterator[_Step]:
     if not stock.is_users(function):
-        yield from ((value, "", frozenset(), False) for _, value in _callables.captures(function))
+        yield from ((value, "", frozenset(), 0) for _, value in _callables.captures(function))
         return
     names = _names(function.__code__)
     for name, value in _callables.captures(function):
-        yield value, name and f"the variable {name!r}", names.attributes, name in names.read
+        yield value, name and f"the variable {name!r}", names.attributes, names.depths.get(name, 0)
     for name in sorted(names.globals & function.__globals__.keys()):
         value = function.__globals__[name]
         # A helper from another file has other globals, and following those has no end.
         if type(value) is not types.FunctionType or value.__globals__ is function.__globals__:
-            yield value, f"the global {name!r}", names.attributes, name in names.read
+            yield value, f"the global {name!r}", names.attributes, names.depths[name]
 
 
 @functools.lru_cache(maxsize=1024)
 def _names(code: types.CodeType) -> _Names:
-    found: tuple[set[str], ...] = (set(), set(), set())
-    global_names, attributes, read = found
+    global_names: set[str] = set()
+    attributes: set[str] = set()
+    uses: list[tuple[str, float]] = []
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for position, step in enumerate(steps):
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
@@ -159,19 +175,36 @@ def _names(code: types.CodeType) -> _Names:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 global_names.add(step.argval)
             # Since 3.13, one instruction may load two variables.
-            *keys, last = step.argval if type(step.argval) is tuple else (step.argval,)
-            if not _only_writes(steps[position + 1 : position + 3]):
-                read.update(keys, (last,))
-    for inner in code.co_consts:
-        if is_a(inner, types.CodeType):
-            for names, more in zip(found, _names(inner), strict=True):
-                names |= more
-    return _Names(*map(frozenset, found))
+            loaded = step.argval if type(step.argval) is tuple else (step.argval,)
+            for above, name in enumerate(reversed(loaded)):
+                uses.append((name, _depth_read(steps[position + 1 :], above)))
+    for inner in (_names(c) for c in code.co_consts if is_a(c, types.CodeType)):
+        global_names |= inner.globals
+        attributes |= inner.attributes
+        uses += inner.depths.items()
+    # Sorted, so that the deepest use of each is the one that stays.
+    return _Names(frozenset(global_names), frozenset(attributes), dict(sorted(uses)))
 
 
-def _only_writes(following: list[dis.Instruction]) -> bool:
-    """Whether what was just loaded is used as in `log.append(...)` or `log[key] = ...`."""
-    calls_writer = bool(following) and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD")
-    return (calls_writer and following[0].argval in _WRITING_METHODS) or any(
-        step.opname == "STORE_SUBSCR" for step in following
-    )
+def _depth_read(following: list[dis.Instruction], above: int) -> float:
+    """Follows a loaded value, with `above` others over it on the stack, to where it is used."""
+    depth, gets_item = 0, False
+    for step in following:
+        name = step.opname
+        if above == 1 and name == "STORE_SUBSCR":
+            return depth
+        # Since 3.14 a subscript is one of the binary operators.
+        is_subscript = name == "BINARY_SUBSCR" or (name, step.argrepr) == ("BINARY_OP", "[]")
+        if above == 0 and name in ("LOAD_ATTR", "LOAD_METHOD"):
+            if step.argval in _WRITING_METHODS:
+                return depth
+            if not (gets_item := step.argval in _ITEM_METHODS):
+                break
+        elif (above == 0 and not name.startswith("LOAD_")) or "JUMP" in name:
+            break
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above == 0 and (is_subscript or (gets_item and name.startswith("CALL"))):
+            depth, gets_item = depth + 1, False
+        elif above <= 0:
+            break
+    return math.inf
