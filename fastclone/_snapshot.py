@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from . import _graph
 from ._adapters.dynamo import untraced
 from ._adapters.handles import Opaque
@@ -27,6 +29,8 @@ class _Kept:
     # What the template shares with the original, as its copies must too.
     selection: Selection
     holes: frozenset[_graph.Place]
+    # Copy hooks run again for each clone, and must find the mode that they first ran in.
+    grad_mode: bool
     # Of the template, from its first clone on.
     index: Index | None = None
 
@@ -40,8 +44,9 @@ class _Kept:
             selection = Selection({**selection.shared, **stand_ins}, selection.aliased)
         is_whole = part is self.template and not stand_ins
         index = self.index if is_whole else None
-        pipeline = Pipeline(part, options, selection, copier=self.store.thaw, index=index)
-        (copy,) = pipeline.run(warn=False)
+        with torch.set_grad_enabled(self.grad_mode):
+            pipeline = Pipeline(part, options, selection, copier=self.store.thaw, index=index)
+            (copy,) = pipeline.run(warn=False)
         if is_whole:
             self.index = pipeline.index
         return copy
@@ -71,7 +76,7 @@ class Snapshot(Opaque, Generic[_T]):
         aliases = (pipeline.tables[0][key] for key in selection.aliased)
         inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
         holes = _graph.holes(x, template) if selection.drops else frozenset()
-        self._kept: _Kept | None = _Kept(template, store, inherited, holes)
+        self._kept: _Kept | None = _Kept(template, store, inherited, holes, torch.is_grad_enabled())
 
     @property
     def nbytes(self) -> int:
