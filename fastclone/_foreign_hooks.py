@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _callables, _graph
 from ._adapters import stock
 from ._graph import is_a
+from ._index import Index, everything_in
 from ._rebuild import MISSING
 
 if TYPE_CHECKING:
@@ -71,9 +72,14 @@ def revisit_callables(policy: Policy, result: Any) -> set[int]:
     index = policy.index
     stored = {id(obj) for obj in index.others if is_a(obj, _callables.CAPTURING)}
     stored -= set(map(id, index.inert_functions)) | policy.selection.shared.keys()
-    if not stored:
-        return set()
     settled = {id(copy) for _, copy in policy.callables}
+    stored -= settled
+    # What a hook returns as it is stays shared, with all that it holds.
+    made = [y for x, y in policy.hooked() if y is not x and policy.find_hook(x) is not None]
+    if not stored or stored.isdisjoint(map(id, Index(made, policy.selection.shared).others)):
+        return set()
+    in_result = everything_in(result)
+    made = [y for y in made if id(y) in in_result]
 
     def is_copys(obj: Any) -> bool:
         if id(obj) in settled or id(obj) in policy.selection.shared:
@@ -82,15 +88,15 @@ def revisit_callables(policy: Policy, result: Any) -> set[int]:
         return id(obj) not in index.members or is_a(obj, tuple)
 
     unbound = []
-    for holder in [obj for _, obj in _graph.walk(result, is_copys) if is_copys(obj)]:
+    for holder in [obj for _, obj in _graph.walk(made, is_copys) if is_copys(obj)][1:]:
         for name, x, _ in _graph.parts(holder):
-            if id(x) not in stored or id(x) in settled:
+            if id(x) not in stored:
                 continue
             may_rebind = stock.ATOMS_SKIP_THE_MEMO and _holds_only_memoised(policy, x)
             if not (may_rebind and _graph.replace(holder, name, policy.copy(x))):
                 unbound.append((x, x))
     policy.callables += unbound
-    return index.members.keys() - {id(obj) for _, obj in _graph.walk(result)} if unbound else set()
+    return index.members.keys() - in_result.keys() if unbound else set()
 
 
 def _holds_only_memoised(policy: Policy, x: Any) -> bool:

@@ -172,6 +172,8 @@ def replace(holder: Any, name: str, value: Any) -> bool:
     """Puts `value` in place of an attribute or an item. Returns whether there was such a place."""
     if name in (own := attributes(holder)):
         own[name] = value
+    elif (registry := registry_of(holder, name)) is not None:
+        own[registry][name] = value
     elif slot := next((slot for slot, _ in slots(holder) if slot.__name__ == name), None):
         slot.__set__(holder, value)
     elif is_a(holder, dict) and (keys := [key for key in holder if str(key) == name]):
@@ -181,6 +183,12 @@ def replace(holder: Any, name: str, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def registry_of(holder: Any, name: str) -> str | None:
+    """The field in which a module keeps the parameter, buffer or submodule of this name."""
+    own = attributes(holder) if is_a(holder, nn.Module) else {}
+    return next((f for f in stock.REGISTRIES if is_a(own.get(f), dict) and name in own[f]), None)
 
 
 def tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:

@@ -57,10 +57,10 @@ class Index:
 
     def __init__(self, root: object, seeds: dict[Any, Any]) -> None:
         self._root, self._seeds = root, seeds
-        # Tensors with more to them than data, by `id`.
-        self.adorned: set[int] = set()
         # The others are what is not plain data: the hooked, the callable and the unknown.
-        self.tensors, self.others, _ = self._explore(list_members=False)
+        self.tensors, self.others, adorned, _ = _explore(root, seeds, _graph.parts, False)
+        # Tensors with more to them than data, by `id`.
+        self.adorned = adorned
         self.storage_views = {
             id(obj): memory.bytes_of(obj)
             for obj in self.others
@@ -73,35 +73,6 @@ class Index:
         self._captured_tensors = self._find_captured_tensors()
         self.tensors += [*self.storage_views.values(), *self._captured_tensors]
         self.private_cells = _callables.private_cells(self.others)
-
-    def _explore(self, list_members: bool) -> tuple[list[Tensor], list[Any], list[Any]]:
-        """The tensors, the others and, if asked for, every object that a copy would reach."""
-        parts_of = _kept_parts if list_members else _graph.parts
-        core = _native.load()
-        survey = core and core.Survey(native_rules(core), True)
-        tensors: list[Tensor] = []
-        others: dict[int, Any] = {}
-        objects: list[Any] = []
-        pending = [self._root]
-        while pending:
-            if survey:
-                exact, stops, listed = survey.scan(pending, self._seeds or None, list_members)
-            else:
-                exact, listed = [], [obj for obj in pending if type(obj) not in _graph.SCALARS]
-                stops = [obj for obj in listed if id(obj) not in self._seeds]
-            stops += [tensor for tensor in exact if not autograd.is_bare(tensor)]
-            new = {id(obj): obj for obj in stops if id(obj) not in others}
-            others.update(new)
-            tensors += exact
-            objects += listed
-            pending = [part.value for obj in new.values() for part in parts_of(obj)]
-            if list_members:
-                objects += map(_graph.attributes, new.values())
-        adorned = {key: obj for key, obj in others.items() if is_a(obj, Tensor)}
-        self.adorned.update(adorned)
-        if adorned:
-            tensors = list({**{id(tensor): tensor for tensor in tensors}, **adorned}.values())
-        return tensors, [obj for key, obj in others.items() if key not in adorned], objects
 
     def _find_captured_tensors(self) -> list[Tensor]:
         """The tensors that only callables hold, but that come from the source's: `weight * 2`."""
@@ -127,7 +98,7 @@ class Index:
     @functools.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        *_, objects = self._explore(list_members=True)
+        *_, objects = _explore(self._root, self._seeds, _kept_parts, True)
         objects += self._captured_tensors
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return {id(obj): obj for obj in objects if type(obj) not in shared}
@@ -153,6 +124,46 @@ class Index:
 
     def of_type(self, cls: type) -> Iterable[Any]:
         return (obj for obj in self.others if is_a(obj, cls))
+
+
+def everything_in(root: object) -> dict[int, Any]:
+    """All that `root` holds now, by `id`."""
+    *_, objects = _explore(root, {}, _graph.parts, True)
+    return dict(zip(map(id, objects), objects, strict=True))
+
+
+def _explore(
+    root: object,
+    seeds: dict[Any, Any],
+    parts_of: Callable[[Any], list[_graph.Part]],
+    list_members: bool,
+) -> tuple[list[Tensor], list[Any], set[int], list[Any]]:
+    """The tensors, the others, each adorned tensor's `id` and, if asked for, every object."""
+    core = _native.load()
+    survey = core and core.Survey(native_rules(core), True)
+    tensors: list[Tensor] = []
+    others: dict[int, Any] = {}
+    objects: list[Any] = []
+    pending = [root]
+    while pending:
+        if survey:
+            exact, stops, listed = survey.scan(pending, seeds or None, list_members)
+        else:
+            exact, listed = [], [obj for obj in pending if type(obj) not in _graph.SCALARS]
+            stops = [obj for obj in listed if id(obj) not in seeds]
+        stops += [tensor for tensor in exact if not autograd.is_bare(tensor)]
+        new = {id(obj): obj for obj in stops if id(obj) not in others}
+        others.update(new)
+        tensors += exact
+        objects += listed
+        pending = [part.value for obj in new.values() for part in parts_of(obj)]
+        if list_members:
+            objects += map(_graph.attributes, new.values())
+    adorned = {key: obj for key, obj in others.items() if is_a(obj, Tensor)}
+    if adorned:
+        tensors = list({**{id(tensor): tensor for tensor in tensors}, **adorned}.values())
+    rest = [obj for key, obj in others.items() if key not in adorned]
+    return tensors, rest, set(adorned), objects
 
 
 def _kept_parts(obj: Any) -> list[_graph.Part]:

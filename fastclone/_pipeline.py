@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _errors, _leak_warning, _native, _strays
+from . import _callables, _errors, _leak_warning, _native, _strays
 from ._adapters import autograd, memory, sharding
 from ._errors import CloneError, Refusal
 from ._foreign_hooks import revisit_callables
+from ._graph import is_a
 from ._index import Index, native_rules
 from ._locate import locate
 from ._options import Options
 from ._orders import Copier, copy_orders
+from ._ownership import Rebuilt
 from ._policy import Context, Policy
 from ._selection import Selection
 from ._survey import Survey
@@ -43,6 +44,8 @@ class Pipeline:
         # For each replica, the data of each tensor's copy, by the source's `id`.
         self.tables: list[dict[int, Tensor]] = [{} for _ in range(count)]
         self._leaks: _leak_warning.Leaks = {}
+        # The paths of the tensors that the options could not reach.
+        self._missed: list[str] = []
         self._callers_grad_mode = torch.is_grad_enabled()
 
     def run(self, warn: bool = True) -> list[Any]:
@@ -60,6 +63,8 @@ class Pipeline:
             raise
         if warn and self._leaks:
             _leak_warning.warn(self._source, self._leaks)
+        if warn and self._missed:
+            _strays.warn(self._missed)
         return copies
 
     def _run(self) -> list[Any]:
@@ -95,20 +100,38 @@ class Pipeline:
         recorded = autograd.operations_recorded()
         # Copy hooks run as the caller would have them, so what they derive from weights can train.
         with torch.set_grad_enabled(self._callers_grad_mode):
-            result, made, ran_foreign_hook = self._rebuild(context, table, bare)
-        if ran_foreign_hook and (self._seeds or self._selection.aliased):
+            result, policy = self._rebuild(context, table, bare)
+            hooked = policy.hooked() if policy else []
+            result = self._selection.finish_drops(self._source, result, {id(x) for x, _ in hooked})
+            if policy:
+                ran_hook = policy.ran_deepcopy_hook
+                left_behind = revisit_callables(policy, result) if ran_hook else set()
+                self._leaks.update(_leak_warning.find(policy, left_behind))
+        if hooked and (self._seeds or self._selection.aliased):
             self._selection.check_applied(self._source, result, table)
         options = self._options
         has_options = options.converts or options.allocate or options.requires_grad is not None
         if has_options or autograd.operations_recorded() != recorded:
-            known = {**{id(t): t for t in (*table.values(), *context.index.tensors)}, **self._seeds}
-            _strays.settle(context, self._source, result, [result, *made], known, self._copier)
+            known = self._known(context.index, table, policy)
+            memo = policy.memo if policy else {}
+            rebuilt = Rebuilt(self._source, result, hooked, set(map(id, memo.values())), known)
+            # Its references would pass for those of a holder outside the copy.
+            memo.clear()
+            self._missed = _strays.settle(context, rebuilt, self._copier)
         return result
+
+    def _known(
+        self, index: Index, table: dict[int, Tensor], policy: Policy | None
+    ) -> dict[int, Any]:
+        callables = (*index.others, *(y for _, y in (policy.callables if policy else ())))
+        capturing = (obj for obj in callables if is_a(obj, _callables.CAPTURING))
+        known = {id(obj): obj for obj in (*table.values(), *index.tensors, *capturing)}
+        return {**known, **self._seeds}
 
     def _rebuild(
         self, context: Context, table: dict[int, Tensor], bare: list[Tensor]
-    ) -> tuple[Any, Iterable[Any], bool]:
-        """The copy, the parts of it that are in the memo, and whether a foreign hook has run."""
+    ) -> tuple[Any, Policy | None]:
+        """The copy, and the policy if the walker needed one."""
         policies: list[Policy] = []
 
         def make_policy(walker: Any, memo: dict[Any, Any]) -> Policy:
@@ -126,15 +149,12 @@ class Pipeline:
                 walker.close()
         else:
             result = make_policy(None, dict(self._seeds)).copy(self._source)
-        result = self._selection.finish_drops(self._source, result)
         if not policies:
-            return result, (), False
+            return result, None
         (policy,) = policies
         # The walker is closed, so what is left goes down the general path.
         policy.walker = None
-        left_behind = revisit_callables(policy, result) if policy.ran_deepcopy_hook else set()
-        self._leaks.update(_leak_warning.find(policy, left_behind))
-        return result, policy.memo.values(), policy.ran_foreign_hook
+        return result, policy
 
 
 def _clone_error(refusal: Refusal, source: object) -> CloneError:

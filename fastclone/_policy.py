@@ -60,13 +60,15 @@ class Policy(Rebuild):
         self._running_hooks: set[int] = set()
         self._adapters: dict[type, registry.Adapter | None] = {}
         self.ran_deepcopy_hook = False
-        self._reduced_classes: set[type] = set()
+        self._has_users_hook = functools.cache(stock.has_users_hook)
+        # By `id`, the objects that were copied by a hook of their class's own.
+        self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
         self.callables: list[tuple[Any, Any]] = []
 
-    @property
-    def ran_foreign_hook(self) -> bool:
-        return self.ran_deepcopy_hook or any(map(stock.has_users_hook, self._reduced_classes))
+    def hooked(self) -> list[tuple[Any, Any]]:
+        """Each object whose class's own hook has run, and what came of it."""
+        return [(x, self.memo.get(key, x)) for key, x in self._hooked.items()]
 
     def resume_survey(self, state: object) -> None:
         if tensors := self._survey(state, self.memo):
@@ -105,6 +107,7 @@ class Policy(Rebuild):
 
     def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
         self.ran_deepcopy_hook = True
+        self._hooked[id(x)] = x
         self._running_hooks.add(id(x))
         routed = RoutedMemo(self)
         try:
@@ -122,8 +125,13 @@ class Policy(Rebuild):
         self.resume_survey(x)
         return self.copy(x)
 
+    def _note_state_hook(self, x: Any) -> None:
+        cls: type = type(x)
+        if self._has_users_hook(cls):
+            self._hooked[id(x)] = x
+
     def reduce(self, x: Any) -> Any:
-        self._reduced_classes.add(type(x))
+        self._note_state_hook(x)
         try:
             if _forwards_getstate(x):
                 return object.__new__, (type(x),), _graph.attributes(x) or None
@@ -136,7 +144,7 @@ class Policy(Rebuild):
             raise Refusal(str(error)) from error
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
-        self._reduced_classes.add(type(x))
+        self._note_state_hook(x)
         if _has(y, "__setstate__"):
             y.__setstate__(state)
         else:

@@ -63,10 +63,15 @@ class Selection:
                     f"{path!r} cannot be both shared and converted"
                 )
 
-    def finish_drops(self, source: Any, copy: Any) -> Any:
-        """`copy`, with the drops that the memo cannot make."""
+    def finish_drops(self, source: Any, copy: Any, hooked: set[int]) -> Any:
+        """`copy`, with the drops that the memo cannot make.
+
+        `hooked` has the `id` of each object whose own hook may have left out or reset a part.
+        """
         for match in self.drops:
-            if match.is_constant and match.value is not None:
+            if match.value is not None and (
+                match.is_constant or _may_be_reset(source, match, hooked)
+            ):
                 copy = _blanked(source, copy, match.names, match.path)
         for match in self.drops:
             _remove_dropped_hooks(copy, match.names)
@@ -136,12 +141,39 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
             for key, obj in selection.shared.items()
             if is_parameter(obj) and autograd.can_train(obj) and obj.requires_grad != requires_grad
         }
-    if selection.aliased:
-        selection.shared = {
-            key: obj
-            for key, obj in selection.shared.items()
-            if not any(id(part) in selection.aliased for part in contents(obj))
-        }
+    if not selection.aliased:
+        return
+    # A backward pass through a tensor with a history, such as `weight.t()`, would train the source.
+    with memory.unobserved():
+        tensors = (obj for obj in selection.shared.values() if is_a(obj, Tensor))
+        derived = {id(t): t for t in tensors if not autograd.is_leaf(t)}
+    holders = _holders(selection.shared, selection.aliased) if derived else {}
+    released = {id(part) for holder in holders.values() for part in contents(holder)}
+    selection.aliased |= {
+        key: tensor
+        for key, tensor in derived.items()
+        if key in released or not released.isdisjoint(map(id, autograd.leaves_behind(tensor)))
+    }
+    for key in _holders(selection.shared, selection.aliased):
+        del selection.shared[key]
+
+
+def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]:
+    """Those of `objects` that are, or are selected with, one of `held`."""
+    return {k: obj for k, obj in objects.items() if any(id(p) in held for p in contents(obj))}
+
+
+def _may_be_reset(source: Any, match: Match, hooked: set[int]) -> bool:
+    """Whether a hook may have left out what is dropped, or made it anew."""
+    if hooked.isdisjoint(match.holders):
+        return False
+    # A set's members have other positions in its copy.
+    holders = (_graph.follow(source, match.names[:end]) for end in range(len(match.names)))
+    return not any(is_a(holder, (set, frozenset)) for holder in holders)
+
+
+def _has_weights(obj: Any) -> bool:
+    return any(is_a(part, Tensor) and isinstance(part, nn.Parameter) for part in contents(obj))
 
 
 def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
@@ -149,6 +181,11 @@ def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
     if not names or copy is None:
         return None
     name, part = names[0], _graph.follow(copy, names[:1])
+    if len(names) == 1 and part is None:
+        _add_blank(source, copy, name)
+    elif len(names) == 1 and _has_weights(part):
+        # The hook that made them may have tied them, so `check_applied` refuses.
+        return copy
     new = _blanked(_graph.follow(source, names[:1]), part, names[1:], path)
     if new is part:
         return copy
@@ -158,6 +195,20 @@ def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
     if copy is source or not _graph.replace(copy, name, new):
         raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
     return copy
+
+
+def _add_blank(source: Any, copy: Any, name: str) -> None:
+    """Gives `copy` a None for an attribute of `source` that a hook has left out."""
+    own = _graph.attributes(copy)
+    if any(part.name == name for part in _graph.parts(copy)):
+        return
+    if (registry := _graph.registry_of(source, name)) in own:
+        own[registry][name] = None
+    elif name in _graph.attributes(source):
+        own[name] = None
+    elif type(copy) is type(source):
+        for slot in (slot for slot, _ in _graph.slots(source) if slot.__name__ == name):
+            slot.__set__(copy, None)
 
 
 def _remove_dropped_hooks(copy: Any, names: tuple[str, ...]) -> None:

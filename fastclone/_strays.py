@@ -2,120 +2,135 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import _graph, _tensors
-from ._adapters import autograd, composite, memory, references, script
-from ._errors import Refusal
+from . import _graph, _ownership, _tensors
+from ._adapters import autograd, composite, memory, script
+from ._errors import Refusal, show, warn_caller
 from ._graph import is_a
-from ._index import Index
+from ._index import everything_in
 from ._options import Options
 from ._orders import Copier
+from ._ownership import Rebuilt, Scope
 from ._policy import Context
 from ._tensors import TensorStage
 
+_MOST_PATHS = 5
 
-def settle(
-    context: Context,
-    source: Any,
-    result: Any,
-    made: list[Any],
-    known: dict[int, Any],
-    copier: Copier,
-) -> None:
-    """Detaches the strays in `result` from the source, and applies the options to them.
 
-    `made` has objects that are sure to be copies. `known` has, by `id`, all that is shared and
-    both sides of each tensor that the rebuild copied.
+def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
+    """Detaches the strays from the source, and applies the options to them.
+
+    Returns the paths of those that it had to leave, because they are inside an outside object.
     """
-    if not Index(result, known).tensors:
-        return
+    options, shared = context.options, context.selection.shared
     # Read anew: a hook may have added to the source, or linked to the inside of what is shared.
-    originals = dict(_graph.walk(source))
-    stops = {**known, **{id(obj): obj for obj in originals.values()}}
-    # A hook may also have attached what is nobody's copy, such as a global.
-    outside = references.held_from_outside([*made, *_counterparts(result, originals)], stops)
-    held = list(_held_by_the_copy(result, stops, outside))
-    others = (part.value for _, part in held if not is_a(part.value, Tensor))
-    stops.update((id(obj), obj) for obj in others if id(obj) in outside)
-    index = Index(result, stops)
-    strays = [tensor for tensor in index.tensors if not memory.is_freed(tensor)]
+    originals = functools.cache(lambda: everything_in(rebuilt.source))
 
-    unshared = set(map(id, originals.values())) - context.selection.shared.keys()
-    _detach([tensor for tensor in strays if id(tensor) not in outside], unshared)
+    def is_tied(tensor: Tensor) -> bool:
+        leaves = map(id, autograd.leaves_behind(tensor))
+        return any(key in originals() and key not in shared for key in leaves)
 
-    stage = TensorStage(index, context.options, copier)
-    placed = set(_tensors.storage_ids([obj for obj in stops.values() if is_a(obj, Tensor)])) - {0}
+    def survey(root: Any, stops: dict[int, Any]) -> tuple[list[Tensor], TensorStage]:
+        index, tensors = _ownership.tensors_under(root, stops)
+        return [t for t in tensors if not memory.is_freed(t)], TensorStage(index, options, copier)
+
+    @functools.cache
+    def placed() -> set[int]:
+        """Storages that are already where they should be. A view of one must stay on it."""
+        tensors = [obj for obj in rebuilt.known.values() if is_a(obj, Tensor)]
+        return set(_tensors.storage_ids(tensors)) - {0}
+
+    def relocates(tensor: Tensor) -> bool:
+        if options.allocate is None or memory.is_wrapper(tensor) or not _on_cpu(tensor):
+            return False
+        return _tensors.storage_ids([tensor])[0] not in placed()
+
+    def unsettled(strays: list[Tensor], stage: TensorStage) -> set[int]:
+        return {id(t) for t in strays if _changes(t, stage) or relocates(t) or is_tied(t)}
+
+    if not unsettled(*survey(rebuilt.result, rebuilt.known)):
+        return []
+    scope = _ownership.scope_of(rebuilt, originals())
+    strays, stage = survey(scope.roots, scope.stops)
+    held = list(_ownership.own_parts(scope))
+    within_reach = {id(obj) for _, part in held for obj in _unpacked(part.value)}
+    left = unsettled([t for t in strays if id(t) in scope.outside], stage)
+    untouched = scope.outside - (left & within_reach)
+    strays = [t for t in strays if id(t) not in untouched]
+    own = {id(t): t for t in strays if id(t) not in scope.outside}
+
+    # History that was recorded for another type or device cannot be run backwards.
+    changed = {key for key, tensor in own.items() if _changes(tensor, stage)}
+    for tensor in [t for t in own.values() if not _is_leaf(t)]:
+        behind = map(id, (tensor, *autograd.leaves_behind(tensor)))
+        if is_tied(tensor) or not changed.isdisjoint(behind):
+            _detach(tensor)
+
     replacements: dict[int, Tensor] = {}
-    for tensor, new in _converted(strays, placed, stage, context.options):
-        if id(tensor) in outside:
-            replacements[id(tensor)] = _replacement(tensor, new, stage)
-        else:
+    for tensor, new in _converted(strays, relocates, stage, options):
+        if id(tensor) in own:
             _overwrite(tensor, new, stage)
-    for holder, (name, value, _) in held:
-        replaced = _replaced(value, replacements)
-        if script.is_scripted(holder) and is_a(value, Tensor):
-            # C++ holds the tensor's insides, which a move to the meta device has exchanged.
-            script.put(holder, name, replaced)
-        if replaced is not value:
-            _graph.replace(holder, name, replaced)
-
-
-def _counterparts(result: Any, originals: dict[str, Any]) -> list[Any]:
-    """The modules that stand where the source's do. They are copies, whoever else lists them."""
-    return [
-        obj
-        for path, obj in _graph.walk(result)
-        if is_a(obj, nn.Module) and type(obj) is type(originals.get(path))
-    ]
-
-
-def _held_by_the_copy(
-    result: Any, stops: Container[int], outside: set[int]
-) -> Iterator[tuple[Any, _graph.Part]]:
-    """Each part of each object that is the copy's own, after that object."""
-
-    def is_own(obj: Any) -> bool:
-        return id(obj) not in stops and id(obj) not in outside
-
-    holders = (obj for _, obj in _graph.walk(result, is_own) if is_own(obj))
-    return ((holder, part) for holder in holders for part in _graph.parts(holder))
-
-
-def _detach(strays: list[Tensor], leaves: set[int]) -> None:
-    """Cuts the history of each stray whose gradient would flow to one of these `id`s."""
-    for tensor in strays:
-        if leaves.isdisjoint(map(id, autograd.leaves_behind(tensor))):
-            continue
-        if memory.is_wrapper(tensor):
-            memory.replace_all(tensor, tensor.detach())
         else:
-            memory.replace_all(
-                tensor, memory.as_class(type(tensor), memory.as_plain(tensor), False)
-            )
+            replacements[id(tensor)] = _replacement(tensor, new, stage)
+    _put_in_place(held, replacements)
+    return _paths(rebuilt.result, left, scope) if left else []
+
+
+def warn(paths: list[str]) -> None:
+    more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+    warn_caller(
+        f"clone has left {', '.join(map(show, paths[:_MOST_PATHS]))}{more} unchanged, with no "
+        "option applied and no history cut: a copy hook attached an object that something outside "
+        "the copy holds too. Let the hook copy that object, or change it yourself."
+    )
+
+
+def _paths(result: Any, tensors: set[int], scope: Scope) -> list[str]:
+    """What only a callable holds has no path, and stays shared as in any other callable."""
+    index, _ = _ownership.tensors_under(scope.roots, scope.stops)
+    if tensors.isdisjoint(map(id, index.tensors)):
+        return []
+    return [path for path, obj in _graph.walk(result) if id(obj) in tensors]
+
+
+def _changes(tensor: Tensor, stage: TensorStage) -> bool:
+    with memory.unobserved():
+        return stage.converts(tensor) or (
+            autograd.is_leaf(tensor) and stage.requires_grad(tensor) != tensor.requires_grad
+        )
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    with memory.unobserved():
+        return autograd.is_leaf(tensor)
+
+
+def _detach(tensor: Tensor) -> None:
+    if memory.is_wrapper(tensor):
+        memory.replace_all(tensor, tensor.detach())
+    else:
+        memory.replace_all(tensor, memory.as_class(type(tensor), memory.as_plain(tensor), False))
 
 
 def _converted(
-    strays: list[Tensor], placed: set[int], stage: TensorStage, options: Options
+    strays: list[Tensor], relocates: Callable[[Tensor], bool], stage: TensorStage, options: Options
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each stray, and a converted copy if it needs one.
-
-    The storages in `placed` are already where they should be, and a view of one must stay on it.
-    """
+    """Each stray, and a converted copy if it needs one."""
     # Wrappers go first, while the tensors in them are still where they claim to be.
     for wrapper in filter(memory.is_wrapper, strays):
         needs_copy = stage.converts(wrapper)
         yield wrapper, stage.convert_wrapper(wrapper, wrapper.detach()) if needs_copy else None
     plain = [tensor for tensor in strays if not memory.is_wrapper(tensor)]
     moving = []
-    for tensor, storage in zip(plain, _tensors.storage_ids(plain), strict=True):
+    for tensor in plain:
         if reason := _tensors.why_uncopyable(tensor, options):
             raise Refusal(reason, "Leave device= out, or select it with drop=.")
-        relocates = options.allocate is not None and storage not in placed and _on_cpu(tensor)
-        if relocates or stage.converts(tensor):
+        if relocates(tensor) or stage.converts(tensor):
             moving.append(tensor)
     table: dict[int, Tensor] = {}
     stage.prepare(moving, [table])
@@ -138,8 +153,6 @@ def _replacement(tensor: Tensor, new: Tensor | None, stage: TensorStage) -> Tens
     """What the copy holds in place of a tensor that is not its own to change."""
     with memory.unobserved():
         requires_grad = stage.requires_grad(tensor)
-        if new is None and (requires_grad == tensor.requires_grad or not autograd.is_leaf(tensor)):
-            return tensor
     new = stage.alias(tensor) if new is None else new.requires_grad_(requires_grad)
     for name, value in _graph.attributes(tensor).items():
         _graph.attributes(new).setdefault(name, value)
@@ -149,6 +162,20 @@ def _replacement(tensor: Tensor, new: Tensor | None, stage: TensorStage) -> Tens
 def _on_cpu(tensor: Tensor) -> bool:
     with memory.unobserved():
         return tensor.is_cpu
+
+
+def _put_in_place(held: list[tuple[Any, _graph.Part]], replacements: dict[int, Tensor]) -> None:
+    for holder, (name, value, _) in held:
+        replaced = _replaced(value, replacements)
+        if script.is_scripted(holder) and is_a(value, Tensor):
+            # C++ holds the tensor's insides, which a move to the meta device has exchanged.
+            script.put(holder, name, replaced)
+        if replaced is not value:
+            _graph.replace(holder, name, replaced)
+
+
+def _unpacked(value: Any) -> list[Any]:
+    return [obj for item in value for obj in _unpacked(item)] if is_a(value, tuple) else [value]
 
 
 def _replaced(value: Any, replacements: dict[int, Tensor]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import handles
+from . import handles, stock
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
 
@@ -55,13 +55,20 @@ def _explore(roots: list[Any], stops: Container[int]) -> tuple[dict[int, Any], C
 
 
 def _referents(obj: Any) -> Iterable[Any]:
-    if handles.is_opaque(type(obj)):
+    # A parametrized module's class, and an FX module's graph, lead back to that module.
+    if handles.derives_from(type(obj), "torch.fx.graph", "Graph"):
+        return (obj.owning_module,)
+    if handles.is_opaque(type(obj)) and not _is_parametrized_class(obj):
         return ()
     found = gc.get_referents(obj)
     if type(obj) is types.FunctionType:
         scopes = id(obj.__globals__), id(obj.__builtins__)  # type: ignore[attr-defined]
         return [part for part in found if id(part) not in scopes]
     return found
+
+
+def _is_parametrized_class(obj: Any) -> bool:
+    return issubclass(type(obj), type) and stock.is_parametrized(obj)
 
 
 def _holds_itself(obj: Any) -> int:

@@ -334,7 +334,8 @@ def test_options_leave_alone_what_a_hook_attaches_from_outside(options):
             self.weight, self.pair, self.module = weight, (weight, 1), module
 
     before = traits(weight)
-    made = fastclone.clone(Attaching(), **options)
+    with pytest.warns(UserWarning, match=r"left 'module\.weight', 'module\.bias' unchanged"):
+        made = fastclone.clone(Attaching(), **options)
     assert traits(weight) == traits(module.weight) == before and made.module is module
     assert traits(made.weight) == traits(made.a.weight) and made.pair[0] is made.weight
     assert type(made.weight) is nn.Parameter

@@ -14,6 +14,8 @@ from torch import nn
 
 import fastclone
 
+pytestmark = pytest.mark.filterwarnings("error:fastclone")
+
 copiers = pytest.mark.parametrize(
     "copier",
     [

@@ -1,0 +1,118 @@
+"""Tells what a copy hook has made for the copy from what it has only attached to it."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import _callables, _graph
+from ._adapters import references
+from ._graph import is_a
+from ._index import Index
+
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
+
+
+class Rebuilt(NamedTuple):
+    """What a rebuild leaves behind."""
+
+    source: Any
+    result: Any
+    # Each object whose class's own hook has run, and what came of it.
+    hooked: list[tuple[Any, Any]]
+    # The `id` of each object that the memo has as a copy.
+    copies: set[int]
+    # By `id`: what is shared, and both sides of each tensor and callable that the rules reached.
+    known: dict[int, Any]
+
+
+class Scope(NamedTuple):
+    """The part of a copy that leads to tensors which are not known."""
+
+    # Objects that are sure to be the copy's own.
+    roots: list[Any]
+    # By `id`, where it ends.
+    stops: dict[int, Any]
+    # The `id` of each object in it that something outside the copy holds too.
+    outside: set[int]
+
+
+def tensors_under(root: Any, stops: dict[int, Any]) -> tuple[Index, list[Tensor]]:
+    """An index of `root`, and all of its tensors, with those that its callables hold."""
+    index = Index(root, stops)
+    held = list(_callables.reachable(index.others, lambda carrier: id(carrier) not in stops))
+    captured = Index(held, stops).tensors if held else []
+    return index, list({id(t): t for t in (*index.tensors, *captured)}.values())
+
+
+def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
+    """`originals` has all of the source, by `id`."""
+    stops = {**rebuilt.known, **originals}
+    roots = _roots(rebuilt, stops)
+    return Scope(roots, stops, references.held_from_outside(roots, stops))
+
+
+def _roots(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
+    """Walks on from each hook's result, in step with the source, and adds to `stops` as it goes.
+
+    What stands where its like does in the source is a copy, whoever else lists it. A tensor is
+    left to its reference count, as the copy can be given another if it proves to be a global.
+    """
+    hooked = [(old, new) for old, new in rebuilt.hooked if id(new) not in stops]
+    roots = {id(new): new for _, new in hooked}
+    # Whatever these hold is found when their own turn comes.
+    ends = {**stops, **roots}
+    queue = deque([*hooked, (rebuilt.source, rebuilt.result)])
+    seen: dict[tuple[int, bool], Any] = {}
+    while queue:
+        old, new = queue.popleft()
+        key = id(new)
+        if old is new:
+            stops[key] = new
+        is_paired = _is_like(old, new)
+        if key in stops or (key, is_paired) in seen:
+            continue
+        seen[key, is_paired] = new
+        if key not in roots and (key in rebuilt.copies or new is rebuilt.result):
+            # Asked natively, which spares a walk through all that no hook has touched.
+            if _is_empty(new) or not tensors_under(new, ends)[1]:
+                stops[key] = ends[key] = new
+                continue
+            roots[key] = ends[key] = new
+        elif is_paired and not is_a(new, Tensor):
+            roots[key] = new
+        partners = dict(_named(old)) if is_paired else {}
+        queue += ((partners.get(name), value) for name, value in _named(new))
+    return list(roots.values())
+
+
+def _is_empty(obj: Any) -> bool:
+    return type(obj) in _PLAIN_CONTAINERS and not obj and not _graph.attributes(obj)
+
+
+def _named(obj: Any) -> Iterator[tuple[str | int, Any]]:
+    """Its parts by name, and what it captures by position."""
+    captured = _callables.captures(obj) if is_a(obj, _callables.CAPTURING) else ()
+    yield from ((position, value) for position, (_, value) in enumerate(captured))
+    yield from ((p.name, p.value) for p in _graph.parts(obj) if type(p.value) not in _graph.SCALARS)
+
+
+def _is_like(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is types.FunctionType:
+        return bool(old.__code__ is new.__code__)
+    # By name, since parametrize and FX make a class for each instance.
+    return type(old).__qualname__ == type(new).__qualname__
+
+
+def own_parts(scope: Scope) -> Iterator[tuple[Any, _graph.Part]]:
+    """Each part of each object that is the copy's own, after that object."""
+
+    def is_own(obj: Any) -> bool:
+        return id(obj) not in scope.stops and id(obj) not in scope.outside
+
+    _, *reached = (obj for _, obj in _graph.walk(scope.roots, is_own))
+    return ((holder, part) for holder in filter(is_own, reached) for part in _graph.parts(holder))

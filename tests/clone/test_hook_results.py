@@ -1,0 +1,270 @@
+"""What a class's own copy hook makes, resets or passes on, and how little else is searched."""
+
+import collections
+import copy
+import functools
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import fastclone
+from fastclone import _graph, _leaks, _ownership
+from tests.support.cases import Net, X
+
+from .checks import checked_clone, holding, no_collector, storage
+
+
+def built(build):
+    """A module whose copy is constructed, with a `part` made by `build(new, original)`."""
+
+    class Built(nn.Module):
+        def __init__(self, original=None):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 4))
+            self.part = build(self, original)
+
+        def __deepcopy__(self, memo):
+            return type(self)(self)
+
+    return Built()
+
+
+OWN_CLASS = {
+    "parametrized": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
+    # Copied, because the tracer goes on holding the layers that it was given.
+    "fx": lambda: copy.deepcopy(torch.fx.symbolic_trace(Net())),
+}
+OPTIONS = [
+    ({"dtype": torch.float64}, lambda t: t.dtype == torch.float64),
+    ({"device": "meta"}, lambda t: t.is_meta),
+    ({"requires_grad": False}, lambda t: not t.requires_grad),
+    ({"share_memory": True}, lambda t: t.is_shared()),
+]
+each_option = pytest.mark.parametrize(
+    ("options", "applied"), OPTIONS, ids=[next(iter(options)) for options, _ in OPTIONS]
+)
+
+
+@each_option
+@pytest.mark.parametrize("in_source", [True, False])
+@pytest.mark.parametrize("make", OWN_CLASS.values(), ids=OWN_CLASS)
+def test_options_reach_a_module_with_a_class_of_its_own(make, in_source, options, applied):
+    source = built(lambda _, original: make() if original or in_source else None)
+    assert set(map(applied, fastclone.clone(source, **options).part.parameters())) == {True}
+    assert not any(map(applied, source.parameters()))
+
+
+@pytest.mark.parametrize("make", OWN_CLASS.values(), ids=OWN_CLASS)
+def test_history_is_cut_in_such_a_module(make):
+    def build(new, original):
+        module = make()
+        module.register_buffer("start", (original or new).weight * 2)
+        return module
+
+    assert not fastclone.clone(built(build)).part.start.requires_grad
+
+
+@each_option
+@pytest.mark.parametrize("is_garbage", [True, False], ids=["garbage", "registry"])
+def test_options_reach_what_something_else_lists(is_garbage, options, applied):
+    registry = []
+
+    def build(*_):
+        part = types.SimpleNamespace(table={"scale": [nn.Parameter(torch.ones(2))]})
+        holder = [] if is_garbage else registry
+        holder += [holder, part, part.table, part.table["scale"]]
+        return part
+
+    source = built(build)
+    with no_collector():
+        assert applied(checked_clone(source, **options).part.table["scale"][0])
+    assert not applied(source.part.table["scale"][0])
+
+
+def test_an_outside_object_is_warned_of_only_if_an_option_would_change_it():
+    table = {"scale": torch.ones(2)}
+    source = built(lambda _, original: original and table)
+    assert checked_clone(source, dtype=torch.float32).part is table
+    with pytest.warns(UserWarning, match=r"left 'part\.scale' unchanged") as caught:
+        made = fastclone.clones(source, 2, dtype=torch.float64)
+    assert len(caught) == 1 and made[1].part is table and table["scale"].dtype == torch.float32
+
+
+def test_a_logged_tensor_keeps_its_history_and_the_copy_gets_none():
+    log = []
+
+    def build(new, original):
+        log.append((original or new).weight * 2)
+        return log[-1]
+
+    assert not checked_clone(built(build)).part.requires_grad and log[-1].requires_grad
+
+
+CAPTURES = {
+    "closure": lambda t: lambda: t,
+    "default": lambda t: lambda t=t: t,
+    "partial": lambda t: functools.partial(torch.clone, t),
+    "list in a closure": lambda t: (lambda items: lambda: items[0])([t]),
+}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("capture", CAPTURES.values(), ids=CAPTURES)
+def test_history_is_cut_in_what_a_new_callable_holds(capture, dtype):
+    source = built(lambda new, original: capture((original or new).weight * 2))
+    held = checked_clone(source, dtype=dtype).part()
+    assert not held.requires_grad and held.dtype == (dtype or torch.float32)
+    assert source.part().requires_grad
+
+
+@pytest.mark.parametrize("derive", [lambda w: w @ w, lambda w: (w @ w).double(), torch.t])
+def test_history_does_not_outlive_a_cast(derive):
+    made = checked_clone(built(lambda new, _: derive(new.weight)), dtype=torch.float64)
+    (made.part * made.weight).sum().backward()
+    assert not made.part.requires_grad and torch.equal(made.weight.grad, made.part)
+
+
+def test_options_reach_what_a_hook_adds_to_the_parts_that_it_was_given():
+    class Adding(Net):
+        def __setstate__(self, state):
+            scale = state["scale"] = torch.ones(2)
+            super().__setstate__(state)
+            self.a.register_buffer("mask", torch.ones(2))
+            self.b.getters.append(lambda: scale)
+
+    source = Adding()
+    source.b.getters = []
+    made = checked_clone(source, dtype=torch.float64)
+    assert made.a.mask.dtype == made.scale.dtype == torch.float64
+    assert made.b.getters[0]() is made.scale
+
+
+def test_a_frozen_reference_has_no_history_that_leads_to_the_source():
+    layer = nn.utils.weight_norm(nn.Linear(4, 4))
+    source = holding(layer=layer, tied=holding(transposed=layer.weight_v.t()))
+    layer.seen, layer.table = nn.Linear(4, 4)(X), torch.ones(2)
+    made = checked_clone(source, share=["layer", "tied"], requires_grad=False)
+    for path in ("layer.weight", "layer.seen", "tied.transposed"):
+        old, new = (_graph.follow(model, path.split(".")) for model in (source, made))
+        assert storage(new) == storage(old) and old.requires_grad and not new.requires_grad
+    assert made.layer.table is layer.table
+
+
+class Forgetful(Net):
+    def __init__(self):
+        super().__init__()
+        self.log, self.cache, self.gone, self.count = [1], {"k": X.clone()}, [2], 3
+        self.register_buffer("table", torch.ones(2))
+        self.teacher = nn.Linear(2, 2)
+
+    def __getstate__(self):
+        state = {**vars(self), "cache": {}, "_modules": {"a": self.a, "b": self.b}}
+        return {name: state[name] for name in state.keys() - {"log", "gone", "count"}}
+
+    def __setstate__(self, state):
+        vars(self).update(state, log=[])
+        self.table = torch.zeros(2)
+
+
+@pytest.mark.parametrize("name", ["log", "cache", "gone", "count", "table", "teacher"])
+def test_what_is_dropped_is_none_though_a_hook_resets_it_or_leaves_it_out(name):
+    source = nn.Sequential(Forgetful())
+    assert getattr(fastclone.clone(source, drop=f"0.{name}")[0], name) is None
+    assert getattr(source[0], name) is not None
+
+
+def test_a_snapshot_runs_hooks_in_the_mode_that_it_was_taken_in():
+    source = built(lambda new, original: original and new.weight.copy_(original.weight * 2))
+    with torch.no_grad():
+        snapshot = fastclone.Snapshot(source)
+    assert snapshot.clone().weight.is_leaf and torch.is_grad_enabled()
+    snapshot = fastclone.Snapshot(built(lambda new, _: new.weight.t()))
+    with torch.no_grad():
+        assert snapshot.clone().part.grad_fn is not None
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    def count(module, name, action):
+        function, made = getattr(module, name), []
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, lambda *args: made.append(None) or function(*args))
+            action()
+        return len(made)
+
+    return count
+
+
+class Passing:
+    def __init__(self):
+        self.function = lambda: X
+
+    def __deepcopy__(self, memo):
+        return copy.copy(self)
+
+
+class Refilling(nn.Sequential):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.table, self.view = torch.ones(2), self[0][0].weight.t()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float64}], ids=str)
+def test_the_layers_that_no_hook_touched_are_not_walked(calls, options):
+    if not fastclone.info().native:
+        pytest.skip("without the native module every search is a walk")
+
+    def walked(layers):
+        source = Refilling(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))), nn.LSTM(2, 2))
+        source.passing = Passing()
+        return calls(_graph, "parts", lambda: fastclone.clone(source, **options))
+
+    assert walked(40) == walked(2)
+
+
+def test_ownership_is_not_worked_out_for_strays_that_need_nothing(calls):
+    source = Refilling(nn.Sequential(nn.Linear(2, 2)))
+    assert calls(_ownership, "scope_of", lambda: checked_clone(source, dtype=torch.float32)) == 0
+    assert calls(_ownership, "scope_of", lambda: checked_clone(source, dtype=torch.float64)) == 1
+
+
+def test_a_log_that_many_hooks_read_is_searched_once(calls):
+    def steps(layers):
+        log = [torch.ones(1) for _ in range(10 * layers)]
+        source = nn.Sequential(*(nn.Identity() for _ in range(layers)))
+        for layer in source:
+            layer.register_forward_hook(lambda module, args, out: out * len(log))
+        return calls(_leaks, "_steps", lambda: checked_clone(source))
+
+    assert steps(40) <= 2 * steps(20)
+
+
+def test_every_hook_that_reaches_the_source_through_one_log_is_warned_of():
+    source = holding(weight=nn.Parameter(torch.ones(2)))
+    log = [[source.weight]]
+    source.first, source.second = lambda: log[0], lambda: log[0]
+    with pytest.warns(UserWarning, match="'first' reaches.*'second' reaches"):
+        made = fastclone.clone(source)
+    assert [f.path for f in fastclone.audit(source, made).findings] == ["first", "second"]
+
+
+WRITERS = {
+    "item": lambda log: lambda m, *_: log["w"].append(m.weight.detach()),
+    "computed key": lambda log: lambda m, *_: log[f"{str(m.training)[:0]}w"].append(m.weight.data),
+    "setdefault": lambda log: lambda m, *_: log.setdefault("w", []).append(m.weight.detach()),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
+def test_writing_to_a_list_in_an_outside_log_is_no_tie(writer):
+    source, log = Net(), collections.defaultdict(list)
+    source.a.register_forward_hook(writer(log))
+    source(X)
+    checked_clone(source)(X)
+    assert len(log["w"]) == 2
+    log["w"] = source.history = []
+    with pytest.warns(UserWarning, match="the source's list through the variable 'log'"):
+        fastclone.clone(source)
