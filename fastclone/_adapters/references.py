@@ -55,12 +55,14 @@ def _explore(roots: list[Any], stops: Container[int]) -> tuple[dict[int, Any], C
 
 
 def _referents(obj: Any) -> Iterable[Any]:
-    # A parametrized module's class, and an FX module's graph, lead back to that module.
-    if handles.derives_from(type(obj), "torch.fx.graph", "Graph"):
-        return (obj.owning_module,)
+    # A parametrized module's class leads back to that module.
     if handles.is_opaque(type(obj)) and not _is_parametrized_class(obj):
         return ()
     found = gc.get_referents(obj)
+    if handles.derives_from(type(obj), "torch.fx.graph_module", "GraphModule"):
+        # Its graph, which is not entered, holds it too.
+        owner = getattr(vars(obj).get("_graph"), "owning_module", None)
+        return [*found, obj] if owner is obj else found
     if type(obj) is types.FunctionType:
         scopes = id(obj.__globals__), id(obj.__builtins__)  # type: ignore[attr-defined]
         return [part for part in found if id(part) not in scopes]

@@ -34,8 +34,8 @@ def built(build):
 
 OWN_CLASS = {
     "parametrized": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
-    # Copied, because the tracer goes on holding the layers that it was given.
-    "fx": lambda: copy.deepcopy(torch.fx.symbolic_trace(Net())),
+    "fx": lambda: torch.fx.symbolic_trace(Net()),
+    "copied fx": lambda: copy.deepcopy(torch.fx.symbolic_trace(Net())),
 }
 OPTIONS = [
     ({"dtype": torch.float64}, lambda t: t.dtype == torch.float64),
