@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "rows"),
     [
-        (["plain"], 4),
+        (["plain"], 6),
         (["clone"], 3),
         (["inplace"], 4),
         (["snapshot"], 4),
