@@ -64,7 +64,7 @@ def _referents(obj: Any) -> Iterable[Any]:
         owner = getattr(vars(obj).get("_graph"), "owning_module", None)
         return [*found, obj] if owner is obj else found
     if type(obj) is types.FunctionType:
-        scopes = id(obj.__globals__), id(obj.__builtins__)  # type: ignore[attr-defined]
+        scopes = {id(getattr(obj, name)) for name in ("__globals__", "__builtins__")}
         return [part for part in found if id(part) not in scopes]
     return found
 
