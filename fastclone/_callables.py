@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from . import _graph
-from ._adapters import dynamo, stock
+from ._adapters import dynamo, references, stock
 from ._graph import is_a
 
 _CACHED = type(functools.lru_cache(len))
@@ -108,9 +108,13 @@ def private_cells(roots: list[Any]) -> set[int]:
     holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
     # The first has no holder, and so shows how many references the counting itself makes.
     cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
-    unheld, *counts = map(sys.getrefcount, cells)
-    keys = map(id, cells[1:])
-    return {key for key, count in zip(keys, counts, strict=True) if count == unheld + holders[key]}
+    keys = list(map(id, cells[1:]))
+
+    def seen_outside() -> set[int]:
+        unheld, *counts = map(sys.getrefcount, cells)
+        return {key for key, n in zip(keys, counts, strict=True) if n != unheld + holders[key]}
+
+    return set(keys) - references.past_garbage(seen_outside, keys)
 
 
 def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:

@@ -72,7 +72,10 @@ class Index:
         )
         self._captured_tensors = self._find_captured_tensors()
         self.tensors += [*self.storage_views.values(), *self._captured_tensors]
-        self.private_cells = _callables.private_cells(self.others)
+
+    @functools.cached_property
+    def private_cells(self) -> set[int]:
+        return _callables.private_cells(self.others)
 
     def _find_captured_tensors(self) -> list[Tensor]:
         """The tensors that only callables hold, but that come from the source's: `weight * 2`."""

@@ -53,7 +53,9 @@ def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
     """`originals` has all of the source, by `id`."""
     stops = {**rebuilt.known, **originals}
     roots = _roots(rebuilt, stops)
-    return Scope(roots, stops, references.held_from_outside(roots, stops))
+    tensors = set(map(id, tensors_under(roots, stops)[1]))
+    outside = references.past_garbage(lambda: references.held_from_outside(roots, stops), tensors)
+    return Scope(roots, stops, outside)
 
 
 def _roots(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:

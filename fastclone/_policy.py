@@ -54,6 +54,8 @@ class Policy(Rebuild):
         super().__init__(walker, memo)
         self.index, self.options = context.index, context.options
         self.selection, self.stage = context.selection, context.stage
+        # Asked before any callable is rebuilt, which would add to the holders of its cells.
+        self._private_cells = self.index.private_cells
         # The data of each tensor's copy, by the source's `id`.
         self._table = table
         self._survey = survey
@@ -202,7 +204,7 @@ class Policy(Rebuild):
             self.resume_survey(x)
             return self.copy(x)
         held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
-        private = self.index.private_cells
+        private = self._private_cells
         if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
             return x
         y = _callables.rebuild(x, self)

@@ -7,7 +7,7 @@ import gc
 import sys
 import types
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,19 @@ import torch
 from . import handles, stock
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
+
+
+def past_garbage(find_held: Callable[[], set[int]], watched: Iterable[int]) -> set[int]:
+    """The `id`s that `find_held` gives, but no watched one that only garbage holds.
+
+    A copy must not depend on when the collector last ran. A collection is slow, so it is kept for
+    when it could change the answer.
+    """
+    held = find_held()
+    if held.isdisjoint(watched):
+        return held
+    gc.collect()
+    return find_held()
 
 
 def held_from_outside(roots: list[Any], stops: Container[int]) -> set[int]:

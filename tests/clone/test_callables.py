@@ -12,7 +12,7 @@ from torch import nn
 import fastclone
 from tests.support.cases import Net, X
 
-from .checks import checked_clone, independent_clone, kinds
+from .checks import checked_clone, holding, independent_clone, kinds, no_collector
 
 
 def recursive(net):
@@ -218,6 +218,25 @@ def test_a_variable_that_only_the_source_can_see_is_its_state():
         output.sum().backward()
         assert (made.calls(), source.calls()) == (1, 0) and source.a.weight.grad is None
     assert torch.equal(source.step(X), output)
+
+
+def test_garbage_does_not_count_as_seeing_a_variable():
+    def counting():
+        calls = 0
+
+        def count():
+            nonlocal calls
+            calls += 1
+            return calls
+
+        def abandoned():
+            return abandoned, calls
+
+        return holding(count=count)
+
+    with no_collector():
+        source = counting()
+        assert fastclone.clone(source).count() == source.count() == 1
 
 
 def test_a_captured_activation_is_detached():

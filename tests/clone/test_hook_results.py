@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import types
 
 import pytest
@@ -82,6 +83,30 @@ def test_options_reach_what_something_else_lists(is_garbage, options, applied):
     with no_collector():
         assert applied(checked_clone(source, **options).part.table["scale"][0])
     assert not applied(source.part.table["scale"][0])
+
+
+def in_garbage(make):
+    def build(_, original):
+        garbage = [make() if original else None]
+        garbage.append(garbage)
+        return garbage[0]
+
+    return build
+
+
+@each_option
+@pytest.mark.parametrize("make", [Net, *OWN_CLASS.values()], ids=["plain", *OWN_CLASS])
+def test_garbage_is_no_outside_holder(make, options, applied):
+    source = built(in_garbage(make))
+    with no_collector():
+        assert all(map(applied, fastclone.clone(source, **options).part.parameters()))
+        assert not gc.isenabled()
+
+
+def test_garbage_is_collected_only_if_a_tensor_seems_to_be_outside(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("collected"))
+    made = fastclone.clone(built(lambda *_: Net()), dtype=torch.float64)
+    assert made.part.a.weight.dtype == torch.float64
 
 
 def test_an_outside_object_is_warned_of_only_if_an_option_would_change_it():
