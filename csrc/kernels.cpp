@@ -49,29 +49,41 @@ C10_ALWAYS_INLINE void average_loop(const Span& span, double exact_weight) {
 const bool kHasAvx2 =
     (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 
-constexpr size_t kPrefetchDistance = 4096;
+constexpr size_t kLine = 64;
+constexpr size_t kPrefetchDistance = 512;
+
+template <bool kStreams>
+__attribute__((target("avx2"), always_inline)) inline void copy_line(char* to, const char* from) {
+  const auto* source = reinterpret_cast<const __m256i*>(from);
+  auto* line = reinterpret_cast<__m256i*>(to);
+  const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
+  if constexpr (kStreams) {
+    _mm256_stream_si256(line, low);
+    _mm256_stream_si256(line + 1, high);
+  } else {
+    // It may point past the source, which a prefetch is free to do.
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance;
+    _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
+    _mm256_store_si256(line, low);
+    _mm256_store_si256(line + 1, high);
+  }
+}
 
 template <bool kStreams>
 __attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size_t nbytes) {
-  size_t done = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % 64);
-  std::memcpy(to, from, done);
-  for (; done + 64 <= nbytes; done += 64) {
-    const auto* source = reinterpret_cast<const __m256i*>(from + done);
-    auto* line = reinterpret_cast<__m256i*>(to + done);
-    const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
-    if constexpr (kStreams) {
-      _mm256_stream_si256(line, low);
-      _mm256_stream_si256(line + 1, high);
-    } else {
-      // It may point past the source, which a prefetch is free to do.
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + kPrefetchDistance;
-      _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
-      _mm256_store_si256(line, low);
-      _mm256_store_si256(line + 1, high);
+  // Several places are read at once, so that memory stays busy while the CPU's prefetcher restarts
+  // at a new page in one. Streaming stores are only fast in a single sequence.
+  constexpr size_t kLanes = kStreams ? 1 : 4;
+  const size_t head = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const size_t lane = (nbytes - head) / (kLanes * kLine) * kLine, tail = head + kLanes * lane;
+  std::memcpy(to, from, head);
+  for (size_t first = head; first < head + lane; first += kLine) {
+    for (size_t i = 0; i < kLanes; ++i) {
+      copy_line<kStreams>(to + first + i * lane, from + first + i * lane);
     }
   }
   if constexpr (kStreams) _mm_sfence();
-  std::memcpy(to + done, from + done, nbytes - done);
+  std::memcpy(to + tail, from + tail, nbytes - tail);
 }
 
 template <typename T>

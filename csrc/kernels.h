@@ -18,7 +18,7 @@ struct Span {
 
 enum class Method {
   kInCache,
-  // For a source that is not in cache: the CPU's own prefetcher stops at the end of each page.
+  // For a source that is not in cache.
   kPrefetching,
   // Skips the read of the target that a cached store begins with. That pays when the target
   // is already mapped, but not when the kernel has just zeroed it.

@@ -12,9 +12,8 @@
 namespace fastclone {
 namespace {
 
-constexpr size_t kScatteredTask = size_t{256} << 10;
-// Populated at a time, so that pages the kernel has just zeroed are still in cache when written.
-constexpr size_t kPopulateStep = size_t{256} << 10;
+// The most that a kernel is given at once, and a task where there is no mapping.
+constexpr size_t kPiece = size_t{256} << 10;
 // A smaller job is better left in cache for whoever reads it next.
 constexpr size_t kBeyondCache = size_t{16} << 20;
 constexpr size_t kSlow = size_t{1} << 20;
@@ -98,19 +97,18 @@ void Transfers::run(Method method) const {
   if (nbytes < kBeyondCache) method = Method::kInCache;
   // A huge page is one task: two threads that fault it at once would each zero one.
   const size_t pages = round_up(mapping_size_, os::kHugePage) / os::kHugePage;
-  const size_t tasks = pages + round_up(scattered_size_, kScatteredTask) / kScatteredTask;
+  const size_t tasks = pages + round_up(scattered_size_, kPiece) / kPiece;
   run_tasks({tasks, nbytes, most_elements_}, [&](size_t turn) {
     // From the end: small pages take longest, and a thread that began on them last would lag.
     const size_t task = tasks - 1 - turn;
     if (task >= pages) {
-      const size_t from = (task - pages) * kScatteredTask;
-      return run_range(scattered_, from, from + kScatteredTask, method);
+      const size_t from = (task - pages) * kPiece;
+      return run_range(scattered_, from, from + kPiece, method);
     }
-    const size_t end = std::min(mapping_size_, (task + 1) * os::kHugePage);
-    for (size_t from = task * os::kHugePage; from < end; from += kPopulateStep) {
-      const size_t to = std::min(end, from + kPopulateStep);
-      os::populate(mapping_ + from, to - from);
-      run_range(mapped_, from, to, method);
+    const size_t start = task * os::kHugePage, end = std::min(mapping_size_, start + os::kHugePage);
+    os::populate(mapping_ + start, end - start);
+    for (size_t from = start; from < end; from += kPiece) {
+      run_range(mapped_, from, std::min(end, from + kPiece), method);
     }
   });
   if (!by_operators_.empty()) copy_fused(by_operators_);

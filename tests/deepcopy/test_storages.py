@@ -193,3 +193,13 @@ def test_accelerate_finds_no_false_ties(source):
     assert not utils.find_tied_parameters(result)
     kept = utils.clean_state_dict_for_safetensors(result.state_dict())
     assert list(kept) == list(source.state_dict())
+
+
+def test_every_byte_of_a_batch_that_is_too_large_for_the_cache():
+    # Such a batch has a loop of its own, which divides a tensor into lanes and leaves a remainder.
+    edges = (4096, 16 << 10, 256 << 10, 2 * MIB)
+    sizes = [edge + extra for edge in edges for extra in (-1, 0, 1, 63, 64, 255, 256, 257)]
+    sources = [torch.randint(1, 256, (size,), dtype=torch.uint8) for size in sizes]
+    sources += [nn.Parameter(source[3:], requires_grad=False) for source in sources]
+    assert sum(sizes) > 16 * MIB
+    assert all(map(torch.equal, fastclone.deepcopy(sources), sources))
