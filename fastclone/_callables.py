@@ -6,6 +6,7 @@ import contextlib
 import dis
 import functools
 import sys
+import traceback
 import types
 import weakref
 from collections import Counter
@@ -108,13 +109,18 @@ def private_cells(roots: list[Any]) -> set[int]:
     holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
     # The first has no holder, and so shows how many references the counting itself makes.
     cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
-    keys = list(map(id, cells[1:]))
+    if not (keys := list(map(id, cells[1:]))):
+        return set()
 
     def seen_outside() -> set[int]:
         unheld, *counts = map(sys.getrefcount, cells)
         return {key for key, n in zip(keys, counts, strict=True) if n != unheld + holders[key]}
 
-    return set(keys) - references.past_garbage(seen_outside, keys)
+    # A function that is still running holds the variables that it has made, and is no garbage.
+    stack = traceback.walk_stack(sys._getframe())
+    nested = {id(constant) for frame, _ in stack for constant in frame.f_code.co_consts}
+    doubtful = set(_assigned_cells(f for f in functions.values() if id(f.__code__) not in nested))
+    return set(keys) - references.past_garbage(seen_outside, doubtful)
 
 
 def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:

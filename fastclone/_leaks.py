@@ -23,8 +23,10 @@ from ._graph import is_a
 _WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
 _ITEM_METHODS = frozenset({"get", "setdefault"})
 
-# By `id`, attribute names and depth: the objects that a search has reached.
-Visited = dict[tuple[int, frozenset[str], float], Any]
+_MOST_EXACT_VISITS = 8
+
+# Each visit to an object, with the attribute names in use, by its `id`, depth and ordinal.
+Visited = dict[tuple[int, float, int], tuple[Any, frozenset[str]]]
 # An object, how a function names it, the attribute names in use, and its depth as in `_Names`.
 _Step = tuple[Any, str, frozenset[str], float]
 
@@ -58,12 +60,28 @@ def routes(
     while queue:
         obj, through, attributes, depth = queue.popleft()
         for value, label, names, levels in _steps(obj, attributes, depth):
-            key = id(value), names, levels
-            if type(value) not in _graph.SCALARS and value is not start and key not in visited:
-                visited[key] = value
+            if type(value) in _graph.SCALARS or value is start:
+                continue
+            if (followed := _visit(visited, value, names, levels)) is not None:
                 yield Route(value, label or through)
                 if not stops_at(value):
-                    queue.append((value, label or through, names, levels))
+                    queue.append((value, label or through, followed, levels))
+
+
+def _visit(
+    visited: Visited, obj: Any, names: frozenset[str], depth: float
+) -> frozenset[str] | None:
+    """Records a visit and returns the names to follow, or None if an earlier one covers it."""
+    earlier: list[frozenset[str]] = []
+    while (key := (id(obj), depth, len(earlier))) in visited:
+        if names <= (known := visited[key][1]):
+            return None
+        earlier.append(known)
+    if len(earlier) >= _MOST_EXACT_VISITS:
+        # Each lap between a trainer and its callbacks adds names, and would try every subset.
+        names = names.union(*earlier)
+    visited[key] = obj, names
+    return names
 
 
 def route_to_source(

@@ -33,7 +33,7 @@ class Rebuilt(NamedTuple):
 class Scope(NamedTuple):
     """The part of a copy that leads to tensors which are not known."""
 
-    # Objects that are sure to be the copy's own.
+    # Where it starts.
     roots: list[Any]
     # By `id`, where it ends.
     stops: dict[int, Any]
@@ -52,20 +52,34 @@ def tensors_under(root: Any, stops: dict[int, Any]) -> tuple[Index, list[Tensor]
 def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
     """`originals` has all of the source, by `id`."""
     stops = {**rebuilt.known, **originals}
-    roots = _roots(rebuilt, stops)
-    tensors = set(map(id, tensors_under(roots, stops)[1]))
-    outside = references.past_garbage(lambda: references.held_from_outside(roots, stops), tensors)
-    return Scope(roots, stops, outside)
+    own = _own(rebuilt, stops)
+
+    def roots() -> list[Any]:
+        return [*own, *_strangers(rebuilt).values()]
+
+    outside = references.past_garbage(
+        # With `rebuilt`, whose references to the strangers are not an outside holder's.
+        lambda: references.held_from_outside([*own, rebuilt, rebuilt.hooked], stops),
+        set(map(id, tensors_under(roots(), stops)[1])),
+    )
+    return Scope(roots(), stops, outside)
 
 
-def _roots(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
-    """Walks on from each hook's result, in step with the source, and adds to `stops` as it goes.
+def _strangers(rebuilt: Rebuilt) -> dict[int, Any]:
+    """By `id`, each hook's result that is of another class than its source. It may be a global."""
+    return {id(new): new for old, new in rebuilt.hooked if not _is_like(old, new)}
 
-    What stands where its like does in the source is a copy, whoever else lists it. A tensor is
-    left to its reference count, as the copy can be given another if it proves to be a global.
+
+def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
+    """The objects that are sure to be the copy's own. Adds to `stops` as it goes.
+
+    It walks on from each hook's result, in step with the source. What stands where its like does
+    in the source is a copy, whoever else lists it. A tensor is left to its reference count, as the
+    copy can be given another if it proves to be a global.
     """
     hooked = [(old, new) for old, new in rebuilt.hooked if id(new) not in stops]
-    roots = {id(new): new for _, new in hooked}
+    strangers = _strangers(rebuilt)
+    roots = {id(new): new for _, new in hooked if id(new) not in strangers}
     # Whatever these hold is found when their own turn comes.
     ends = {**stops, **roots}
     queue = deque([*hooked, (rebuilt.source, rebuilt.result)])
@@ -79,7 +93,8 @@ def _roots(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
         if key in stops or (key, is_paired) in seen:
             continue
         seen[key, is_paired] = new
-        if key not in roots and (key in rebuilt.copies or new is rebuilt.result):
+        is_copy = (key in rebuilt.copies or new is rebuilt.result) and key not in strangers
+        if is_copy and key not in roots:
             # Asked natively, which spares a walk through all that no hook has touched.
             if _is_empty(new) or not tensors_under(new, ends)[1]:
                 stops[key] = ends[key] = new
@@ -107,7 +122,8 @@ def _is_like(old: Any, new: Any) -> bool:
     if type(old) is type(new) is types.FunctionType:
         return bool(old.__code__ is new.__code__)
     # By name, since parametrize and FX make a class for each instance.
-    return type(old).__qualname__ == type(new).__qualname__
+    old_name, new_name = ((cls.__module__, cls.__qualname__) for cls in (type(old), type(new)))
+    return old_name == new_name
 
 
 def own_parts(scope: Scope) -> Iterator[tuple[Any, _graph.Part]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _callables, _errors, _leak_warning, _native, _strays
+from . import _callables, _drops, _errors, _leak_warning, _native, _strays
 from ._adapters import autograd, memory, sharding
 from ._errors import CloneError, Refusal
 from ._foreign_hooks import revisit_callables
@@ -101,8 +101,11 @@ class Pipeline:
         # Copy hooks run as the caller would have them, so what they derive from weights can train.
         with torch.set_grad_enabled(self._callers_grad_mode):
             result, policy = self._rebuild(context, table, bare)
-            hooked = policy.hooked() if policy else []
-            result = self._selection.finish_drops(self._source, result, {id(x) for x, _ in hooked})
+            hooked, memo = (policy.hooked(), policy.memo) if policy else ([], {})
+            if drops := self._selection.drops:
+                result = _drops.finish(
+                    drops, self._source, result, {id(x) for x, _ in hooked}, memo
+                )
             if policy:
                 ran_hook = policy.ran_deepcopy_hook
                 left_behind = revisit_callables(policy, result) if ran_hook else set()
@@ -113,11 +116,12 @@ class Pipeline:
         has_options = options.converts or options.allocate or options.requires_grad is not None
         if has_options or autograd.operations_recorded() != recorded:
             known = self._known(context.index, table, policy)
-            memo = policy.memo if policy else {}
             rebuilt = Rebuilt(self._source, result, hooked, set(map(id, memo.values())), known)
-            # Its references would pass for those of a holder outside the copy.
+            # These references would pass for those of a holder outside the copy.
             memo.clear()
+            del result
             self._missed = _strays.settle(context, rebuilt, self._copier)
+            return rebuilt.result
         return result
 
     def _known(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import autograd, memory, script, stock
+from ._adapters import autograd, memory, script
 from ._errors import CloneError, where
 from ._graph import is_a
 from ._options import Options
@@ -62,20 +62,6 @@ class Selection:
                     f"share conflicts with {'device' if options.moves(obj) else 'dtype'}: "
                     f"{path!r} cannot be both shared and converted"
                 )
-
-    def finish_drops(self, source: Any, copy: Any, hooked: set[int]) -> Any:
-        """`copy`, with the drops that the memo cannot make.
-
-        `hooked` has the `id` of each object whose own hook may have left out or reset a part.
-        """
-        for match in self.drops:
-            if match.value is not None and (
-                match.is_constant or _may_be_reset(source, match, hooked)
-            ):
-                copy = _blanked(source, copy, match.names, match.path)
-        for match in self.drops:
-            _remove_dropped_hooks(copy, match.names)
-        return copy
 
     def check_applied(self, source: Any, copy: Any, table: dict[int, Tensor]) -> None:
         """Raises if a copy hook has made its own version of what was to be shared or dropped."""
@@ -161,59 +147,3 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
 def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]:
     """Those of `objects` that are, or are selected with, one of `held`."""
     return {k: obj for k, obj in objects.items() if any(id(p) in held for p in contents(obj))}
-
-
-def _may_be_reset(source: Any, match: Match, hooked: set[int]) -> bool:
-    """Whether a hook may have left out what is dropped, or made it anew."""
-    if hooked.isdisjoint(match.holders):
-        return False
-    # A set's members have other positions in its copy.
-    holders = (_graph.follow(source, match.names[:end]) for end in range(len(match.names)))
-    return not any(is_a(holder, (set, frozenset)) for holder in holders)
-
-
-def _has_weights(obj: Any) -> bool:
-    return any(is_a(part, Tensor) and isinstance(part, nn.Parameter) for part in contents(obj))
-
-
-def _blanked(source: Any, copy: Any, names: tuple[str, ...], path: str) -> Any:
-    """`copy` with None at the end of `names`. A tuple on the way is made anew."""
-    if not names or copy is None:
-        return None
-    name, part = names[0], _graph.follow(copy, names[:1])
-    if len(names) == 1 and part is None:
-        _add_blank(source, copy, name)
-    elif len(names) == 1 and _has_weights(part):
-        # The hook that made them may have tied them, so `check_applied` refuses.
-        return copy
-    new = _blanked(_graph.follow(source, names[:1]), part, names[1:], path)
-    if new is part:
-        return copy
-    if _graph.is_a(copy, tuple) and name.isdigit():
-        items = [new if str(i) == name else item for i, item in enumerate(copy)]
-        return _graph.tuple_like(copy, items)
-    if copy is source or not _graph.replace(copy, name, new):
-        raise CloneError(f"cannot drop {path!r} alone: let drop= select what holds it.", path)
-    return copy
-
-
-def _add_blank(source: Any, copy: Any, name: str) -> None:
-    """Gives `copy` a None for an attribute of `source` that a hook has left out."""
-    own = _graph.attributes(copy)
-    if any(part.name == name for part in _graph.parts(copy)):
-        return
-    if (registry := _graph.registry_of(source, name)) in own:
-        own[registry][name] = None
-    elif name in _graph.attributes(source):
-        own[name] = None
-    elif type(copy) is type(source):
-        for slot in (slot for slot, _ in _graph.slots(source) if slot.__name__ == name):
-            slot.__set__(copy, None)
-
-
-def _remove_dropped_hooks(copy: Any, names: tuple[str, ...]) -> None:
-    """Takes each None out of the hook tables along a path, as torch would call it."""
-    for depth, name in enumerate(names, 1):
-        if name in stock.HOOK_TABLES and (table := _graph.follow(copy, names[:depth])):
-            for key in [key for key, hook in table.items() if hook is None]:
-                del table[key]

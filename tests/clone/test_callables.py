@@ -239,6 +239,18 @@ def test_garbage_does_not_count_as_seeing_a_variable():
         assert fastclone.clone(source).count() == source.count() == 1
 
 
+def test_a_variable_of_a_running_function_needs_no_collection(monkeypatch):
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    monkeypatch.setattr("gc.collect", lambda: pytest.fail("collected"))
+    fastclone.clone(holding(count=count)).count()
+    assert calls == 1
+
+
 def test_a_captured_activation_is_detached():
     net = Net()
     net.run = over(net.a(X), torch.add)

@@ -201,6 +201,123 @@ def test_what_is_dropped_is_none_though_a_hook_resets_it_or_leaves_it_out(name):
     assert getattr(source[0], name) is not None
 
 
+def copied_by(hook):
+    class Hooked(nn.Module):
+        def __deepcopy__(self, memo):
+            return hook(self, memo)
+
+    source = Hooked()
+    source.current, source.best = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    source.register_buffer("table", torch.ones(2))
+    source.log, source.count, source.state = [1], 300, {"cache": X.clone(), "step": 1}
+    source.items = [torch.full((1,), float(i)) for i in range(3)]
+    return source
+
+
+def amended(**changes):
+    """A hook that copies with the memo, and then sets each attribute to `change(new, source)`."""
+
+    def hook(source, memo):
+        new = object.__new__(type(source))
+        vars(new).update(copy.deepcopy(vars(source), memo))
+        for name, change in changes.items():
+            setattr(new, name, change(new, source))
+        return new
+
+    return hook
+
+
+def with_the_same_dict(source, _):
+    new = object.__new__(type(source))
+    object.__setattr__(new, "__dict__", vars(source))
+    return new
+
+
+SOURCES_OWN = {
+    "registry": (lambda source, _: copy.copy(source), "table"),
+    "container": (lambda source, _: copy.copy(source), "state.cache"),
+    "__dict__": (with_the_same_dict, "log"),
+    "__dict__, for a constant": (with_the_same_dict, "count"),
+    "other module": (amended(current=lambda _, source: source.best), "current.running_mean"),
+    "other module, for a constant": (amended(current=lambda _, source: source.best), "current.eps"),
+}
+
+
+@pytest.mark.parametrize(("hook", "path"), SOURCES_OWN.values(), ids=SOURCES_OWN)
+def test_a_drop_never_writes_to_what_a_hook_took_from_the_source(hook, path):
+    source = copied_by(hook)
+    before = [(path, _graph.parts(obj)) for path, obj in _graph.walk(source)]
+    with pytest.raises(fastclone.CloneError, match="cannot drop"):
+        fastclone.clone(source, drop=path)
+    for place, parts in before:
+        now = _graph.parts(_graph.follow(source, place.split(".") if place else []))
+        assert [id(part.value) for part in now] == [id(part.value) for part in parts]
+
+
+def test_a_drop_adds_no_blank_to_a_part_of_the_source():
+    source = copied_by(amended(current=lambda _, source: source.best))
+    source.current.extra = [1]
+    assert fastclone.clone(source, drop="current.extra").current is source.best
+    assert not hasattr(source.best, "extra")
+
+
+@pytest.mark.parametrize(
+    "move", [lambda items: [t for t in items if t is not None], lambda items: items[::-1]]
+)
+def test_a_drop_does_not_blank_an_item_that_a_hook_moved_into_its_place(move):
+    source = copied_by(amended(items=lambda new, _: move(new.items)))
+    with pytest.raises(fastclone.CloneError, match=r"cannot drop 'items\.0'"):
+        fastclone.clone(source, drop="items.0")
+
+
+def test_a_drop_reaches_into_a_list_that_a_hook_has_lengthened():
+    source = copied_by(amended(items=lambda new, _: [*new.items, "added"]))
+    source.items = [{"cache": X.clone(), "step": 300}, 400]
+    made = fastclone.clone(source, drop=["items.0.cache", "items.0.step", "items.1"])
+    assert made.items == [{"cache": None, "step": None}, None, "added"]
+
+
+def test_items_that_a_hook_resets_or_leaves_out_are_none():
+    hook = amended(items=lambda *_: list(torch.ones(3)), state=lambda *_: {"step": 1})
+    made = fastclone.clone(copied_by(hook), drop=["items.1", "state.cache"])
+    assert made.items == [1, None, 1] and made.state == {"step": 1, "cache": None}
+
+
+def standing_for(make, protocol):
+    methods = {"__deepcopy__": lambda *_: make(), "__reduce__": lambda _: (make, ())}
+    return type("StandIn", (nn.Module,), {protocol: methods[protocol]})()
+
+
+each_stand_in = pytest.mark.parametrize("protocol", ["__deepcopy__", "__reduce__"])
+each_depth = pytest.mark.parametrize("wrap", [lambda m: m, nn.Sequential], ids=["root", "inside"])
+
+
+@each_option
+@each_stand_in
+@each_depth
+def test_a_global_that_a_hook_returns_is_left_alone(wrap, protocol, options, applied):
+    outside = Net()
+    with pytest.warns(UserWarning, match=r"a\.weight.* unchanged"):
+        fastclone.clone(wrap(standing_for(lambda: outside, protocol)), **options)
+    assert not any(map(applied, outside.parameters()))
+
+
+@each_option
+@each_stand_in
+@each_depth
+def test_options_reach_a_new_result_of_another_class(wrap, protocol, options, applied):
+    for made in fastclone.clones(wrap(standing_for(Net, protocol)), 2, **options):
+        assert set(map(applied, made.parameters())) == {True}
+
+
+def test_a_class_of_the_same_name_is_another_class():
+    outside = type("Linear", (nn.Linear,), {})(2, 2)
+    source = built(lambda _, original: outside if original else nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match=r"left 'part\.weight'"):
+        fastclone.clone(source, dtype=torch.float64)
+    assert outside.weight.dtype == torch.float32
+
+
 def test_a_snapshot_runs_hooks_in_the_mode_that_it_was_taken_in():
     source = built(lambda new, original: original and new.weight.copy_(original.weight * 2))
     with torch.no_grad():
@@ -265,6 +382,41 @@ def test_a_log_that_many_hooks_read_is_searched_once(calls):
         return calls(_leaks, "_steps", lambda: checked_clone(source))
 
     assert steps(40) <= 2 * steps(20)
+
+
+def trained_with(count):
+    """A module whose hook calls a trainer with callbacks that each name attributes of their own."""
+
+    class Trainer:
+        def fire(self):
+            return [callback.on_step() for callback in self.callbacks]
+
+    def callback(number):
+        def on_step(self):
+            return self.trainer.step, self.own
+
+        names = ("trainer", "step", f"own{number}")
+        on_step.__code__ = on_step.__code__.replace(co_names=names)
+        made = type("Callback", (), {"on_step": on_step})()
+        made.trainer = trainer
+        return made
+
+    trainer, source = Trainer(), nn.Linear(2, 2)
+    trainer.callbacks = list(map(callback, range(count)))
+    source.register_forward_hook(lambda *_: trainer.fire())
+    return source, trainer
+
+
+def test_a_trainer_is_not_searched_once_for_each_subset_of_its_callbacks(calls):
+    def steps(count):
+        source, _ = trained_with(count)
+        return calls(_leaks, "_steps", lambda: fastclone.clone(source))
+
+    assert steps(12) <= 8 * steps(6)
+    source, trainer = trained_with(30)
+    trainer.callbacks[-1].own29 = source
+    with pytest.warns(UserWarning, match="through the variable 'trainer'"):
+        fastclone.clone(source)
 
 
 def test_every_hook_that_reaches_the_source_through_one_log_is_warned_of():
