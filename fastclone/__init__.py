@@ -1,8 +1,8 @@
 """Copy PyTorch models quickly, and correctly."""
 
-import importlib as _importlib
 import typing as _typing
 
+from . import _forks
 from ._deepcopy import deepcopy
 from ._patch import patch, unpatch
 from ._version import __version__ as __version__
@@ -51,7 +51,7 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        globals()[name] = getattr(_forks.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -19,6 +19,8 @@ from types import ModuleType
 
 import torch
 
+from . import _forks
+
 PACKAGE = Path(__file__).absolute().parent
 PREBUILT = PACKAGE / "_prebuilt"
 # A wheel carries the sources inside the package; a checkout keeps them beside it.
@@ -119,8 +121,9 @@ def _others_can_write(status: os.stat_result) -> bool:
     if not status.st_mode & stat.S_IWGRP:
         return False
     # Many systems give each user a group of their own, and a umask of 002.
-    import grp
-    import pwd
+    with _forks.importing:
+        import grp
+        import pwd
 
     try:
         user, group = pwd.getpwuid(status.st_uid).pw_name, grp.getgrgid(status.st_gid)

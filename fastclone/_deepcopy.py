@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _kinds, _native
+from . import _forks, _kinds, _native
 from ._adapters import dynamo, stock
 from ._adapters.dynamo import is_tracing
 from ._rebuild import CONTAINERS, MISSING, Rebuild
@@ -98,9 +98,10 @@ def _explain(error: Exception, root: object) -> None:
     if isinstance(error, RecursionError):
         return
     with contextlib.suppress(Exception):
-        from . import _errors
-        from ._advice import would_clone
-        from ._locate import locate
+        with _forks.importing:
+            from . import _errors
+            from ._advice import would_clone
+            from ._locate import locate
 
         path, culprit = locate(error, root)
         advice = " fastclone.clone can copy this." if would_clone(root, culprit) else ""

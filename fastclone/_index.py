@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import _callables, _graph, _kinds, _leaks, _native
+from . import _callables, _forks, _graph, _kinds, _leaks, _native
 from ._adapters import autograd, handles, memory, script, sharding, stock
 from ._adapters.copiers import registry
 from ._graph import is_a
@@ -73,7 +73,7 @@ class Index:
         self._captured_tensors = self._find_captured_tensors()
         self.tensors += [*self.storage_views.values(), *self._captured_tensors]
 
-    @functools.cached_property
+    @_forks.cached_property
     def private_cells(self) -> set[int]:
         return _callables.private_cells(self.others)
 
@@ -98,7 +98,7 @@ class Index:
         self.adorned.update(map(id, found))
         return found
 
-    @functools.cached_property
+    @_forks.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
         *_, objects = _explore(self._root, self._seeds, _kept_parts, True)
@@ -106,7 +106,7 @@ class Index:
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return {id(obj): obj for obj in objects if type(obj) not in shared}
 
-    @functools.cached_property
+    @_forks.cached_property
     def inert_functions(self) -> list[Any]:
         """The functions that lead nowhere, such as `F.relu`, and so need no look in a replica."""
         return [
@@ -115,7 +115,7 @@ class Index:
             if type(obj) in CAPTURING_ATOMS and not any(_leaks.routes(obj, lambda _: True))
         ]
 
-    @functools.cached_property
+    @_forks.cached_property
     def _is_parameter(self) -> Callable[[Any], bool]:
         return script.parameter_test(self.others)
 

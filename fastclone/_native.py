@@ -8,7 +8,7 @@ import threading
 import warnings
 from types import ModuleType
 
-from . import _cache
+from . import _cache, _forks
 from ._build_error import BuildError
 
 # Reentrant, because loading may itself reach a patched `copy.deepcopy`.
@@ -49,7 +49,8 @@ def find_or_build() -> ModuleType:
             if module := _cache.open_any(root / key):
                 return module
 
-        from ._build import build
+        with _forks.importing:
+            from ._build import build
 
         return build(key)
     except OSError as error:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from . import _forks
 from ._adapters import memory, stock
 
 if TYPE_CHECKING:
@@ -171,7 +172,8 @@ def guard_hook(hook: Any, x: Any = None) -> Any:
     """The hook, made to raise if it reads a freed Parameter: `x`, or one that `x` forwards to."""
     owner: Any = hook.__self__ if type(hook) is types.MethodType else x
     if issubclass(type(owner), nn.Parameter) and memory.is_freed(owner):
-        from ._adapters.freed import guarded
+        with _forks.importing:
+            from ._adapters.freed import guarded
 
         return guarded(hook)
     return hook

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
 import shlex
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from . import _cache
+from . import _cache, _forks
 from ._build_error import BuildError
 
 _FLAGS = (
@@ -102,7 +101,7 @@ def _compiler() -> list[str]:
 def _ninja() -> str | None:
     """Ninja's Python package knows where it is even when the environment is not activated."""
     try:
-        folder = importlib.import_module("ninja").BIN_DIR
+        folder = _forks.import_module("ninja").BIN_DIR
     except (ImportError, AttributeError):
         folder = None
     return (folder and shutil.which("ninja", path=folder)) or shutil.which("ninja")

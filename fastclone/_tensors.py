@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _graph
+from . import _forks, _graph
 from ._adapters import autograd, composite, memory, optimizers
 from ._errors import Refusal
 from ._index import Index
@@ -46,7 +45,7 @@ class Destinations:
             return wanted
         return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
 
-    @functools.cached_property
+    @_forks.cached_property
     def _exempt(self) -> dict[int, bool]:
         """The tensors that keep their type, and whether each keeps its device too."""
         exempt: dict[int, bool] = {}

@@ -51,3 +51,23 @@ def test_imports_run_down_the_documented_table():
     assert set(FILES) - rows.keys() == set()
     imports = [(path, other) for path in FILES for other in imported_files(path)]
     assert [(path.name, other.name) for path, other in imports if rows[other] < rows[path]] == []
+
+
+def unguarded(node, is_late=False):
+    """The line of each use of what could leave a lock held in a forked child."""
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "_forks.importing":
+        return
+    if is_late and isinstance(node, (ast.Import, ast.ImportFrom)):
+        yield node.lineno
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "importlib.import_module":
+        yield node.lineno
+    if "functools.cached_property" in map(ast.unparse, getattr(node, "decorator_list", ())):
+        yield node.lineno
+    for child in ast.iter_child_nodes(node):
+        yield from unguarded(child, is_late or isinstance(node, ast.FunctionDef))
+
+
+def test_late_imports_and_cached_properties_are_safe_to_fork_in():
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "_forks.py"}
+    assert [(p.name, line) for p in paths for line in unguarded(ast.parse(p.read_text()))] == []
+    assert list(unguarded(ast.parse("def late():\n    import os"))) == [2]

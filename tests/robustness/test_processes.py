@@ -53,6 +53,30 @@ def run(tmp_path):
     return run
 
 
+PAUSES = {
+    "import": "frame.f_code.co_name == '<module>' and '_pipeline' in frame.f_code.co_filename",
+    "cached property": "frame.f_code.co_name == 'inert_functions'",
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("is_there", PAUSES.values(), ids=PAUSES)
+def test_a_fork_while_another_thread_could_hold_a_lock(run, is_there):
+    run(f"""
+        import fastclone
+        source, arrived = nn.Linear(2, 2), threading.Event()
+        def pause(frame, event, arg):
+            if not arrived.is_set() and {is_there}:
+                arrived.set()
+                time.sleep(0.5)
+        threading.settrace(pause)
+        threading.Thread(target=lambda: fastclone.clone(source)).start()
+        assert arrived.wait(120)
+        in_child(lambda: same(fastclone.clone(source), source))
+        print("done")
+    """)
+
+
 @pytest.mark.native
 def test_a_fork_during_a_copy(run):
     run("""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ... import _callables
+from ... import _callables, _forks
 from ..._errors import Refusal
 from .. import sharding, stock
 from ..handles import derives_from
@@ -76,7 +75,7 @@ _OCCASIONAL_RESETS: _Resets = {
 
 def _new_parameter_uid() -> Any:
     """One model may hold both source and copy, and FSDP2 refuses two parameters with one uid."""
-    module = importlib.import_module(f"{sharding.FSDP2}._fsdp_param")
+    module = _forks.import_module(f"{sharding.FSDP2}._fsdp_param")
     return module._get_orig_param_uid(torch.empty(0))
 
 
@@ -148,7 +147,7 @@ def copy_fsdp_state(policy: Policy, x: Any) -> Any:
     y = _copy_at_rest(policy, x, _STATE_RESETS)
     # Emptied, not replaced: the hooks of a group of modules hold this very set.
     y._modules_to_run_forward.clear()
-    register = importlib.import_module(sharding.MODULE_STATES)._insert_module_state
+    register = _forks.import_module(sharding.MODULE_STATES)._insert_module_state
     for module in y._modules:
         register(module, y)
     _link_prefetches(policy, x)

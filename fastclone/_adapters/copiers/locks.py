@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import threading
 from typing import TYPE_CHECKING, Any
+
+from ... import _forks
 
 if TYPE_CHECKING:
     from ..._policy import Policy
@@ -25,7 +26,7 @@ def copy_condition(policy: Policy, x: Any) -> Any:
 def _context_of(lock: Any) -> Any:
     # Only a lock made for forking is unnamed.
     method = "fork" if lock._semlock.name is None else "spawn"
-    return importlib.import_module("multiprocessing").get_context(method)
+    return _forks.import_module("multiprocessing").get_context(method)
 
 
 def copy_process_lock(policy: Policy, x: Any) -> Any:

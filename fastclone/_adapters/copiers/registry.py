@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from ... import _forks
 from .. import stock
 from ..handles import derives_from
 from ..sharding import FSDP2, is_dtensor
@@ -78,5 +78,5 @@ def for_wrapper(cls: type) -> Adapter:
 
 def _load(name: str) -> Adapter:
     module, _, function = name.partition(".")
-    adapter: Adapter = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    adapter: Adapter = getattr(_forks.import_module(f"{__package__}.{module}"), function)
     return adapter

@@ -1,0 +1,38 @@
+"""Keeps a fork from leaving the child with a lock that another thread was holding."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+# Surrounds each import that is put off until first use. A fork waits for it, since Python never
+# releases a half-imported module's lock in the child.
+importing = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=importing.acquire,
+        after_in_parent=importing.release,
+        after_in_child=importing.release,
+    )
+
+
+def import_module(name: str) -> ModuleType:
+    with importing:
+        return importlib.import_module(name)
+
+
+class cached_property(functools.cached_property[_T]):
+    """Without the one lock for all instances that `functools` takes before Python 3.12."""
+
+    def __init__(self, func: Callable[[Any], _T]) -> None:
+        super().__init__(func)
+        self.lock = contextlib.nullcontext()
