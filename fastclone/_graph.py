@@ -176,17 +176,13 @@ def replace(holder: Any, name: str, value: Any) -> bool:
         own[registry][name] = value
     elif slot := next((slot for slot, _ in slots(holder) if slot.__name__ == name), None):
         slot.__set__(holder, value)
-    elif is_a(holder, dict) and (keys := keys_named(holder, name)):
+    elif is_a(holder, dict) and (keys := [key for key in holder if str(key) == name]):
         holder[keys[0]] = value
     elif is_a(holder, (list, deque)):
         holder[int(name)] = value
     else:
         return False
     return True
-
-
-def keys_named(mapping: dict[Any, Any], name: str) -> list[Any]:
-    return [key for key in mapping if str(key) == name]
 
 
 def registry_of(holder: Any, name: str) -> str | None:

@@ -57,17 +57,24 @@ def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
     def roots() -> list[Any]:
         return [*own, *_strangers(rebuilt).values()]
 
+    # Neither the copy's rebuilt callables nor `rebuilt` itself is a holder outside the copy.
+    callables = {
+        key: obj
+        for key, obj in rebuilt.known.items()
+        if key in rebuilt.copies and key not in originals and is_a(obj, _callables.CAPTURING)
+    }
+    holders, ends = [*own, *callables.values(), rebuilt, rebuilt.hooked], stops.keys() - callables
     outside = references.past_garbage(
-        # With `rebuilt`, whose references to the strangers are not an outside holder's.
-        lambda: references.held_from_outside([*own, rebuilt, rebuilt.hooked], stops),
+        lambda: references.held_from_outside(holders, ends),
         set(map(id, tensors_under(roots(), stops)[1])),
     )
     return Scope(roots(), stops, outside)
 
 
 def _strangers(rebuilt: Rebuilt) -> dict[int, Any]:
-    """By `id`, each hook's result that is of another class than its source. It may be a global."""
-    return {id(new): new for old, new in rebuilt.hooked if not _is_like(old, new)}
+    """By `id`, each hook's result of a class that its source is not of. It may be a global."""
+    unlike = ((old, new) for old, new in rebuilt.hooked if not is_like(old, new))
+    return {id(new): new for old, new in unlike if not is_a(old, type(new))}
 
 
 def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
@@ -89,7 +96,7 @@ def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
         key = id(new)
         if old is new:
             stops[key] = new
-        is_paired = _is_like(old, new)
+        is_paired = is_like(old, new)
         if key in stops or (key, is_paired) in seen:
             continue
         seen[key, is_paired] = new
@@ -118,7 +125,7 @@ def _named(obj: Any) -> Iterator[tuple[str | int, Any]]:
     yield from ((p.name, p.value) for p in _graph.parts(obj) if type(p.value) not in _graph.SCALARS)
 
 
-def _is_like(old: Any, new: Any) -> bool:
+def is_like(old: Any, new: Any) -> bool:
     if type(old) is type(new) is types.FunctionType:
         return bool(old.__code__ is new.__code__)
     # By name, since parametrize and FX make a class for each instance.

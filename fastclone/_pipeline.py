@@ -103,15 +103,13 @@ class Pipeline:
             result, policy = self._rebuild(context, table, bare)
             hooked, memo = (policy.hooked(), policy.memo) if policy else ([], {})
             if drops := self._selection.drops:
-                result = _drops.finish(
-                    drops, self._source, result, {id(x) for x, _ in hooked}, memo
-                )
+                result = _drops.finish(drops, self._source, result, hooked, memo)
             if policy:
                 ran_hook = policy.ran_deepcopy_hook
                 left_behind = revisit_callables(policy, result) if ran_hook else set()
                 self._leaks.update(_leak_warning.find(policy, left_behind))
-        if hooked and (self._seeds or self._selection.aliased):
-            self._selection.check_applied(self._source, result, table)
+        if policy and hooked and (self._seeds or self._selection.aliased):
+            self._selection.check_applied(self._source, result, table, policy.ran_deepcopy_hook)
         options = self._options
         has_options = options.converts or options.allocate or options.requires_grad is not None
         if has_options or autograd.operations_recorded() != recorded:

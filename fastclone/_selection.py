@@ -63,8 +63,14 @@ class Selection:
                     f"{path!r} cannot be both shared and converted"
                 )
 
-    def check_applied(self, source: Any, copy: Any, table: dict[int, Tensor]) -> None:
-        """Raises if a copy hook has made its own version of what was to be shared or dropped."""
+    def check_applied(
+        self, source: Any, copy: Any, table: dict[int, Tensor], may_ignore_memo: bool
+    ) -> None:
+        """Raises if a copy hook has made its own version of what was to be shared or dropped.
+
+        Only a `__deepcopy__` `may_ignore_memo`. A state hook is free to refill or to renumber a
+        container that has lost an item, as long as it does not rebuild dropped weights.
+        """
         expected = self.seeds()
         # The other aliases are views that nobody selected, which a hook is free to make anew.
         expected.update(
@@ -76,10 +82,13 @@ class Selection:
             return id(obj) not in expected and not is_a(obj, (set, frozenset))
 
         copied = dict(_graph.walk(copy, enters))
+        copies = set(map(id, table.values()))
         for path, obj in _graph.walk(source, enters):
             if id(obj) not in expected or path not in copied:
                 continue
             wanted, found = expected[id(obj)], copied[path]
+            if wanted is None and not (may_ignore_memo or _are_rebuilt(obj, found, copies)):
+                continue
             # The gradients of a shared parameter add up only if it is one object.
             needs_identity = wanted is obj and is_a(obj, Tensor) and isinstance(obj, nn.Parameter)
             if found is not wanted and (needs_identity or not _is_alias(found, wanted)):
@@ -90,6 +99,19 @@ class Selection:
                     f"or let {option}= select that whole object.",
                     path,
                 )
+
+
+def _weights(obj: Any) -> list[Any]:
+    return [part for part in contents(obj) if is_a(part, Tensor) and isinstance(part, nn.Parameter)]
+
+
+def has_weights(obj: Any) -> bool:
+    return bool(_weights(obj))
+
+
+def _are_rebuilt(dropped: Any, found: Any, copies: set[int]) -> bool:
+    """Whether weights that are none of the `copies` stand where some were dropped."""
+    return has_weights(dropped) and not copies.issuperset(map(id, _weights(found)))
 
 
 def _is_alias(a: Any, b: Any) -> bool:

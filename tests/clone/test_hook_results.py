@@ -277,10 +277,57 @@ def test_a_drop_reaches_into_a_list_that_a_hook_has_lengthened():
     assert made.items == [{"cache": None, "step": None}, None, "added"]
 
 
-def test_items_that_a_hook_resets_or_leaves_out_are_none():
-    hook = amended(items=lambda *_: list(torch.ones(3)), state=lambda *_: {"step": 1})
-    made = fastclone.clone(copied_by(hook), drop=["items.1", "state.cache"])
-    assert made.items == [1, None, 1] and made.state == {"step": 1, "cache": None}
+def test_a_constant_that_a_hook_moved_into_a_dropped_place_is_kept():
+    source = copied_by(amended(items=lambda new, _: new.items[-2:]))
+    source.items = [1.5, 2.5, 3.5]
+    assert fastclone.clone(source, drop="items.*").items == [None, None]
+    with pytest.raises(fastclone.CloneError, match=r"cannot drop 'items\.0'"):
+        fastclone.clone(source, drop="items.0")
+
+
+def with_state(**changes):
+    """A module that hands over `change(self)` for each of these attributes."""
+
+    class Edited(nn.Module):
+        def __getstate__(self):
+            return {**vars(self), **{name: change(self) for name, change in changes.items()}}
+
+    return Edited()
+
+
+@pytest.mark.parametrize("unwanted", [nn.Dropout(), nn.LayerNorm(2)], ids=["plain", "weighted"])
+def test_a_state_hook_may_filter_out_a_dropped_layer(unwanted):
+    def kept(source):
+        return {"layers": nn.Sequential(*(m for m in source.layers if m is not unwanted))}
+
+    source = with_state(_modules=kept)
+    source.layers = nn.Sequential(nn.ReLU(), unwanted, nn.Linear(2, 2))
+    made = fastclone.clone(source, drop=unwanted)
+    assert [type(layer) for layer in made.layers] == [nn.ReLU, nn.Linear]
+
+
+def test_a_state_hook_may_empty_or_shorten_a_container_whose_items_are_dropped():
+    source = with_state(cache=lambda _: {}, history=lambda source: source.history[-2:])
+    source.cache, source.history = {3: X.clone()}, list(torch.ones(4, 1))
+    made = fastclone.clone(source, drop=["cache.*", "history.*"])
+    assert (made.cache, made.history) == ({}, [None, None])
+
+
+def test_a_drop_leaves_alone_the_defaults_that_a_hook_attached():
+    defaults = {"mask": X}
+    source = built(lambda _, original: defaults if original else {"mask": X.clone(), "more": [1]})
+    with pytest.raises(fastclone.CloneError, match=r"cannot drop 'part\.mask'"):
+        fastclone.clone(source, drop="part.*")
+    assert list(defaults) == ["mask"] and defaults["mask"] is X
+
+
+def test_dropping_the_items_of_a_hooked_modules_list_takes_no_pass_for_each(calls):
+    def walked(count):
+        source = with_state()
+        source.cache = list(torch.ones(count, 1))
+        return calls(_graph, "_items", lambda: fastclone.clone(source, drop="cache.*"))
+
+    assert walked(40) - walked(20) <= 20 * 4
 
 
 def standing_for(make, protocol):
@@ -308,6 +355,27 @@ def test_a_global_that_a_hook_returns_is_left_alone(wrap, protocol, options, app
 def test_options_reach_a_new_result_of_another_class(wrap, protocol, options, applied):
     for made in fastclone.clones(wrap(standing_for(Net, protocol)), 2, **options):
         assert set(map(applied, made.parameters())) == {True}
+
+
+@each_option
+@each_stand_in
+def test_the_copys_own_closure_is_no_outside_holder(protocol, options, applied):
+    def holding_a_getter(part):
+        return holding(part=part, get=lambda: part)
+
+    made = fastclone.clone(holding_a_getter(standing_for(Net, protocol)), **options)
+    assert made.get() is made.part and set(map(applied, made.parameters())) == {True}
+
+
+def test_a_result_of_a_base_class_is_the_copys_own_though_a_registry_lists_it():
+    registry = []
+
+    class Derived(Net):
+        def __deepcopy__(self, memo):
+            registry.append(Net())
+            return registry[-1]
+
+    assert fastclone.clone(Derived(), dtype=torch.float64).a.weight.dtype == torch.float64
 
 
 def test_a_class_of_the_same_name_is_another_class():
