@@ -54,6 +54,7 @@ def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
     stops = {**rebuilt.known, **originals}
     own = _own(rebuilt, stops)
 
+    # Made anew each time: a list kept here would pass for an outside holder of the strangers.
     def roots() -> list[Any]:
         return [*own, *_strangers(rebuilt).values()]
 
