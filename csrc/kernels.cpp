@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "plan.h"
+#include "prefetch.h"
 #include "threads.h"
 
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(FASTCLONE_PORTABLE)
@@ -49,7 +50,6 @@ C10_ALWAYS_INLINE void average_loop(const Span& span, double exact_weight) {
 const bool kHasAvx2 =
     (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 
-constexpr size_t kLine = 64;
 constexpr size_t kPrefetchDistance = 512;
 
 template <bool kStreams>
@@ -74,10 +74,11 @@ __attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size
   // Several places are read at once, so that memory stays busy while the CPU's prefetcher restarts
   // at a new page in one. Streaming stores are only fast in a single sequence.
   constexpr size_t kLanes = kStreams ? 1 : 4;
-  const size_t head = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % kLine);
-  const size_t lane = (nbytes - head) / (kLanes * kLine) * kLine, tail = head + kLanes * lane;
+  const size_t head = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  const size_t lane = (nbytes - head) / (kLanes * kCacheLine) * kCacheLine,
+               tail = head + kLanes * lane;
   std::memcpy(to, from, head);
-  for (size_t first = head; first < head + lane; first += kLine) {
+  for (size_t first = head; first < head + lane; first += kCacheLine) {
     for (size_t i = 0; i < kLanes; ++i) {
       copy_line<kStreams>(to + first + i * lane, from + first + i * lane);
     }

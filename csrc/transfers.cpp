@@ -6,6 +6,7 @@
 
 #include "pages.h"
 #include "plan.h"
+#include "prefetch.h"
 #include "system.h"
 #include "threads.h"
 
@@ -79,6 +80,11 @@ void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t 
     return w.position + w.span.nbytes() <= from;
   });
   for (; write != writes.end() && write->position < to; ++write) {
+    if (writes.end() - write > ptrdiff_t{kLookAhead}) {
+      // The processor's own prefetcher takes over after a few lines.
+      prefetch(write[kLookAhead].span.from, 3 * kCacheLine);
+      prefetch(write[kLookAhead].span.to, 3 * kCacheLine);
+    }
     const size_t itemsize = c10::elementSize(write->span.to_type);
     const size_t first = (std::max(from, write->position) - write->position) / itemsize;
     const size_t end = std::min(write->span.count, (to - write->position) / itemsize);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "plan.h"
+#include "prefetch.h"
 
 namespace fastclone {
 namespace {
@@ -68,6 +69,13 @@ bool mark_overlaps(std::vector<Extent>& extents, Update::Tensors targets, Update
   return found;
 }
 
+void prefetch_after(size_t index, size_t count, Update::Tensors tensors) {
+  const auto ahead = [&](size_t steps) { return tensors(index + steps).unsafeGetTensorImpl(); };
+  if (index + 2 * kLookAhead < count) prefetch(ahead(2 * kLookAhead));
+  if (index + kLookAhead < count)
+    prefetch(ahead(kLookAhead)->unsafe_storage().unsafeGetStorageImpl());
+}
+
 }  // namespace
 
 Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, double weight)
@@ -80,6 +88,8 @@ Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, 
   // One pass, on the assumption that nothing overlaps.
   bool moved = false;
   for (size_t i = 0; i < count; ++i) {
+    prefetch_after(i, count, targets);
+    prefetch_after(i, count, sources);
     const at::Tensor &target = targets(i), &source = sources(i);
     const bool are_readable = is_readable(target) && is_readable(source);
     // A lazy clone gets memory of its own now, as it would on the write.

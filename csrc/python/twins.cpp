@@ -3,61 +3,112 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+#include <deque>
 #include <set>
 
+#include "../prefetch.h"
 #include "bridge.h"
 
 namespace fastclone::python {
 namespace {
+
+constexpr size_t kGroup = 16;
+
+// Since Python 3.11 an instance's dict is found through the words before it.
+void prefetch_instance(PyObject* object) {
+  prefetch(object, kCacheLine, -ptrdiff_t{kCacheLine / 2});
+}
+
+// Its first entries. They follow the hash table, which grows with the dict.
+void prefetch_entries(PyObject* object) {
+  if (!object || !PyDict_Check(object) || PyDict_GET_SIZE(object) == 0) return;
+  const auto* dict = reinterpret_cast<PyDictObject*>(object);
+  prefetch(dict->ma_keys, (PyDict_GET_SIZE(object) > 8 ? 5 : 2) * kCacheLine);
+  if (dict->ma_values) prefetch(dict->ma_values, 2 * kCacheLine);
+}
 
 class TwinWalk {
  public:
   explicit TwinWalk(const TwinRules& rules) : rules_(rules) {}
 
   std::optional<Twins> run(PyObject* target, PyObject* source) {
-    std::vector<Pair> stack{{Ref::borrow(target), Ref::borrow(source)}};
-    while (!stack.empty()) {
-      const Pair modules = std::move(stack.back());
-      stack.pop_back();
-      const size_t before = stack.size();
-      if (is_first_visit(modules) && !enter(modules, stack)) return std::nullopt;
-      std::reverse(stack.begin() + before, stack.end());
+    meet({Ref::borrow(target), Ref::borrow(source)});
+    while (!queue_.empty()) {
+      if (!enter_group()) return std::nullopt;
     }
+    twins_.all_ordinary = are_ordinary(twins_.parameters) && are_ordinary(twins_.buffers);
     return std::move(twins_);
   }
 
  private:
   using Pair = std::array<Ref, 2>;
 
-  // A target that only its parent and this walk refer to cannot start a cycle.
-  bool is_first_visit(const Pair& modules) {
-    return Py_REFCNT(modules[0].get()) <= 2 || seen_.emplace(modules[0], modules[1]).second;
+  struct Visit {
+    Pair modules, attributes;
+    std::array<Pair, 3> registries;
+  };
+
+  void meet(Pair modules) {
+    // A target that only its parent and this walk refer to cannot start a cycle.
+    if (Py_REFCNT(modules[0].get()) <= 2 || seen_.emplace(modules[0], modules[1]).second) {
+      queue_.push_back(std::move(modules));
+    }
   }
 
-  // Nearly all of the time goes in waiting for memory, so each object is dealt with when met.
-  bool enter(const Pair& modules, std::vector<Pair>& stack) {
-    std::array<Pair, 3> registries;
-    for (size_t side = 0; side < 2; ++side) {
-      PyObject* module = modules[side];
-      Ref& verdict = verdicts_[Py_TYPE(module)];
-      if (!verdict) verdict = call(rules_.judge, reinterpret_cast<PyObject*>(Py_TYPE(module)));
-      if (verdict.get() == Py_None) return false;
-      if (verdict.get() == Py_True) twins_.marked_modules[side].push_back(modules[side]);
-      const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
-      for (size_t kind = 0; kind < registries.size(); ++kind) {
-        registries[kind][side] = lookup(attributes, rules_.registries[kind]);
+  // Nearly all of the time goes in waiting for memory, along the chain from a module to its
+  // tensors. So a group of modules takes each link together, and their waits overlap.
+  bool enter_group() {
+    c10::SmallVector<Visit, kGroup> group;
+    for (; group.size() < kGroup && !queue_.empty(); queue_.pop_front()) {
+      group.push_back({std::move(queue_.front()), {}, {}});
+      for (PyObject* module : group.back().modules) prefetch_instance(module);
+    }
+    for (Visit& visit : group) {
+      for (size_t side = 0; side < 2; ++side) {
+        if (!admit(visit.modules[side], side)) return false;
+        visit.attributes[side] = Ref::steal(PyObject_GenericGetDict(visit.modules[side], nullptr));
+        prefetch_entries(visit.attributes[side]);
       }
     }
-    return pair_entries(registries[0], [&](Pair pair) { add(pair, twins_.parameters); }) &&
-           pair_entries(registries[1], [&](Pair pair) { add(pair, twins_.buffers); }) &&
-           pair_entries(registries[2], [&](Pair pair) { stack.push_back(std::move(pair)); });
+    for (Visit& visit : group) {
+      for (size_t side = 0; side < 2; ++side) {
+        for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
+          visit.registries[kind][side] = lookup(visit.attributes[side], rules_.registries[kind]);
+          prefetch_entries(visit.registries[kind][side]);
+        }
+      }
+    }
+    return std::all_of(group.begin(), group.end(), [&](const Visit& visit) {
+      const auto& [parameters, buffers, children] = visit.registries;
+      return pair_entries(parameters, [&](Pair pair) { add(pair, twins_.parameters); }) &&
+             pair_entries(buffers, [&](Pair pair) { add(pair, twins_.buffers); }) &&
+             pair_entries(children, [&](Pair pair) { meet(std::move(pair)); });
+    });
   }
 
-  void add(Pair& tensors, Sides& into) {
-    for (size_t side = 0; side < 2; ++side) {
-      twins_.all_ordinary &= is_ordinary(tensors[side]);
-      into[side].push_back(std::move(tensors[side]));
+  bool admit(const Ref& module, size_t side) {
+    Ref& verdict = verdicts_[Py_TYPE(module.get())];
+    if (!verdict) verdict = call(rules_.judge, reinterpret_cast<PyObject*>(Py_TYPE(module.get())));
+    if (verdict.get() == Py_True) twins_.marked_modules[side].push_back(module);
+    return verdict.get() != Py_None;
+  }
+
+  static void add(Pair& tensors, Sides& into) {
+    for (size_t side = 0; side < 2; ++side) into[side].push_back(std::move(tensors[side]));
+  }
+
+  bool are_ordinary(const Sides& sides) const {
+    for (const auto& side : sides) {
+      for (size_t i = 0; i < side.size(); ++i) {
+        const size_t near = i + 2 * kLookAhead, far = i + 4 * kLookAhead;
+        if (far < side.size()) prefetch(side[far].get(), kCacheLine);
+        if (near < side.size() && is_exact_tensor(side[near])) {
+          prefetch(unwrap(side[near]).unsafeGetTensorImpl());
+        }
+        if (!is_ordinary(side[i])) return false;
+      }
     }
+    return true;
   }
 
   template <typename Take>
@@ -90,6 +141,7 @@ class TwinWalk {
 
   const TwinRules& rules_;
   Twins twins_;
+  std::deque<Pair> queue_;
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
   ska::flat_hash_map<const PyTypeObject*, Ref> verdicts_;
 };

@@ -1,0 +1,28 @@
+// Asks for memory ahead of its use, in loops that chase pointers over thousands of small objects.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fastclone {
+
+constexpr size_t kCacheLine = 64;
+
+// How many items ahead such a loop asks for the last link of a chain. It asks for the link before
+// that twice as far ahead.
+constexpr size_t kLookAhead = 4;
+
+// Only a hint, so the bytes need not exist. They need not start on a line, hence one line more.
+inline void prefetch(const void* start, size_t nbytes, ptrdiff_t offset = 0) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(start) + offset;
+  for (size_t done = 0; done <= nbytes; done += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + done));
+  }
+}
+
+template <typename T>
+void prefetch(const T* object) {
+  prefetch(object, sizeof(T));
+}
+
+}  // namespace fastclone
