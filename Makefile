@@ -1,5 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# Test processes. 0 runs the tests in one, as a debugger needs.
+WORKERS ?= 2
 
 BIN := .venv/bin
 READY := .venv/.ready
@@ -36,10 +38,11 @@ format: $(READY)
 
 test-native: $(READY)
 	$(STRICT) $(BIN)/python -m fastclone build
-	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -m "not packaging and not $(APART)" $(ARGS)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -n $(WORKERS) \
+		-m "not packaging and not $(APART)" $(ARGS)
 
 test-fallback: $(READY)
-	FASTCLONE_DISABLE_NATIVE=1 $(BIN)/python -m pytest \
+	FASTCLONE_DISABLE_NATIVE=1 $(BIN)/python -m pytest -n $(WORKERS) \
 		-m "not native and not packaging and not slow and not $(APART)" $(ARGS)
 
 test-sanitized: $(READY)
