@@ -11,7 +11,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from . import _callables, _graph, _leaks, _overlap
-from ._adapters import autograd, composite, handles, memory, script, stock
+from ._adapters import autograd, composite, handles, hooks, memory, script, stock
 from ._adapters.dynamo import untraced
 from ._graph import is_a
 from ._select import Selector, select, selected_objects
@@ -111,10 +111,21 @@ class _Audit:
             elif call := _leaks.call_of(type(obj)):
                 yield from self._reference(path, call, source_memory)
             elif is_a(obj, Tensor):
-                hooks = autograd.post_accumulate_hooks(obj) or {}
-                for hook in hooks.values():
+                for hook in (autograd.post_accumulate_hooks(obj) or {}).values():
                     yield from self._reference(path, hook, source_memory)
+        for path, hook in self._hooks_of_intended():
+            yield from self._reference(path, hook, source_memory)
         yield from self._structure()
+
+    def _hooks_of_intended(self) -> Iterator[tuple[str, Any]]:
+        """A module that is shared on purpose may still run a hook on the rest of the source."""
+        for top_path, top in self._in_copy.values():
+            if id(top) in self._intended and is_a(top, nn.Module):
+                for path, module in nn.Module.named_modules(top, prefix=top_path):
+                    found = hooks.run_by(module)
+                    yield from (
+                        (_graph.join(path, n), h) for n, h in found if id(h) not in self._intended
+                    )
 
     def _reference(self, path: str, start: Any, atlas: _overlap.Atlas[str]) -> Iterator[Finding]:
         def name_in_source(obj: Any) -> str | None:
@@ -164,9 +175,11 @@ class _Audit:
                 continue
             if is_a(old, dict) and is_a(new, dict):
                 keyed.append((path, old, new))
+                if _graph.attributes(old) is old and _graph.attributes(new) is not new:
+                    yield Finding("untied", path, "its items are its attributes in the source")
             if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(old):
                 yield Finding("shared", path, "its class, which torch edits for one module alone")
-            theirs = {part.name: part.value for part in reversed(_graph.parts(new))}
+            theirs = _graph.named_parts(new)
             for part in _graph.parts(old):
                 is_registry = part.name in stock.REGISTRIES and not part.public
                 if is_registry or part.name.startswith(("keys().", "values().")):

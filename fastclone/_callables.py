@@ -19,6 +19,7 @@ from ._graph import is_a
 
 _CACHED = type(functools.lru_cache(len))
 _BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
+METHODS = (types.MethodType, *_BUILTIN_METHODS)
 _PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
 

@@ -93,7 +93,7 @@ def revisit_callables(policy: Policy, result: Any) -> set[int]:
             if id(x) not in stored:
                 continue
             may_rebind = stock.ATOMS_SKIP_THE_MEMO and _holds_only_memoised(policy, x)
-            if not (may_rebind and _graph.replace(holder, name, policy.copy(x))):
+            if not may_rebind or _graph.replace(holder, {name: policy.copy(x)}):
                 unbound.append((x, x))
     policy.callables += unbound
     return index.members.keys() - in_result.keys() if unbound else set()

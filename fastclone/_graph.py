@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +26,8 @@ CONTAINERS = (dict, *_SEQUENCES)
 _VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 
 
-# Where a part is kept: its holder's `id`, and its name there.
-Place = tuple[int, str]
+# By a holder's `id`, the names of its parts that are None because they were dropped.
+Holes = Mapping[int, Set[str]]
 
 
 class Part(NamedTuple):
@@ -142,47 +142,45 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
                 queue.append((join(path, name), value))
 
 
-def holes(source: Any, copy: Any) -> frozenset[Place]:
-    """The places in `copy` that hold None where `source` has something."""
-    found: set[Place] = set()
-    seen = {id(copy): copy}
-    stack = [(source, copy)]
-    while stack:
-        old, new = stack.pop()
-        originals = {name: value for name, value, _ in reversed(parts(old))}
-        for name, value, _ in parts(new):
-            if (original := originals.get(name)) is None or original is value:
-                continue
-            if value is None:
-                found.add((id(new), name))
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                stack.append((original, value))
-    return frozenset(found)
+def values_of(obj: Any) -> list[Any]:
+    """Its parts without their names, which take most of the time on plain data."""
+    if type(obj) is dict:
+        return [value for item in obj.items() for value in item]
+    return list(obj) if type(obj) in (list, tuple) else [part.value for part in parts(obj)]
+
+
+def named_parts(obj: Any) -> dict[str, Any]:
+    """Where two have one name, the first."""
+    return {name: value for name, value, _ in reversed(parts(obj))}
 
 
 def follow(root: Any, names: Iterable[str]) -> Any:
     """The object at the end of a path, or None if there is none."""
     for name in names:
-        root = next((part.value for part in parts(root) if part.name == name), None)
+        root = named_parts(root).get(name)
     return root
 
 
-def replace(holder: Any, name: str, value: Any) -> bool:
-    """Puts `value` in place of an attribute or an item. Returns whether there was such a place."""
-    if name in (own := attributes(holder)):
-        own[name] = value
-    elif (registry := registry_of(holder, name)) is not None:
-        own[registry][name] = value
-    elif slot := next((slot for slot, _ in slots(holder) if slot.__name__ == name), None):
-        slot.__set__(holder, value)
-    elif is_a(holder, dict) and (keys := [key for key in holder if str(key) == name]):
-        holder[keys[0]] = value
-    elif is_a(holder, (list, deque)):
-        holder[int(name)] = value
-    else:
-        return False
-    return True
+def replace(holder: Any, values: dict[str, Any]) -> list[str]:
+    """Puts each in place of the attribute or item of its name. Returns the names with no place."""
+    own, placeless = attributes(holder), []
+    filled = {slot.__name__: slot for slot, _ in slots(holder)}
+    items = enumerate(dict.keys(holder) if is_a(holder, dict) else ())
+    keys = {item_name(position, key): key for position, key in reversed(list(items))}
+    for name, value in values.items():
+        if name in own:
+            own[name] = value
+        elif (registry := registry_of(holder, name)) is not None:
+            own[registry][name] = value
+        elif name in filled:
+            filled[name].__set__(holder, value)
+        elif name in keys:
+            holder[keys[name]] = value
+        elif is_a(holder, (list, deque)):
+            holder[int(name)] = value
+        else:
+            placeless.append(name)
+    return placeless
 
 
 def registry_of(holder: Any, name: str) -> str | None:
@@ -196,3 +194,8 @@ def tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:
     cls: Any = type(old)
     # A struct sequence, such as what `Tensor.max` returns, can be made in no other way.
     return cls(items) if "n_sequence_fields" in vars(cls) else tuple.__new__(cls, items)
+
+
+def tuple_with(old: tuple[Any, ...], values: dict[str, Any]) -> Any:
+    """Like `old`, but for the items that `values` names."""
+    return tuple_like(old, [values.get(str(position), item) for position, item in enumerate(old)])

@@ -196,6 +196,8 @@ def _names(code: types.CodeType) -> _Names:
             loaded = step.argval if type(step.argval) is tuple else (step.argval,)
             for above, name in enumerate(reversed(loaded)):
                 uses.append((name, _depth_read(steps[position + 1 :], above)))
+    if "getattr" in global_names:
+        attributes.update(constant for constant in code.co_consts if type(constant) is str)
     for inner in (_names(c) for c in code.co_consts if is_a(c, types.CodeType)):
         global_names |= inner.globals
         attributes |= inner.attributes

@@ -57,10 +57,16 @@ class Pipeline:
         except (CloneError, RecursionError):
             raise
         except Exception as error:
+            blamed = None
             with contextlib.suppress(Exception):
-                place = _errors.where(*locate(error, self._source))
-                _errors.set_note(error, f"while copying {place}.")
+                path, culprit = locate(error, self._source)
+                _errors.set_note(error, f"while copying {_errors.where(path, culprit)}.")
+                blamed = _drops.blame(self._selection.drops, error, path, culprit)
+            if blamed is not None:
+                raise blamed from error
             raise
+        if warn and self.index and self._selection.shared:
+            self._leaks.update(_leak_warning.find_in_shared(self.index, self._selection.shared))
         if warn and self._leaks:
             _leak_warning.warn(self._source, self._leaks)
         if warn and self._missed:

@@ -91,6 +91,10 @@ class Policy(Rebuild):
             return self.copy_callable, x
         if handles.is_handle(cls):
             return lambda x: x, x
+        if issubclass(cls, functools.partial) and self._calls_dropped(x):
+            return lambda x: None, x
+        if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
+            return self.copy_own_namespace, x
         if cls not in self._adapters:
             self._adapters[cls] = registry.find(cls)
         if (adapter := self._adapters[cls]) is not None:
@@ -167,6 +171,13 @@ class Policy(Rebuild):
         dynamo.restamp(x, y, attributes)
         return y
 
+    def copy_own_namespace(self, x: Any) -> Any:
+        """For `self.__dict__ = self`, of which the copy protocol keeps only the items."""
+        y = self.copy_reduced(x)
+        if type(y) is type(x) and _graph.attributes(y) is not y:
+            object.__setattr__(y, "__dict__", y)
+        return y
+
     def copy_unconverted(self, state: Any) -> Any:
         """Copies state that only its owner understands, with no option applied."""
         index = Index(state, {})
@@ -196,6 +207,16 @@ class Policy(Rebuild):
     def is_dropped(self, obj: Any) -> bool:
         return self.memo.get(id(obj), obj) is None
 
+    def _calls_dropped(self, x: Any) -> bool:
+        """A partial goes with its function, as a method goes with its owner."""
+        if is_a(x, functools.partial):
+            inner = [x.func]
+        elif is_a(x, _callables.METHODS):
+            inner = [held for _, held in _callables.captures(x) if held is not None]
+        else:
+            return False
+        return any(self.is_dropped(part) or self._calls_dropped(part) for part in inner)
+
     def rebind(self, x: Any) -> Any:
         """What a callable in the copy holds in place of `x`: only the source's parts are copied."""
         if type(x) in _graph.SCALARS:
@@ -203,6 +224,8 @@ class Policy(Rebuild):
         if id(x) in self.memo or self.is_copied(x):
             self.resume_survey(x)
             return self.copy(x)
+        if is_a(x, functools.partial) and self._calls_dropped(x):
+            return None
         held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
         private = self._private_cells
         if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):

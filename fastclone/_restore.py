@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from . import _graph, _vetting
 from ._adapters import memory, optimizers
 from ._graph import item_name, join
+from ._holes import Filler
 from ._pairing import Pair, Problem, shape_complaint
 from ._update import Commit, Update, carry_out, raise_if_any
 
@@ -27,7 +28,7 @@ class Thaw(Protocol):
 class Contents(NamedTuple):
     value: Any
     # Where a None in it stands for something that was dropped.
-    holes: frozenset[_graph.Place]
+    holes: _graph.Holes
     thaw: Thaw
 
     def update_of(self, target: nn.Module, saved: Any, **settings: Any) -> Update:
@@ -68,8 +69,8 @@ class _Plan:
 
     def dropped(self, holder: object, keys: Iterable[Any]) -> set[Any]:
         """Those of a holder's keys, indices or attributes whose values were dropped."""
-        holes = self.contents.holes
-        return {key for n, key in enumerate(keys) if (id(holder), item_name(n, key)) in holes}
+        holes = self.contents.holes.get(id(holder), ())
+        return {key for n, key in enumerate(keys) if item_name(n, key) in holes}
 
 
 def _add(plan: _Plan, path: str, target: Any, saved: Any) -> None:
@@ -101,15 +102,21 @@ def _add(plan: _Plan, path: str, target: Any, saved: Any) -> None:
 
 
 def _add_loadable(plan: _Plan, path: str, target: Any, saved: Any, is_state_dict: bool) -> None:
-    if is_state_dict:
-        if optimizers.has_stock_loader(target) and "param_groups" in saved:
-            plan.problems += _group_mismatches(path, target.param_groups, saved["param_groups"])
-        state = plan.contents.thaw(saved)
-    elif getattr(type(target), "load_state_dict", None) is Optimizer.load_state_dict:
+    if (
+        not is_state_dict
+        and getattr(type(target), "load_state_dict", None) is Optimizer.load_state_dict
+    ):
         _add_optimizer(plan, path, target, saved)
         return
+    filler, links = Filler(plan.contents.holes), {}
+    if is_state_dict:
+        state = filler.filled(saved, target.state_dict()) if plan.contents.holes else saved
+        if optimizers.has_stock_loader(target) and "param_groups" in state:
+            plan.problems += _group_mismatches(path, target.param_groups, state["param_groups"])
     else:
-        state = plan.contents.thaw(saved.state_dict(), stand_ins=_live_links(target, saved))
+        whole = filler.filled(saved, target)
+        state, links = whole.state_dict(), _live_links(target, saved) | _live_links(target, whole)
+    state = plan.contents.thaw(state, stand_ins=filler.borrowed | links)
     plan.loads.append(functools.partial(target.load_state_dict, state))
 
 
@@ -167,6 +174,11 @@ def _add_members(
 
 def _add_optimizer(plan: _Plan, path: str, target: Any, saved: Any) -> None:
     """Unlike `load_state_dict`, keeps the tensors that a captured step has the addresses of."""
+    if saved.param_groups is None or any(
+        (g or {}).get("params") is None for g in saved.param_groups
+    ):
+        plan.problems.append((join(path, "param_groups"), "dropped, but needed to pair the state"))
+        return
     if problems := _optimizer_mismatches(path, target, saved):
         plan.problems += problems
         return
@@ -174,32 +186,39 @@ def _add_optimizer(plan: _Plan, path: str, target: Any, saved: Any) -> None:
     groups = zip(target.param_groups, saved.param_groups, strict=True)
     for number, (group, old) in enumerate(groups):
         parameters += zip(group["params"], old["params"], strict=True)
-        settings = {name: value for name, value in old.items() if name != "params"}
-        rest = _pair_entries(plan, join(path, f"param_groups.{number}"), group, settings)
-        _refill_later(plan, group, ["params", *settings], plan.contents.thaw(rest))
-    _add_optimizer_state(plan, join(path, "state"), target.state, saved.state, parameters)
+        rest = _pair_entries(plan, join(path, f"param_groups.{number}"), group, old, "params")
+        _refill_later(plan, group, list(old), plan.contents.thaw(rest))
+    if saved.state is not None:
+        _add_optimizer_state(plan, join(path, "state"), target.state, saved.state, parameters)
 
 
 def _add_optimizer_state(
     plan: _Plan, path: str, ours: Any, saved: Any, parameters: list[tuple[Tensor, Any]]
 ) -> None:
     """`parameters` pairs the target's with the snapshot's, which are None where dropped."""
-    stepped = {
-        n: pair for n, pair in enumerate(parameters) if pair[1] is not None and pair[1] in saved
-    }
+    stepped, untouched = {}, []
+    for n, (new, old) in enumerate(parameters):
+        if old is not None and old not in saved:
+            continue
+        # Without all of its entries, a parameter's state could not be stepped.
+        entries = None if old is None else saved[old]
+        if entries is not None and plan.dropped(entries, entries) <= ours.get(new, {}).keys():
+            stepped[n] = new, old
+        elif new in ours:
+            untouched.append(new)
     rests = {
         n: _pair_entries(plan, join(path, str(n)), ours.get(new, {}), saved[old])
         for n, (new, old) in stepped.items()
     }
     # Some optimizers also keep state of their own, under a name.
-    named = {key: value for key, value in saved.items() if isinstance(key, str)}
+    lost = {key for key in plan.dropped(saved, saved) if isinstance(key, str)}
+    named = {key: saved[key] for key in saved if isinstance(key, str) and key not in lost}
     states, rests = plan.contents.thaw((named, rests))
     for n, (new, old) in stepped.items():
         states[new] = ours.get(new, {})
         rest = {name: _suited(name, value, old, new) for name, value in rests[n].items()}
         _refill_later(plan, states[new], list(saved[old]), rest)
-    dropped = [new for new, old in parameters if old is None and new in ours]
-    _refill_later(plan, ours, [*states, *dropped], states)
+    _refill_later(plan, ours, [*states, *untouched, *lost], states)
 
 
 def _group_mismatches(path: str, ours: list[Any], saved: list[Any]) -> list[Problem]:
@@ -221,12 +240,17 @@ def _optimizer_mismatches(path: str, target: Any, saved: Any) -> list[Problem]:
 
 
 def _pair_entries(
-    plan: _Plan, path: str, ours: dict[str, Any], saved: dict[str, Any]
+    plan: _Plan, path: str, ours: dict[str, Any], saved: dict[str, Any], *skipped: str
 ) -> dict[str, Any]:
-    """Pairs each saved tensor with ours of that name and shape. Returns the other saved entries."""
-    rest = {}
-    for name, value in saved.items():
+    """Pairs each saved tensor with ours of that name and shape. Returns the other saved entries.
+
+    What was dropped is in neither.
+    """
+    rest, filler = {}, Filler(plan.contents.holes)
+    left_out = plan.dropped(saved, saved).union(skipped)
+    for name in (name for name in saved if name not in left_out):
         held = ours.get(name)
+        value = filler.filled(saved[name], held)
         if isinstance(held, Tensor) and isinstance(value, Tensor) and held.shape == value.shape:
             plan.pairs.append(Pair(join(path, name), held, value, False))
         else:
@@ -246,6 +270,7 @@ def _suited(name: str, state: Any, old: Tensor, new: Tensor) -> Any:
 
 def _refill_later(plan: _Plan, mapping: dict[Any, Any], keys: list[Any], new: Any) -> None:
     """It will hold just `keys`, with the values in `new` or else those that it has now."""
-    entries = {key: new[key] if key in new else mapping[key] for key in keys}
+    values = {**mapping, **new}
+    entries = {key: values[key] for key in keys if key in values}
     plan.later(mapping.clear)
     plan.later(mapping.update, entries)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _graph
-from ._adapters import autograd, memory, script
+from ._adapters import autograd, memory, script, stock
 from ._errors import CloneError, where
 from ._graph import is_a
 from ._options import Options
@@ -90,7 +90,7 @@ class Selection:
             if wanted is None and not (may_ignore_memo or _are_rebuilt(obj, found, copies)):
                 continue
             # The gradients of a shared parameter add up only if it is one object.
-            needs_identity = wanted is obj and is_a(obj, Tensor) and isinstance(obj, nn.Parameter)
+            needs_identity = wanted is obj and stock.is_parameter(obj)
             if found is not wanted and (needs_identity or not _is_alias(found, wanted)):
                 option = "drop" if wanted is None else "share"
                 raise CloneError(
@@ -102,7 +102,7 @@ class Selection:
 
 
 def _weights(obj: Any) -> list[Any]:
-    return [part for part in contents(obj) if is_a(part, Tensor) and isinstance(part, nn.Parameter)]
+    return list(filter(stock.is_parameter, contents(obj)))
 
 
 def has_weights(obj: Any) -> bool:

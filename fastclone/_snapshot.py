@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from . import _graph
+from . import _graph, _holes
 from ._adapters.dynamo import untraced
 from ._adapters.handles import Opaque
 from ._images import Store
@@ -28,7 +28,7 @@ class _Kept:
     store: Store
     # What the template shares with the original, as its copies must too.
     selection: Selection
-    holes: frozenset[_graph.Place]
+    holes: _graph.Holes
     # Copy hooks run again for each clone, and must find the mode that they first ran in.
     grad_mode: bool
     # Of the template, from its first clone on.
@@ -75,7 +75,7 @@ class Snapshot(Opaque, Generic[_T]):
         (template,) = pipeline.run()
         aliases = (pipeline.tables[0][key] for key in selection.aliased)
         inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
-        holes = _graph.holes(x, template) if selection.drops else frozenset()
+        holes = _holes.find(x, template) if selection.drops else {}
         self._kept: _Kept | None = _Kept(template, store, inherited, holes, torch.is_grad_enabled())
 
     @property

@@ -171,7 +171,7 @@ def _put_in_place(held: list[tuple[Any, _graph.Part]], replacements: dict[int, T
             # C++ holds the tensor's insides, which a move to the meta device has exchanged.
             script.put(holder, name, replaced)
         if replaced is not value:
-            _graph.replace(holder, name, replaced)
+            _graph.replace(holder, {name: replaced})
 
 
 def _unpacked(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from . import _pairing, _twins, _vetting
 from ._adapters import sharding
 from ._clone import clone
 from ._errors import CloneError
-from ._graph import Place
+from ._graph import Holes
 from ._pairing import Problem
 from ._rounding import warn_if_stuck
 from ._select import Selector
@@ -28,7 +29,7 @@ class Update(NamedTuple):
     buffers: str = "copy"
     skip: Selector | None = None
     # What was dropped from the source, and is left alone in the target.
-    holes: frozenset[Place] = frozenset()
+    holes: Holes = types.MappingProxyType({})
     # Copies state that is handed to a loader, which may keep it.
     thaw: Callable[[Any], Any] = clone
 

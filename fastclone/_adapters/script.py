@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from . import stock
 
 _C: Any = torch._C
 
@@ -51,10 +53,7 @@ def parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
     """
     inners = (innermost(obj) for obj in objects if is_scripted(obj))
     ids = {id(t) for inner in inners if inner is not None for t in inner._parameters.values()}
-    # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
-    return lambda obj: (
-        id(obj) in ids or (issubclass(type(obj), Tensor) and isinstance(obj, nn.Parameter))
-    )
+    return lambda obj: id(obj) in ids or stock.is_parameter(obj)
 
 
 def attributes(inner: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
-from torch import nn
+from torch import Tensor, nn
 
 # The function itself, even if another library has rebound the name `copy.deepcopy`.
 DEEPCOPY: types.FunctionType = vars(copy)["_deepcopy_list"].__defaults__[0]
@@ -148,6 +148,20 @@ def hands_over_its_attributes(cls: type) -> bool:
     return has_module_hook(cls, "__getstate__") or is_written_in(
         cls, "__getstate__", "torch.nn.modules.rnn"
     )
+
+
+def is_parameter(obj: object) -> bool:
+    # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
+    return issubclass(type(obj), Tensor) and isinstance(obj, nn.Parameter)
+
+
+def bookkeeping(cls: type) -> frozenset[str]:
+    """The private names that torch's own code for this class uses, such as `_flat_weights`."""
+    members = (member for base in bases_of(cls) for member in namespace_of(base).values())
+    functions = (
+        f for f in members if type(f) is types.FunctionType and is_torch(defining_module(f))
+    )
+    return frozenset(name for f in functions for name in f.__code__.co_names if name[0] == "_")
 
 
 def is_parametrized(cls: type) -> bool:

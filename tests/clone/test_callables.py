@@ -154,6 +154,7 @@ NOTEBOOK = {
     "nets": "nets = {'x': model}\nmodel.run = lambda: nets['x'].a",
     "data": "data = model.a.weight.data\nmodel.run = lambda: data",
     "state": "state = model.state_dict()\nmodel.run = lambda: state['a.bias']",
+    "box": "class box: net = model\nmodel.run = lambda: getattr(box, 'net')",
     "helper": "def helper(): return model.a\nmodel.run = lambda: helper()",
     "instance": "class Hook:\n def __call__(self): return model.a\nmodel.run = Hook()",
     "method": "class Hook:\n def run(self): return model.a\nmodel.run = Hook().run",
@@ -165,7 +166,7 @@ NOTEBOOK = {
 def test_a_global_gets_one_warning_and_a_finding(name):
     scope = {"__name__": "__main__", "model": Net()}
     exec(NOTEBOOK[name], scope)
-    named = name if name in ("layer", "acts", "nets", "data", "state") else "model"
+    named = name if name in ("layer", "acts", "nets", "data", "state", "box") else "model"
     with pytest.warns(UserWarning, match=f"the global '{named}'.*share= or drop=") as caught:
         made = fastclone.clones(scope["model"], 2)[0]
     assert len(caught) == 1 and caught[0].filename == __file__

@@ -20,7 +20,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fastclone
 from tests.support.cases import Net, X
 
-from .checks import checked_clone, holding, independent_clone, storage
+from .checks import checked_clone, holding, independent_clone, kinds, storage
 
 
 @pytest.mark.parametrize(
@@ -402,3 +402,18 @@ def test_a_closure_under_a_hook_that_ignores_the_memo_is_warned_of(hold):
     source.get = hold(lambda: weight)
     with pytest.warns(UserWarning, match="'get.*the variable 'weight'"):
         fastclone.clone(source)
+
+
+class OwnNamespace(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+def test_a_dict_whose_items_are_its_attributes_stays_one():
+    source = holding(config=OwnNamespace(width=2, table=torch.ones(2)))
+    made = checked_clone(source).config
+    made.width, made["depth"] = 3, 4
+    assert (made["width"], made.depth, source.config.width) == (3, 4, 2)
+    assert made.table is made["table"] is not source.config.table
+    assert kinds(fastclone.audit(source, fastclone.deepcopy(source))) == {("untied", "config")}

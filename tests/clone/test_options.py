@@ -1,6 +1,4 @@
-"""The options of `clone`, and selectors."""
-
-import collections
+"""The options of `clone`."""
 
 import pytest
 import torch
@@ -122,55 +120,6 @@ def test_a_bad_option_is_named_before_anything_is_copied(options, error, native_
     assert net.a.in_features == 4
 
 
-SELECTORS = {
-    "path": (lambda m: "0.a.weight", {"0.a.weight"}),
-    "module path": (lambda m: "0.b", {"0.b.weight", "0.b.bias"}),
-    "star crosses dots": (lambda m: "0*bias", {"0.a.bias", "0.b.bias"}),
-    "second name of a tie": (lambda m: "2.weight", {"0.a.weight"}),
-    "type": (lambda m: nn.LayerNorm, {"1.weight", "1.bias"}),
-    "absent type": (lambda m: nn.Conv2d, set()),
-    "module": (lambda m: m[1], {"1.weight", "1.bias"}),
-    "tensor": (lambda m: m[1].bias, {"1.bias"}),
-    "function": (lambda m: lambda path, obj: path == "1.bias", {"1.bias"}),
-    "frozen": (lambda m: fastclone.frozen, {"0.b.bias"}),
-    "generator": (lambda m: m[1].parameters(), {"1.weight", "1.bias"}),
-    "mixed": (lambda m: ["1.bias", (fastclone.frozen,)], {"1.bias", "0.b.bias"}),
-}
-
-
-@pytest.mark.parametrize(("selector", "expected"), SELECTORS.values(), ids=SELECTORS)
-def test_selectors(selector, expected):
-    source = nn.Sequential(Net(), nn.LayerNorm(4), nn.Linear(4, 4, bias=False))
-    source[2].weight = source[0].a.weight
-    source[0].b.bias.requires_grad = False
-    shared = dict(fastclone.clone(source, share=selector(source)).named_parameters())
-    kept = dict(fastclone.clone(source, drop=selector(source)).named_parameters())
-    assert {name for name, p in source.named_parameters() if shared[name] is p} == expected
-    assert shared.keys() - kept.keys() == expected
-
-
-def test_paths_through_containers_and_suggestions():
-    source = (nn.Linear(2, 2), {"data": [torch.ones(1)]})
-    made = checked_clone(source, share=["0.weight", "1.data"])
-    assert made[0].weight is source[0].weight and made[1]["data"] is source[1]["data"]
-    with pytest.raises(ValueError, match=r"Did you mean '0\.weight'"):
-        fastclone.clone(source, share="0.wieght")
-
-
-CONSTANTS = [4, "name", (1, 2), ((1, 1), (..., 2)), nn.functional.relu, torch.tanh, nn.Linear]
-CONSTANTS += [torch.channels_last, torch.strided, torch.per_tensor_affine]
-
-
-@pytest.mark.parametrize("value", CONSTANTS)
-def test_a_constant_is_dropped_only_where_it_is_named(value):
-    pair = collections.namedtuple("Pair", "first second")
-    source = holding(one=value, two=value, table={0: [value, value]}, pair=pair(value, value))
-    made = checked_clone(source, drop=["one", "table.0.1", "pair.0"])
-    assert (made.one, made.two, made.table) == (None, value, {0: [value, None]})
-    assert made.pair.first is None and made.pair.second == value
-    assert (source.one, source.table, source.pair) == (value, {0: [value, value]}, (value, value))
-
-
 def test_requires_grad_gives_a_shared_parameter_a_new_object():
     net = Net()
     net.a.bias.requires_grad = False
@@ -241,8 +190,3 @@ def test_share_and_drop_conflict_under_either_name_of_a_tie():
     part = holding(cache=[1])
     with pytest.raises(ValueError, match=r"conflict: both select 'b\.cache'"):
         fastclone.clone(holding(a=part, b=part), share="a", drop="b.cache")
-
-
-def test_a_type_selects_the_root_too():
-    source = nn.Sequential(nn.Linear(2, 2))
-    assert fastclone.clone(source, share=nn.Sequential) is source

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fastclone._adapters import dynamo, memory, stock
+from fastclone._adapters import dynamo, hooks, memory, stock
 
 from .parity import Plain, having
 
@@ -104,6 +104,23 @@ def test_a_recurrent_layer_hands_over_its_tensors():
     layer = nn.LSTM(1, 1)
     assert stock.hands_over_its_attributes(nn.LSTM)
     assert layer.__getstate__()["_parameters"] is layer._parameters
+
+
+def test_a_classs_bookkeeping_is_read_from_torchs_code():
+    assert {"_flat_weights", "_flat_weights_names"} <= stock.bookkeeping(nn.LSTM)
+    assert "_flat_weights" not in stock.bookkeeping(nn.Linear)
+
+
+def test_every_table_that_a_hook_is_registered_in_is_found():
+    layer = nn.Linear(2, 2)
+    for owner in (layer, layer.weight, torch.optim.SGD(layer.parameters())):
+        names = [n for n in dir(owner) if n.startswith("register_") and n.endswith("_hook")]
+        assert names
+        for name in names:
+            with getattr(owner, name)(lambda *_: None):
+                assert [len(table) for _, table in hooks.tables(owner)] == [1], name
+            # torch allows a module only one kind of backward hook.
+            layer._is_full_backward_hook = None
 
 
 def test_the_parametrized_copier_is_recognised():

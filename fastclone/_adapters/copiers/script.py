@@ -28,8 +28,14 @@ def copy_module(policy: Policy, x: Any) -> Any:
     vars(y).update(vars(x), _c=core)
     copies = {name: policy.copy(value) for name, value in held.items()}
     for name, value in copies.items():
-        if value is not held[name]:
+        if value is held[name]:
+            continue
+        try:
             core.setattr(name, innermost(value)._c if is_scripted(value) else value)
+        except RuntimeError as error:
+            if not policy.selection.drops:
+                raise
+            raise TypeError(f"TorchScript has fixed the type of {name!r}") from error
     children = {name: copies[name] for name, _ in x._modules.items()}
     vars(y).update(
         _parameters=_wrappers.OrderedDictWrapper(_C.ParameterDict(core)),
