@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+import types
 from typing import Any
 
 from torch import nn
 
 from . import _graph
-from ._adapters import stock
+from ._adapters import script, stock
 from ._graph import Holes, is_a
+
+_COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace)
 
 
 def find(source: Any, template: Any) -> Holes:
@@ -37,33 +40,50 @@ class Filler:
     def __init__(self, holes: Holes) -> None:
         self._holes = holes
         self._filled: dict[int, Any] = {}
+        # The `id`s of the stand-ins for which the target lacked something.
+        self._partly_filled: set[int] = set()
         # By `id`, what has been taken from the target. It must go back as it is, uncopied.
         self.borrowed: dict[int, Any] = {}
 
     def filled(self, saved: Any, live: Any) -> Any:
         """A stand-in for `saved`, or itself if it has no hole to fill. Neither is changed."""
-        if not self._holes or live is None or live is saved or type(saved) in _graph.SCALARS:
+        if not self._holes or live is None or live is saved or not _can_stand_in_for(saved):
             return saved
         if id(saved) in self._filled:
             return self._filled[id(saved)]
         self._filled[id(saved)] = saved
-        theirs, changes = _graph.named_parts(live), {}
+        holes, theirs, changes = self._holes.get(id(saved), set()), _graph.named_parts(live), {}
         for name, value, is_public in _graph.parts(saved):
             if not is_public or (held := theirs.get(name)) is None:
                 continue
-            if name in self._holes.get(id(saved), ()):
+            if name in holes:
                 changes[name] = self.borrowed[id(held)] = held
             elif (inner := self.filled(value, held)) is not value:
                 changes[name] = inner
         if changes:
-            self._filled[id(saved)] = _with_parts(saved, changes)
+            stand_in = self._filled[id(saved)] = _with_parts(saved, changes)
+            if not holes <= changes.keys():
+                self._partly_filled.add(id(stand_in))
         return self._filled[id(saved)]
+
+    def has_hole(self, obj: Any) -> bool:
+        """Whether a part of a result of `filled` is left with one of its own."""
+        return id(obj) in self._holes or id(obj) in self._partly_filled
+
+
+def _can_stand_in_for(obj: Any) -> bool:
+    """Not for a tensor, a method or any other object whose state is partly in C."""
+    if script.is_scripted(obj):
+        return False
+    makers = (stock.namespace_of(base).get("__new__") for base in stock.bases_of(type(obj)))
+    native = next(new for new in makers if type(new) is types.BuiltinFunctionType)
+    return native is object.__new__ or is_a(obj, _COPYABLE)
 
 
 def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:
     if is_a(obj, tuple):
         return _graph.tuple_with(obj, changes)
-    if is_a(obj, _graph.CONTAINERS):
+    if is_a(obj, _COPYABLE):
         twin = copy.copy(obj)
     else:
         twin = object.__new__(type(obj))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import math
 import types
 from collections import deque
@@ -101,7 +102,7 @@ def route_to_source(
         return not _callables.is_carrier(obj) and (in_source(obj) or in_copy(obj))
 
     known_clean = len(clean)
-    for route in routes(start, is_settled, clean):
+    for route in itertools.chain([Route(start, "a direct call")], routes(start, is_settled, clean)):
         obj = route.target
         if _callables.is_carrier(obj) or _graph.is_value(obj) or in_copy(obj):
             continue
@@ -122,7 +123,9 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
     if cls is types.MethodType and type(obj.__func__) is types.FunctionType:
         attributes = _names(obj.__func__.__code__).attributes | _attributes_used(obj.__func__)
     if issubclass(cls, _callables.CARRIERS):
-        values = [value for _, value in _callables.captures(obj)]
+        # `update_wrapper` gives one function's annotations to all of its wrappers.
+        labels = {id(_graph.attributes(obj).get(name)) for name in functools.WRAPPER_ASSIGNMENTS}
+        values = [value for _, value in _callables.captures(obj) if id(value) not in labels]
         yield from ((value, "", attributes, depth) for value in values)
         return
     if issubclass(cls, _graph.CONTAINERS) and not issubclass(cls, nn.Module) and depth:
@@ -192,18 +195,29 @@ def _names(code: types.CodeType) -> _Names:
         elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 global_names.add(step.argval)
+                if step.argval == "getattr":
+                    attributes.update(_second_arguments(steps[position + 1 :]))
             # Since 3.13, one instruction may load two variables.
             loaded = step.argval if type(step.argval) is tuple else (step.argval,)
             for above, name in enumerate(reversed(loaded)):
                 uses.append((name, _depth_read(steps[position + 1 :], above)))
-    if "getattr" in global_names:
-        attributes.update(constant for constant in code.co_consts if type(constant) is str)
     for inner in (_names(c) for c in code.co_consts if is_a(c, types.CodeType)):
         global_names |= inner.globals
         attributes |= inner.attributes
         uses += inner.depths.items()
     # Sorted, so that the deepest use of each is the one that stays.
     return _Names(frozenset(global_names), frozenset(attributes), dict(sorted(uses)))
+
+
+def _second_arguments(following: list[dis.Instruction]) -> Iterator[str]:
+    """The strings that are loaded right above the first argument of a function just loaded."""
+    above = 0
+    for step in following:
+        if above == 1 and step.opname == "LOAD_CONST" and type(step.argval) is str:
+            yield step.argval
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above <= 0:
+            return
 
 
 def _depth_read(following: list[dis.Instruction], above: int) -> float:

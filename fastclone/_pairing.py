@@ -46,10 +46,9 @@ def pair(
 ) -> Pairing:
     """What the source has `holes` for is left alone in the target."""
     ours = ModuleState(target, holes={})
-    theirs: ModuleState | SavedState
+    theirs: State
     if isinstance(source, nn.Module):
         theirs = ModuleState(source, holes)
-        theirs.offer_saved_attributes(ours)
     else:
         theirs = SavedState(source, ours, holes)
     sides: list[State] = [ours, theirs]
@@ -163,7 +162,7 @@ class _Matcher:
     def _add_extra(self, name: str) -> None:
         """A loader may know a key from an older version of its module."""
         owner = name.rpartition(".")[0]
-        module = self._ours.modules.get(owner) if name in self._theirs.offered else None
+        module = self._ours.modules.get(owner) if isinstance(self._theirs, SavedState) else None
         if module is not None and loading.has_own_loader(type(module)):
             self._delegate(owner, name, "not in the target")
         else:

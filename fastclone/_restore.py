@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -46,10 +46,17 @@ def restore(target: Any, contents: Contents) -> None:
         _add(plan, "", target, contents.value)
         verdict = _vetting.vet(plan.pairs)
         raise_if_any(plan.problems + verdict.problems)
-        for commit in (*plan.loads, *plan.commits):
+        for commit in (*plan.thawed_loads(), *plan.commits):
             commit()
         if plan.pairs:
             carry_out(verdict, 0)
+
+
+class _Load(NamedTuple):
+    target: Any
+    # Still made of the snapshot's own objects.
+    state: Any
+    stand_ins: dict[int, Any]
 
 
 @dataclasses.dataclass
@@ -58,11 +65,22 @@ class _Plan:
 
     contents: Contents
     # Calls of `load_state_dict`. These may refuse, so they go first.
-    loads: list[Commit] = dataclasses.field(default_factory=list)
+    loads: list[_Load] = dataclasses.field(default_factory=list)
     commits: list[Commit] = dataclasses.field(default_factory=list)
     # Tensors outside any module.
     pairs: list[Pair] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    # Each of the snapshot's objects that is restored, with its target.
+    restored: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+
+    def thawed_loads(self) -> list[Commit]:
+        """A state may reach other members of the group, which must stay the real ones."""
+        live = dict(_counterparts(self.restored)) if self.loads else {}
+        thaw = self.contents.thaw
+        return [
+            functools.partial(target.load_state_dict, thaw(state, stand_ins=live | stand_ins))
+            for target, state, stand_ins in self.loads
+        ]
 
     def later(self, action: Callable[..., Any], *arguments: Any) -> None:
         self.commits.append(functools.partial(action, *arguments))
@@ -76,6 +94,8 @@ class _Plan:
 def _add(plan: _Plan, path: str, target: Any, saved: Any) -> None:
     if target is saved:
         return
+    if hasattr(target, "load_state_dict") and not isinstance(saved, Mapping):
+        plan.restored.append((saved, target))
     kind, saved_kind = type(target).__qualname__, type(saved).__qualname__
     if isinstance(target, nn.Module) and isinstance(saved, (nn.Module, Mapping)):
         commit, problems = plan.contents.update_of(target, saved).prepare()
@@ -116,8 +136,25 @@ def _add_loadable(plan: _Plan, path: str, target: Any, saved: Any, is_state_dict
     else:
         whole = filler.filled(saved, target)
         state, links = whole.state_dict(), _live_links(target, saved) | _live_links(target, whole)
-    state = plan.contents.thaw(state, stand_ins=filler.borrowed | links)
-    plan.loads.append(functools.partial(target.load_state_dict, state))
+    if plan.contents.holes and optimizers.is_state_dict(state):
+        state = {**state, "state": _whole_states(state["state"], target, filler)}
+    plan.loads.append(_Load(target, state, filler.borrowed | links))
+
+
+def _whole_states(saved: dict[Any, Any], optimizer: Any, filler: Filler) -> dict[Any, Any]:
+    """A parameter whose entries are not all to be had keeps the state that it has, if any."""
+    lacking = {key for key, entries in saved.items() if entries is None or filler.has_hole(entries)}
+    live = optimizer.state_dict()["state"] if lacking else {}
+    states = {key: saved[key] for key in saved if key not in lacking}
+    return states | {key: live[key] for key in lacking if key in live}
+
+
+def _counterparts(restored: list[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:
+    for saved, target in restored:
+        yield id(saved), target
+        if isinstance(saved, nn.Module) and isinstance(target, nn.Module):
+            ours = dict(target.named_modules())
+            yield from ((id(m), ours[name]) for name, m in saved.named_modules() if name in ours)
 
 
 def _fields(record: object) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,8 +30,6 @@ class State:
         self.values: dict[str, Any] = {}
         # The names of its holes.
         self.dropped: set[str] = set()
-        # The names that the target's loaders may take or refuse, though it does not list them.
-        self.offered: Container[str] = ()
         # A state dict leaves these two empty.
         self.roles: dict[str, Role] = {}
         self.modules: dict[str, Any] = {}
@@ -57,25 +55,10 @@ class ModuleState(State):
                 elif id(child) not in ancestors:
                     stack.append((join(path, name), child, ancestors))
 
-    def offer_saved_attributes(self, target: ModuleState) -> None:
-        """Adds what its modules' own `state_dict`s save, where the target has a loader for it."""
-        classes = set(filter(loading.may_save_attributes, set(map(type, self.modules.values()))))
-        listed = set(self.values)
-        for path, module in self.modules.items():
-            mate = target.modules.get(path, module) if type(module) in classes else module
-            if mate is not module and loading.has_own_loader(type(mate)):
-                for name, value in self._read(loading.saved_attributes, path, module).items():
-                    if join(path, name) not in listed:
-                        self._add(path, name, value, Role.OUTSIDE)
-        self.offered = self.values.keys() - listed
-
-    def _read(
-        self, saver: Callable[[Any], dict[str, Any]], path: str, module: Any
-    ) -> dict[str, Any]:
-        """What a module's own saver gives, less what was dropped."""
+    def _outside_state(self, path: str, module: Any) -> dict[str, Any]:
         lost = sorted(self._holes.get(id(module), ()))
         try:
-            saved = saver(module)
+            saved = loading.outside_state(module)
         except Exception as error:
             if not lost:
                 raise
@@ -96,7 +79,7 @@ class ModuleState(State):
         else:
             module = wrappers.unwrap(module)
             _refuse_hidden_shards(path, module)
-            outside = self._read(loading.outside_state, path, module)
+            outside = self._outside_state(path, module)
         self.modules[path] = module
         if sharding.is_fsdp2(type(module)):
             self.fsdp_modules.append(module)
@@ -149,7 +132,6 @@ class SavedState(State):
         if not self.values.keys() <= known:
             self._rename(_names_by_saved_key(target))
         self.dropped = {name for name, value in self.values.items() if value is hole}
-        self.offered = self.values
 
     def _rename(self, names: dict[str, str]) -> None:
         """No entry displaces another: the one that would is left to be reported."""

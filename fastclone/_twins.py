@@ -19,13 +19,10 @@ def try_update(target: nn.Module, source: nn.Module, decay: float, buffers: str)
     if core is None:
         return False
     roots = wrappers.unwrap(target), wrappers.unwrap(source)
-    twins = core.twins(*roots, stock.REGISTRIES, tuple(sharding.MARKS), _is_marked_if_plain)
+    twins = core.twins(*roots, stock.REGISTRIES, tuple(sharding.MARKS), _is_fsdp2_if_plain)
     if twins is None:
         return False
-    (targets, sources), (target_buffers, source_buffers), marked, all_ordinary = twins
-    if any(map(loading.saved_attributes, marked[1])):
-        return False
-    fsdp_modules = [[m for m in side if sharding.is_fsdp2(type(m))] for side in marked]
+    (targets, sources), (target_buffers, source_buffers), fsdp_modules, all_ordinary = twins
     averaged = len(targets) + len(target_buffers) * (buffers == "average")
     if buffers != "keep":
         targets += target_buffers
@@ -48,8 +45,6 @@ def try_update(target: nn.Module, source: nn.Module, decay: float, buffers: str)
     return True
 
 
-def _is_marked_if_plain(cls: type) -> bool | None:
+def _is_fsdp2_if_plain(cls: type) -> bool | None:
     """None for a module whose state must be paired by name, which rules the shortcut out."""
-    if not loading.is_plain(cls):
-        return None
-    return sharding.is_fsdp2(cls) or loading.may_save_attributes(cls)
+    return sharding.is_fsdp2(cls) if loading.is_plain(cls) else None

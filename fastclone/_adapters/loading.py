@@ -78,20 +78,6 @@ def outside_state(module: Any) -> dict[str, Any]:
     return {k: v for k, v in saved.items() if k not in parameters and k not in buffers}
 
 
-def may_save_attributes(cls: type) -> bool:
-    return _overrides(cls, "state_dict") and has_own_loader(cls)
-
-
-def saved_attributes(module: Any) -> dict[str, Any]:
-    """The plain attributes that a `state_dict` of its own adds, as torchmetrics' does."""
-    if not may_save_attributes(type(module)):
-        return {}
-    saved: dict[str, Any] = {}
-    # As its parent would call it.
-    returned = module.state_dict(destination=saved, prefix="", keep_vars=False)
-    return {key: value for key, value in (returned or saved).items() if key in vars(module)}
-
-
 def _is_packed(obj: Any) -> bool:
     if type(obj) is not torch.ScriptObject:
         return False

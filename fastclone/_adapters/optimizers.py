@@ -20,6 +20,11 @@ def has_stock_loader(obj: Any) -> bool:
     )
 
 
+def is_state_dict(obj: Any) -> bool:
+    """Whether it has the form of an optimizer's, which wrappers such as accelerate's pass on."""
+    return isinstance(obj, dict) and "param_groups" in obj and isinstance(obj.get("state"), dict)
+
+
 def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
     """Each tensor that must keep its type, and whether it stays on its device too."""
     own = vars(optimizer)

@@ -185,6 +185,13 @@ def test_a_global_log_and_an_intended_global_get_no_warning():
     assert checked_clone(source, share="run").run is source.run
 
 
+def test_only_the_name_that_getattr_is_given_counts_as_an_attribute():
+    net = Net()
+    run = types.SimpleNamespace(model=net, log=print)
+    net.report = lambda layer: run.log("model", getattr(layer, "name", None))
+    assert checked_clone(net).report is net.report
+
+
 def test_a_closure_over_an_outside_list_of_layers_is_warned_of():
     net = Net()
     layers = [net.a, net.b]

@@ -1,5 +1,6 @@
 """What a selector reaches, and what it spares itself from reading."""
 
+import functools
 import types
 
 import pytest
@@ -137,3 +138,21 @@ def test_a_shared_module_may_have_hooks_on_itself_or_on_outside_objects():
     layer.register_forward_hook(lambda *_: log.append(layer.weight.shape))
     checked_clone(source, share="0")(X)
     assert log == [(2, 2)]
+
+
+def test_a_hook_of_a_shared_module_that_is_itself_a_part_of_the_source():
+    source = holding(body=nn.Linear(2, 2), counter=Tokenizer())
+    path = f"body._forward_pre_hooks.{source.body.register_forward_pre_hook(source.counter).id}"
+    with pytest.warns(UserWarning, match="reaches the source's Tokenizer"):
+        made = fastclone.clone(source, share="body")
+    assert kinds(fastclone.audit(source, made, share="body")) == {("reference", path)}
+    assert checked_clone(source, share=["body", "counter"]).counter is source.counter
+
+
+def test_the_annotations_that_wrappers_have_in_common_tie_nothing():
+    source = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for layer in source:
+        bound = functools.partial(nn.Linear.forward, layer)
+        layer.forward = functools.update_wrapper(bound, layer.forward)
+    assert source[0].forward.__annotations__ is source[1].forward.__annotations__
+    assert torch.equal(checked_clone(source, share="0")(X), source(X))

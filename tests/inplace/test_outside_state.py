@@ -1,13 +1,12 @@
 """State that only a module's own saver and loader know."""
 
 import copy
-import functools
 
 import pytest
 import torch
 from torch import nn
 
-from fastclone import CloneError, copy_into, ema_update
+from fastclone import CloneError, Snapshot, copy_into
 
 from .common import Counted, Holder, assert_same, refused
 
@@ -176,25 +175,16 @@ def test_an_old_key_that_a_loader_hands_to_a_submodule_is_not_passed_over():
     assert_same(copy_into(target, {**source.state_dict(), "unused": torch.ones(2)}), source)
 
 
-def with_metric(*seen, persistent=True):
+def with_metric(seen):
     model = Holder(layer=nn.Linear(2, 2), total=pytest.importorskip("torchmetrics").SumMetric())
-    model.total.persistent(persistent)
-    for value in seen:
-        model.total.update(value)
+    model.total.persistent(True)
+    model.total.update(seen)
     return model
 
 
-@pytest.mark.parametrize("update", [copy_into, functools.partial(ema_update, decay=0.5)])
-def test_attributes_that_a_modules_own_state_dict_saves(update, given):
-    source = with_metric(2.0, 3.0)
-    target = update(with_metric(1.0), given(source))
-    assert target.total.sum_value == 5
-    target.total.update(1.0)
-    assert source.total.sum_value == 5
-
-
-def test_attributes_that_it_does_not_save_are_left_alone(given):
-    source = with_metric(2.0, persistent=False)
-    target = copy_into(with_metric(1.0, persistent=False), given(source))
-    assert target.total.sum_value == 1
+def test_attributes_that_a_modules_own_state_dict_saves_come_only_from_a_state_dict():
+    source, target = with_metric(5.0), with_metric(1.0)
+    for given in (source, Snapshot(source), Snapshot(source, drop="total.*")):
+        assert copy_into(target, given).total.sum_value == 1
     assert_same(target.layer, source.layer)
+    assert copy_into(target, source.state_dict()).total.sum_value == 5

@@ -1,6 +1,8 @@
 """A restore leaves alone whatever the snapshot has dropped, in optimizers and schedulers too."""
 
 import copy
+import functools
+import types
 
 import pytest
 import torch
@@ -75,11 +77,60 @@ def test_in_a_scheduler_that_another_holds():
     assert inner.optimizer is optimizer
 
 
-def test_an_optimizer_that_has_not_stepped_gets_no_half_of_a_state():
-    model, optimizer, scheduler = run = run_of(steps=0)
-    Snapshot(run_of(), drop="*.exp_avg").restore(run)
-    assert not optimizer.state
+@pytest.mark.parametrize("kind", [optim.Adam, OwnLoader])
+@pytest.mark.parametrize(
+    ("drop", "as_state_dicts"), [("*.exp_avg", False), ("*.exp_avg", True), ("1.state.*0", True)]
+)
+def test_an_optimizer_that_has_not_stepped_gets_no_half_of_a_state(drop, kind, as_state_dicts):
+    model, optimizer, scheduler = run = run_of(kind, steps=0)
+    saved = tuple(part.state_dict() for part in run_of(kind)) if as_state_dicts else run_of(kind)
+    Snapshot(saved, drop=drop).restore(run)
+    assert model[0].weight not in optimizer.state
+    assert (model[0].bias in optimizer.state) == (drop != "*.exp_avg")
     train(model, optimizer, 1, scheduler)
+
+
+class Paced(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.data, self.rate = [1], 0.5
+        self.weight.note = [2]
+
+    def factor(self, epoch):
+        return self.rate**epoch
+
+    def observe(self, *_):
+        pass
+
+
+class Following(schedules.LRScheduler):
+    """Its state holds the callable itself, where LambdaLR's has only its attributes."""
+
+    def __init__(self, optimizer, factor):
+        self.factor = factor
+        self.notes = types.SimpleNamespace(data=[3])
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [lr * self.factor(self.last_epoch) for lr in self.base_lrs]
+
+
+@pytest.mark.parametrize("drop", [None, "*.data", "*.note"])
+@pytest.mark.parametrize("kind", [schedules.LambdaLR, Following])
+@pytest.mark.parametrize("bind", [lambda m: m.factor, lambda m: functools.partial(Paced.factor, m)])
+def test_a_scheduler_goes_on_asking_the_live_model(bind, kind, drop):
+    model = nn.Sequential(Paced())
+    optimizer = optim.SGD(model.parameters(), 1.0)
+    optimizer.register_step_post_hook(model[0].observe)
+    scheduler = kind(optimizer, bind(model[0]))
+    run = model, optimizer, scheduler
+    snapshot = Snapshot(run, drop=drop)
+    train(model, optimizer, 2, scheduler)
+    snapshot.restore(run)
+    model[0].rate = 0.25
+    train(model, optimizer, 1, scheduler)
+    assert optimizer.param_groups[0]["lr"] == 0.25
+    assert kind is not Following or scheduler.notes.data == [3]
 
 
 def test_state_cannot_be_paired_without_the_groups():
