@@ -14,7 +14,8 @@ from ._images import Store
 from ._index import Index
 from ._options import Device, Options, checked_device, checked_options
 from ._pipeline import Pipeline
-from ._restore import Contents, restore
+from ._restore import restore
+from ._restore_plan import Contents
 from ._select import Selector
 from ._selection import Selection, resolve
 
