@@ -15,7 +15,7 @@
 // A thread takes a whole huge page, so no two wait on one fault. Pieces stay under the size
 // at which memcpy changes method: the kernel's zeroing has just left the target in cache.
 enum { HUGE_PAGE = 2 << 20, PIECE = 128 << 10 };
-enum method { MEMCPY, VECTOR, PREFETCH, STREAM, FOUR_LANES };
+enum method { MEMCPY, VECTOR, PREFETCH, STREAM, FOUR_LANES, FOUR_STREAMS };
 
 struct job {
   char* target;
@@ -38,12 +38,14 @@ static void copy_piece(char* to, const char* from, size_t size, enum method meth
   }
   for (; method == STREAM && at + 32 <= size; at += 32)
     _mm256_stream_si256((void*)(to + at), _mm256_loadu_si256((const void*)(from + at)));
-  if (method == FOUR_LANES) {
+  if (method == FOUR_LANES || method == FOUR_STREAMS) {
     size_t lane = size / 256 * 64;
     for (size_t first = 0; first < lane; first += 64)
       for (size_t line = first; line < 4 * lane; line += lane) {
         _mm_prefetch(from + line + 512, _MM_HINT_T1);
-        memcpy(to + line, from + line, 64);
+        if (method == FOUR_LANES) memcpy(to + line, from + line, 64);
+        for (size_t half = line; method == FOUR_STREAMS && half < line + 64; half += 32)
+          _mm256_stream_si256((void*)(to + half), _mm256_loadu_si256((const void*)(from + half)));
       }
     at = 4 * lane;
   }

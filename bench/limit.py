@@ -18,7 +18,7 @@ from bench.checks import require, same_bits
 from bench.harness import Config, Contender, Unavailable
 
 _HUGE_PAGE = 2 << 20
-_METHODS = range(5)  # `enum method` in limit.c.
+_METHODS = range(6)  # `enum method` in limit.c.
 
 
 def copy(nbytes: int, config: Config, loops: int) -> Contender:

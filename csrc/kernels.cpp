@@ -50,6 +50,11 @@ C10_ALWAYS_INLINE void average_loop(const Span& span, double exact_weight) {
 const bool kHasAvx2 =
     (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 
+// Streaming stores skip the read of the target that a cached store begins with. AMD's are only fast
+// in a single sequence, and only pay if the kernel has not just zeroed the target. Intel's pay in
+// lanes and anywhere, from Ice Lake on, which is the first with GFNI.
+const bool kStreamsFreely = __builtin_cpu_is("intel") && __builtin_cpu_supports("gfni");
+
 constexpr size_t kPrefetchDistance = 512;
 
 template <bool kStreams>
@@ -61,26 +66,28 @@ __attribute__((target("avx2"), always_inline)) inline void copy_line(char* to, c
     _mm256_stream_si256(line, low);
     _mm256_stream_si256(line + 1, high);
   } else {
-    // It may point past the source, which a prefetch is free to do.
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance;
-    _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
     _mm256_store_si256(line, low);
     _mm256_store_si256(line + 1, high);
   }
 }
 
-template <bool kStreams>
+// With lanes, several places are read at once, so that memory stays busy while the CPU's prefetcher
+// restarts at a new page in one.
+template <bool kStreams, size_t kLanes>
 __attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size_t nbytes) {
-  // Several places are read at once, so that memory stays busy while the CPU's prefetcher restarts
-  // at a new page in one. Streaming stores are only fast in a single sequence.
-  constexpr size_t kLanes = kStreams ? 1 : 4;
   const size_t head = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
   const size_t lane = (nbytes - head) / (kLanes * kCacheLine) * kCacheLine,
                tail = head + kLanes * lane;
   std::memcpy(to, from, head);
   for (size_t first = head; first < head + lane; first += kCacheLine) {
     for (size_t i = 0; i < kLanes; ++i) {
-      copy_line<kStreams>(to + first + i * lane, from + first + i * lane);
+      const size_t line = first + i * lane;
+      if constexpr (kLanes > 1) {
+        // It may point past the source, which a prefetch is free to do.
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + line + kPrefetchDistance;
+        _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
+      }
+      copy_line<kStreams>(to + line, from + line);
     }
   }
   if constexpr (kStreams) _mm_sfence();
@@ -141,7 +148,9 @@ void copy_span(const Span& span, [[maybe_unused]] Method method) {
   if (span.to_type != span.from_type) return convert(span);
 #ifdef FASTCLONE_X86
   if (method != Method::kInCache && kHasAvx2 && span.nbytes() >= 4096) {
-    const auto copy = method == Method::kStreaming ? copy_lines<true> : copy_lines<false>;
+    const auto copy = kStreamsFreely                 ? copy_lines<true, 4>
+                      : method == Method::kIntoFresh ? copy_lines<false, 4>
+                                                     : copy_lines<true, 1>;
     return copy(span.to, span.from, span.nbytes());
   }
 #endif

@@ -18,11 +18,9 @@ struct Span {
 
 enum class Method {
   kInCache,
-  // For a source that is not in cache.
-  kPrefetching,
-  // Skips the read of the target that a cached store begins with. That pays when the target
-  // is already mapped, but not when the kernel has just zeroed it.
-  kStreaming,
+  // These two are for a source that is not in cache. A fresh target has just been zeroed.
+  kIntoFresh,
+  kIntoMapped,
 };
 
 // Converts, where the types differ, exactly as Tensor.to does.

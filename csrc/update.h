@@ -30,7 +30,7 @@ class Update {
 
   // Tells autograd of the writes. The targets must still be alive.
   void bump_versions() const;
-  void run() const { transfers_.run(Method::kStreaming); }
+  void run() const { transfers_.run(Method::kIntoMapped); }
 
   enum class Verdict : char { kWrite, kSkip, kRepeat, kDoubtful };
 

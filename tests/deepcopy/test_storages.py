@@ -203,3 +203,10 @@ def test_every_byte_of_a_batch_that_is_too_large_for_the_cache():
     sources += [nn.Parameter(source[3:], requires_grad=False) for source in sources]
     assert sum(sizes) > 16 * MIB
     assert all(map(torch.equal, fastclone.deepcopy(sources), sources))
+
+
+def test_every_byte_of_a_large_batch_of_odd_sizes_arrives():
+    lengths = [(17 << 20) + 3, 1, 4095, 4096, 4097, 16_385, 65_537 + 192, (2 << 20) - 1]
+    sources = [torch.randint(1, 256, (length,), dtype=torch.uint8) for length in lengths]
+    for made, source in zip(fastclone.deepcopy(sources), sources, strict=True):
+        assert torch.equal(made, source)
