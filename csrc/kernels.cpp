@@ -55,7 +55,22 @@ const bool kHasAvx2 =
 // lanes and anywhere, from Ice Lake on, which is the first with GFNI.
 const bool kStreamsFreely = __builtin_cpu_is("intel") && __builtin_cpu_supports("gfni");
 
-constexpr size_t kPrefetchDistance = 512;
+// A loop over memory that is not in cache reads this many places at once, so that memory stays busy
+// while the CPU's prefetcher restarts at a new page in one.
+constexpr size_t kLanes = 4;
+constexpr size_t kShortestInLanes = 4096;
+
+bool suits_lanes(const Span& span, Method method) {
+  return kHasAvx2 && method != Method::kInCache && span.nbytes() >= kShortestInLanes;
+}
+
+// It may point past the memory, which a prefetch is free to do.
+C10_ALWAYS_INLINE void fetch_ahead(const void* start, size_t nbytes, size_t distance) {
+  for (size_t done = 0; done < nbytes; done += kCacheLine) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(start) + done + distance;
+    _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
+  }
+}
 
 template <bool kStreams>
 __attribute__((target("avx2"), always_inline)) inline void copy_line(char* to, const char* from) {
@@ -71,22 +86,16 @@ __attribute__((target("avx2"), always_inline)) inline void copy_line(char* to, c
   }
 }
 
-// With lanes, several places are read at once, so that memory stays busy while the CPU's prefetcher
-// restarts at a new page in one.
-template <bool kStreams, size_t kLanes>
+template <bool kStreams, size_t kWays>
 __attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size_t nbytes) {
   const size_t head = std::min(nbytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-  const size_t lane = (nbytes - head) / (kLanes * kCacheLine) * kCacheLine,
-               tail = head + kLanes * lane;
+  const size_t lane = (nbytes - head) / (kWays * kCacheLine) * kCacheLine,
+               tail = head + kWays * lane;
   std::memcpy(to, from, head);
   for (size_t first = head; first < head + lane; first += kCacheLine) {
-    for (size_t i = 0; i < kLanes; ++i) {
+    for (size_t i = 0; i < kWays; ++i) {
       const size_t line = first + i * lane;
-      if constexpr (kLanes > 1) {
-        // It may point past the source, which a prefetch is free to do.
-        const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + line + kPrefetchDistance;
-        _mm_prefetch(reinterpret_cast<const char*>(ahead), _MM_HINT_T1);
-      }
+      if constexpr (kWays > 1) fetch_ahead(from + line, kCacheLine, 512);
       copy_line<kStreams>(to + line, from + line);
     }
   }
@@ -94,16 +103,49 @@ __attribute__((target("avx2"))) void copy_lines(char* to, const char* from, size
   std::memcpy(to + tail, from + tail, nbytes - tail);
 }
 
+// Calls `step` on short runs of the span, a lane after another. Returns the end that is left over.
+template <typename To, typename From, typename Step>
+C10_ALWAYS_INLINE Span in_lanes(const Span& span, Step step) {
+  constexpr size_t kRun = 4 * kCacheLine / sizeof(From);
+  const size_t lane = span.count / (kLanes * kRun) * kRun;
+  for (size_t first = 0; first < lane; first += kRun) {
+    for (size_t at = first; at < kLanes * lane; at += lane) {
+      char* to = span.to + at * sizeof(To);
+      const char* from = span.from + at * sizeof(From);
+      fetch_ahead(to, kRun * sizeof(To), 1024);
+      fetch_ahead(from, kRun * sizeof(From), 1024);
+      step(Span{to, from, kRun, span.to_type, span.from_type});
+    }
+  }
+  return span.slice(kLanes * lane, span.count - kLanes * lane);
+}
+
+// Returns what is left for torch: after a NaN, whose bits are torch's to choose, everything.
+__attribute__((target("avx2"), flatten)) Span narrow_to_bfloat16(const Span& span) {
+  int met_nan = 0;
+  const Span rest = in_lanes<at::BFloat16, float>(span, [&](const Span& run) {
+    auto* __restrict to = reinterpret_cast<at::BFloat16*>(run.to);
+    const auto* __restrict from = reinterpret_cast<const float*>(run.from);
+    for (size_t i = 0; i < run.count; ++i) {
+      met_nan |= std::isnan(from[i]);
+      to[i] = from[i];
+    }
+  });
+  return met_nan ? span : rest;
+}
+
 template <typename T>
-__attribute__((target("avx2,fma"))) void average_avx2(const Span& span, double weight) {
-  average_loop<T, true>(span, weight);
+__attribute__((target("avx2,fma"), flatten)) void average_avx2(const Span& span, double weight,
+                                                               Method method) {
+  const auto step = [weight](const Span& run) { average_loop<T, true>(run, weight); };
+  step(suits_lanes(span, method) ? in_lanes<T, T>(span, step) : span);
 }
 #endif
 
 template <typename T>
-void average_as(const Span& span, double weight) {
+void average_as(const Span& span, double weight, [[maybe_unused]] Method method) {
 #ifdef FASTCLONE_X86
-  if (kHasAvx2) return average_avx2<T>(span, weight);
+  if (kHasAvx2) return average_avx2<T>(span, weight, method);
 #endif
 #ifdef FP_FAST_FMAF
   average_loop<T, true>(span, weight);
@@ -133,7 +175,8 @@ void average_converted(const Span& span, double weight) {
   for (size_t done = 0; done < span.count; done += kSerialElements) {
     const Span piece = span.slice(done, std::min(kSerialElements, span.count - done));
     convert({scratch.get(), piece.from, piece.count, piece.to_type, piece.from_type});
-    average_span({piece.to, scratch.get(), piece.count, piece.to_type, piece.to_type}, weight);
+    average_span({piece.to, scratch.get(), piece.count, piece.to_type, piece.to_type}, weight,
+                 Method::kInCache);
   }
 }
 
@@ -145,29 +188,34 @@ Span Span::slice(size_t first, size_t length) const {
 }
 
 void copy_span(const Span& span, [[maybe_unused]] Method method) {
-  if (span.to_type != span.from_type) return convert(span);
 #ifdef FASTCLONE_X86
-  if (method != Method::kInCache && kHasAvx2 && span.nbytes() >= 4096) {
-    const auto copy = kStreamsFreely                 ? copy_lines<true, 4>
-                      : method == Method::kIntoFresh ? copy_lines<false, 4>
-                                                     : copy_lines<true, 1>;
-    return copy(span.to, span.from, span.nbytes());
+  if (suits_lanes(span, method)) {
+    if (span.to_type == span.from_type) {
+      const auto copy = kStreamsFreely                 ? copy_lines<true, kLanes>
+                        : method == Method::kIntoFresh ? copy_lines<false, kLanes>
+                                                       : copy_lines<true, 1>;
+      return copy(span.to, span.from, span.nbytes());
+    }
+    if (span.to_type == at::kBFloat16 && span.from_type == at::kFloat) {
+      return convert(narrow_to_bfloat16(span));
+    }
   }
 #endif
+  if (span.to_type != span.from_type) return convert(span);
   copy_cached(span.to, span.from, span.nbytes());
 }
 
-void average_span(const Span& span, double weight) {
+void average_span(const Span& span, double weight, Method method) {
   if (span.to_type != span.from_type) return average_converted(span, weight);
   switch (span.to_type) {
     case at::kFloat:
-      return average_as<float>(span, weight);
+      return average_as<float>(span, weight, method);
     case at::kDouble:
-      return average_as<double>(span, weight);
+      return average_as<double>(span, weight, method);
     case at::kBFloat16:
-      return average_as<at::BFloat16>(span, weight);
+      return average_as<at::BFloat16>(span, weight, method);
     case at::kHalf:
-      return average_as<at::Half>(span, weight);
+      return average_as<at::Half>(span, weight, method);
     default:
       TORCH_CHECK(false, "cannot average ", span.to_type);
   }

@@ -27,6 +27,6 @@ enum class Method {
 void copy_span(const Span& span, Method method);
 
 // to = (1 - weight) * to + weight * from, where `to` holds common floats.
-void average_span(const Span& span, double weight);
+void average_span(const Span& span, double weight, Method method);
 
 }  // namespace fastclone

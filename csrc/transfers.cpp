@@ -92,7 +92,7 @@ void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t 
     if (write->weight == 1) {
       copy_span(piece, method);
     } else {
-      average_span(piece, write->weight);
+      average_span(piece, write->weight, method);
     }
   }
 }

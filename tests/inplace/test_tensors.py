@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fastclone import copy_into, ema_update
+from fastclone import clone, copy_into, ema_update
 
 from .common import Holder, assert_same, blend, refused
 
@@ -167,6 +167,31 @@ def test_large_odd_misaligned_tensors(decay, ours, theirs):
         at += length
     ema_update(target, source, decay=decay, buffers="average")
     assert torch.equal(whole, expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("decay", [0.25, 0.75])
+def test_a_large_average_has_the_bits_of_small_ones(dtype, decay):
+    target, source = torch.randn(2, (17 << 20) // dtype.itemsize + 77).to(dtype)
+    target[::1001], source[::777] = torch.inf, -torch.inf
+    parts = zip(target.chunk(8), source.chunk(8), strict=True)
+    expected = torch.cat([write(old.clone(), new, decay) for old, new in parts])
+    made = write(target.clone(), source.clone(), decay)
+    torch.testing.assert_close(made, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("with_nans", [False, True])
+def test_a_large_cast_to_bfloat16_has_torchs_bits(with_nans):
+    """Every bfloat16, with the lower halves on either side of each rounding decision."""
+    upper = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)[:, None] << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    values = (upper | lower).flatten().view(torch.float32)
+    source = (values if with_nans else values[~values.isnan()]).repeat(24)
+    expected = source.bfloat16().view(torch.int16)
+    written = write(torch.zeros_like(source, dtype=torch.bfloat16), source, 0)
+    cloned = clone(Holder(t=source), dtype=torch.bfloat16).t
+    assert torch.equal(written.view(torch.int16), expected)
+    assert torch.equal(cloned.view(torch.int16), expected)
 
 
 def test_a_large_transposed_average_is_done_in_pieces(either_path):
