@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -12,7 +14,7 @@ from . import _graph
 from ._adapters import script, stock
 from ._graph import Holes, is_a
 
-_COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace)
+_COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace, functools.partial)
 
 
 def find(source: Any, template: Any) -> Holes:
@@ -40,6 +42,8 @@ class Filler:
     def __init__(self, holes: Holes) -> None:
         self._holes = holes
         self._filled: dict[int, Any] = {}
+        # The `id`s of the saved objects that lack something which the target has.
+        self._wanting: set[int] = set()
         # The `id`s of the stand-ins for which the target lacked something.
         self._partly_filled: set[int] = set()
         # By `id`, what has been taken from the target. It must go back as it is, uncopied.
@@ -47,7 +51,7 @@ class Filler:
 
     def filled(self, saved: Any, live: Any) -> Any:
         """A stand-in for `saved`, or itself if it has no hole to fill. Neither is changed."""
-        if not self._holes or live is None or live is saved or not _can_stand_in_for(saved):
+        if not self._holes or live is None or live is saved or type(saved) in _graph.SCALARS:
             return saved
         if id(saved) in self._filled:
             return self._filled[id(saved)]
@@ -61,10 +65,21 @@ class Filler:
             elif (inner := self.filled(value, held)) is not value:
                 changes[name] = inner
         if changes:
-            stand_in = self._filled[id(saved)] = _with_parts(saved, changes)
-            if not holes <= changes.keys():
-                self._partly_filled.add(id(stand_in))
+            self._wanting.add(id(saved))
+            if (stand_in := _with_parts(saved, changes)) is not None:
+                self._filled[id(saved)] = stand_in
+                if not holes <= changes.keys():
+                    self._partly_filled.add(id(stand_in))
         return self._filled[id(saved)]
+
+    def with_stand_ins(self, links: dict[int, Any]) -> dict[int, Any]:
+        """`links` maps saved objects by `id`. Their stand-ins are mapped to the same."""
+        return links | {id(self._filled[key]): links[key] for key in self._wanting & links.keys()}
+
+    def unfilled(self, state: Any, replaced: Container[int]) -> list[str]:
+        """The paths in `state` that would still lose a live value: no stand-in was put there."""
+        reached = _graph.walk(state, lambda obj: id(obj) not in replaced) if self._wanting else ()
+        return [path for path, o in reached if id(o) in self._wanting and id(o) not in replaced]
 
     def has_hole(self, obj: Any) -> bool:
         """Whether a part of a result of `filled` is left with one of its own."""
@@ -72,7 +87,7 @@ class Filler:
 
 
 def _can_stand_in_for(obj: Any) -> bool:
-    """Not for a tensor, a method or any other object whose state is partly in C."""
+    """Not for a tensor or any other object whose state is partly in C."""
     if script.is_scripted(obj):
         return False
     makers = (stock.namespace_of(base).get("__new__") for base in stock.bases_of(type(obj)))
@@ -81,6 +96,12 @@ def _can_stand_in_for(obj: Any) -> bool:
 
 
 def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:
+    """Like `obj` but for these parts, or None if no such object can be made."""
+    if type(obj) is types.MethodType:
+        parts = _graph.named_parts(obj) | changes
+        return types.MethodType(parts["__func__"], parts["__self__"])
+    if not _can_stand_in_for(obj):
+        return None
     if is_a(obj, tuple):
         return _graph.tuple_with(obj, changes)
     if is_a(obj, _COPYABLE):
@@ -93,5 +114,9 @@ def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:
             own.update((name, copy.copy(own[name])) for name in stock.REGISTRIES)
         for slot, value in _graph.slots(obj):
             slot.__set__(twin, value)
-    _graph.replace(twin, changes)
-    return twin
+    if is_a(obj, functools.partial):
+        parts = _graph.named_parts(obj) | changes
+        own = dict(_graph.attributes(obj))
+        twin.__setstate__((parts["func"], parts["args"], parts["keywords"], own))
+        changes = {name: value for name, value in changes.items() if name in own}
+    return None if _graph.replace(twin, changes) else twin

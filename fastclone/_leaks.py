@@ -196,7 +196,7 @@ def _names(code: types.CodeType) -> _Names:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 global_names.add(step.argval)
                 if step.argval == "getattr":
-                    attributes.update(_second_arguments(steps[position + 1 :]))
+                    attributes.update(_names_for_getattr(code, steps[position + 1 :]))
             # Since 3.13, one instruction may load two variables.
             loaded = step.argval if type(step.argval) is tuple else (step.argval,)
             for above, name in enumerate(reversed(loaded)):
@@ -209,15 +209,14 @@ def _names(code: types.CodeType) -> _Names:
     return _Names(frozenset(global_names), frozenset(attributes), dict(sorted(uses)))
 
 
-def _second_arguments(following: list[dis.Instruction]) -> Iterator[str]:
-    """The strings that are loaded right above the first argument of a function just loaded."""
-    above = 0
-    for step in following:
-        if above == 1 and step.opname == "LOAD_CONST" and type(step.argval) is str:
-            yield step.argval
-        above += dis.stack_effect(step.opcode, step.arg)
-        if above <= 0:
-            return
+def _names_for_getattr(code: types.CodeType, following: list[dis.Instruction]) -> list[str]:
+    """The literal in a plain `getattr(x.y, "name")`. Any other may be given any string at hand."""
+    loads = list(itertools.takewhile(lambda step: step.opname.startswith("LOAD_"), following))
+    arguments, call = [s for s in loads if s.opname != "LOAD_ATTR"], following[len(loads)]
+    is_plain = "CALL" in call.opname and call.arg == len(arguments) > 1
+    is_literal = is_plain and arguments[1].opname == "LOAD_CONST"
+    constants = [arguments[1].argval] if is_literal else code.co_consts
+    return [constant for constant in constants if type(constant) is str]
 
 
 def _depth_read(following: list[dis.Instruction], above: int) -> float:

@@ -81,11 +81,10 @@ def _add_loadable(plan: Plan, path: str, target: Any, saved: Any, is_state_dict:
         if optimizers.has_stock_loader(target) and "param_groups" in state:
             plan.problems += group_mismatches(path, target.param_groups, state["param_groups"])
     else:
-        whole = filler.filled(saved, target)
-        state, links = whole.state_dict(), _live_links(target, saved) | _live_links(target, whole)
+        state, links = filler.filled(saved, target).state_dict(), _live_links(target, saved)
     if plan.contents.holes and optimizers.is_state_dict(state):
         state = {**state, "state": whole_states(state["state"], target, filler)}
-    plan.loads.append(Load(target, state, filler.borrowed | links))
+    plan.loads.append(Load(path, target, state, filler, links))
 
 
 def _fields(record: object) -> dict[str, Any]:

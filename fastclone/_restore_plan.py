@@ -7,12 +7,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from . import _graph
-from ._graph import item_name
+from ._adapters import stock, wrappers
+from ._graph import item_name, join
+from ._holes import Filler
 from ._pairing import Pair, Problem
-from ._update import Commit, Update
+from ._update import Commit, Update, raise_if_any
 
 
 class Thaw(Protocol):
@@ -32,10 +35,13 @@ class Contents(NamedTuple):
 
 
 class Load(NamedTuple):
+    path: str
     target: Any
-    # Still made of the snapshot's own objects.
+    # Still made of the snapshot's own objects, and of `filler`'s stand-ins for them.
     state: Any
-    stand_ins: dict[int, Any]
+    filler: Filler
+    # By `id`, the snapshot's objects in whose place the target keeps its own.
+    links: dict[int, Any]
 
 
 @dataclasses.dataclass
@@ -54,12 +60,19 @@ class Plan:
 
     def thawed_loads(self) -> list[Commit]:
         """A state may reach other members of the group, which must stay the real ones."""
-        live = dict(_counterparts(self.restored)) if self.loads else {}
-        thaw = self.contents.thaw
-        return [
-            functools.partial(target.load_state_dict, thaw(state, stand_ins=live | stand_ins))
-            for target, state, stand_ins in self.loads
-        ]
+        members = dict(_counterparts(self.restored)) if self.loads else {}
+        holders = {key: live for key, live in members.items() if not isinstance(live, Tensor)}
+        commits: list[Commit] = []
+        for path, target, state, filler, links in self.loads:
+            # A scheduler keeps the tensors that it is given. Another loader may read them, which
+            # it would do before they are restored.
+            live = members if isinstance(target, LRScheduler) else holders
+            stand_ins = filler.with_stand_ins(live | links) | filler.borrowed
+            what = "what was dropped from it cannot be kept: let drop= select all of it"
+            raise_if_any([(join(path, at), what) for at in filler.unfilled(state, stand_ins)])
+            thawed = self.contents.thaw(state, stand_ins=stand_ins)
+            commits.append(functools.partial(target.load_state_dict, thawed))
+        return commits
 
     def later(self, action: Callable[..., Any], *arguments: Any) -> None:
         self.commits.append(functools.partial(action, *arguments))
@@ -71,8 +84,20 @@ class Plan:
 
 
 def _counterparts(restored: list[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:
-    for saved, target in restored:
+    """By the `id` of each, and of each module and tensor in a module, what it is restored into."""
+    pending, seen = list(restored), set()
+    while pending:
+        saved, target = pending.pop()
+        if saved is None or target is None or id(saved) in seen:
+            continue
+        seen.add(id(saved))
+        if not isinstance(saved, nn.Module) or not isinstance(target, nn.Module):
+            yield id(saved), target
+            continue
+        if wrappers.wraps_a_module(type(saved)):
+            yield id(saved), target
+        saved, target = wrappers.unwrap(saved), wrappers.unwrap(target)
         yield id(saved), target
-        if isinstance(saved, nn.Module) and isinstance(target, nn.Module):
-            ours = dict(target.named_modules())
-            yield from ((id(m), ours[name]) for name, m in saved.named_modules() if name in ours)
+        for registry in stock.REGISTRIES:
+            ours = dict(getattr(target, registry).items())
+            pending += ((part, ours.get(name)) for name, part in getattr(saved, registry).items())

@@ -192,6 +192,26 @@ def test_only_the_name_that_getattr_is_given_counts_as_an_attribute():
     assert checked_clone(net).report is net.report
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return getattr(run, 'model', None)",
+        "return getattr(run, 'ema' if key else 'model')",
+        "return getattr(run, key or 'model')",
+        "return getattr(key or run, 'model')",
+        "return getattr(run.pick('ema'), 'model')",
+        "name = 'model'; return getattr(run, name)",
+    ],
+)
+def test_a_name_that_reaches_getattr_in_any_way_is_warned_of(body):
+    net = Net()
+    scope = {"run": types.SimpleNamespace(model=net, ema=None, pick=lambda _: scope["run"])}
+    exec(f"def fetch(key=None): {body}", scope)
+    net.fetch = scope["fetch"]
+    with pytest.warns(UserWarning, match="'fetch'"):
+        assert fastclone.clone(net).fetch() is net
+
+
 def test_a_closure_over_an_outside_list_of_layers_is_warned_of():
     net = Net()
     layers = [net.a, net.b]

@@ -133,6 +133,87 @@ def test_a_scheduler_goes_on_asking_the_live_model(bind, kind, drop):
     assert kind is not Following or scheduler.notes.data == [3]
 
 
+class Asks:
+    def __init__(self, part):
+        self.part = part
+
+    def __call__(self, epoch):
+        return 1.0
+
+
+@pytest.mark.parametrize("drop", [None, "*.data", "*.note"])
+@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel])
+@pytest.mark.parametrize("pick", [lambda m: m, lambda m: m[0], lambda m: m[0].weight])
+def test_a_scheduler_keeps_the_live_parts_of_its_group(pick, wrap, drop):
+    model = nn.Sequential(Paced())
+    optimizer = optim.SGD(model.parameters(), 1.0)
+    asks = Asks([pick(model), optimizer])
+    scheduler = schedules.LambdaLR(optimizer, asks)
+    snapshot = Snapshot((scheduler, optimizer, model), drop=drop)
+    snapshot.restore((scheduler, optimizer, wrap(model)))
+    assert asks.part[0] is pick(model) and asks.part[1] is optimizer
+
+
+def test_another_loader_reads_the_saved_values_of_the_models_tensors():
+    class Reader:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def state_dict(self):
+            return {"tensor": self.tensor}
+
+        def load_state_dict(self, state):
+            self.read = state["tensor"].clone()
+
+    model = nn.Linear(2, 2).requires_grad_(False)
+    run, saved = (model, Reader(model.bias)), model.bias.clone()
+    snapshot = Snapshot(run)
+    model.bias.add_(1)
+    assert torch.equal(snapshot.restore(run)[1].read, saved)
+
+
+class Table:
+    def __init__(self):
+        self.table = [1.0, 0.5]
+
+    def look_up(self, epoch):
+        return self.table[epoch]
+
+
+def look_up(epoch, table):
+    return table[epoch]
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda holder: holder.look_up,
+        lambda holder: functools.partial(Table.look_up, holder),
+        lambda holder: functools.partial(look_up, table=holder.table),
+    ],
+)
+def test_what_was_dropped_from_a_schedulers_callable_keeps_its_live_value(bind):
+    model, holder = normed(), Table()
+    optimizer = optim.SGD(model.parameters(), 1.0)
+    run = model, optimizer, Following(optimizer, bind(holder))
+    snapshot = Snapshot(run, drop="*.table")
+    holder.table[1] = 0.25
+    assert snapshot.restore(run)[2].factor(1) == 0.25
+
+
+def test_a_dropped_value_that_cannot_be_kept_is_refused():
+    model, optimizer, scheduler = run = run_of()
+    scale = scheduler.scale = torch.ones(2)
+    scale.note = [1]
+    snapshot = Snapshot(run, drop="*.note")
+    train(model, optimizer, 1, scheduler)
+    before = values(model)
+    with pytest.raises(CloneError, match=r"2\.scale: what was dropped"):
+        snapshot.restore(run)
+    assert scheduler.scale is scale
+    assert_same(values(model), before)
+
+
 def test_state_cannot_be_paired_without_the_groups():
     model, optimizer, _ = run = run_of(Bare)
     snapshot = Snapshot(run, drop="1.param_groups.0.params")
