@@ -1,6 +1,7 @@
 """What a selector reaches, and what it spares itself from reading."""
 
 import functools
+import sys
 import types
 
 import pytest
@@ -154,5 +155,6 @@ def test_the_annotations_that_wrappers_have_in_common_tie_nothing():
     for layer in source:
         bound = functools.partial(nn.Linear.forward, layer)
         layer.forward = functools.update_wrapper(bound, layer.forward)
-    assert source[0].forward.__annotations__ is source[1].forward.__annotations__
+    label = "__annotate__" if sys.version_info >= (3, 14) else "__annotations__"
+    assert getattr(source[0].forward, label) is getattr(source[1].forward, label)
     assert torch.equal(checked_clone(source, share="0")(X), source(X))
