@@ -199,14 +199,8 @@ def test_every_byte_of_a_batch_that_is_too_large_for_the_cache():
     # Such a batch has a loop of its own, which divides a tensor into lanes and leaves a remainder.
     edges = (4096, 16 << 10, 256 << 10, 2 * MIB)
     sizes = [edge + extra for edge in edges for extra in (-1, 0, 1, 63, 64, 255, 256, 257)]
+    sizes += [1, (64 << 10) + 193, 17 * MIB + 3]
     sources = [torch.randint(1, 256, (size,), dtype=torch.uint8) for size in sizes]
     sources += [nn.Parameter(source[3:], requires_grad=False) for source in sources]
     assert sum(sizes) > 16 * MIB
     assert all(map(torch.equal, fastclone.deepcopy(sources), sources))
-
-
-def test_every_byte_of_a_large_batch_of_odd_sizes_arrives():
-    lengths = [(17 << 20) + 3, 1, 4095, 4096, 4097, 16_385, 65_537 + 192, (2 << 20) - 1]
-    sources = [torch.randint(1, 256, (length,), dtype=torch.uint8) for length in lengths]
-    for made, source in zip(fastclone.deepcopy(sources), sources, strict=True):
-        assert torch.equal(made, source)
