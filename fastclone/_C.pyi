@@ -62,32 +62,45 @@ def bind_deepcopy(
 def copy_tensors(
     orders: list[Order], allocate: Callable[[int], UntypedStorage] | None, /
 ) -> list[Tensor]: ...
-def update(
-    targets: list[Any], sources: list[Any], averaged: int, weight: float, vetted: bool, /
-) -> list[int] | None:
-    """Averages the first `averaged` pairs and copies the rest. Returns those that it left alone.
 
-    Unless the pairs are `vetted`, any doubt about one makes it write nothing and return None.
-    """
+class Update:
+    """Will average the first `averaged` pairs and copy the rest. Run it at once, or not at all."""
+
+    def __init__(
+        self, targets: list[Any], sources: list[Any], averaged: int, weight: float, /
+    ) -> None: ...
+    @property
+    def is_simple(self) -> bool:
+        """False if there is any doubt about a pair."""
+
+    @property
+    def leftovers(self) -> list[int]:
+        """The pairs that `run` leaves alone."""
+
+    def run(self) -> None: ...
 
 _Sides = tuple[list[Any], list[Any]]
 
 def twins(
     target: object,
     source: object,
-    registries: tuple[str, str, str],
+    registries: tuple[str, str, str, str],
     unusual_attributes: tuple[str, ...],
     judge: Callable[[type], bool | None],
     /,
-) -> tuple[_Sides, _Sides, _Sides, bool] | None:
-    """Both sides' parameters, buffers and marked modules, if they have the same names in order.
+) -> tuple[_Sides, _Sides, _Sides, _Sides, bool] | None:
+    """Both sides' parameters, buffers, marked modules and modules with non-persistent buffers.
 
+    None unless they have the same names in the same order.
     `judge` marks a class, or rules it out with None. The flag is false if a tensor is a subclass,
     has an unusual attribute, or holds 16-bit floats.
     """
 
 def storage_ids(tensors: list[Tensor], /) -> list[int]:
     """0 for what is not an exact, ordinary tensor that lies inside its storage."""
+
+def may_share_memory(tensors: list[Tensor], /) -> bool:
+    """Whether any has borrowed its CPU memory, or lent it to NumPy."""
 
 def are_operators_observed() -> bool:
     """Whether a mode, a transform or the tracer expects to see each operator."""

@@ -13,7 +13,12 @@ from ._adapters.copiers import registry
 
 def would_clone(root: object, culprit: object) -> bool:
     """Whether `clone` has a rule for the culprit, and nothing else stands in its way."""
-    return _has_rule(culprit) and not any(_is_refused(obj) for _, obj in _graph.walk(root, _enters))
+    return _has_rule(culprit) and can_copy(root)
+
+
+def can_copy(root: object) -> bool:
+    """Whether nothing in it is sure to be refused."""
+    return not any(_is_refused(obj) for _, obj in _graph.walk(root, _enters))
 
 
 def _has_rule(obj: Any) -> bool:
@@ -22,7 +27,7 @@ def _has_rule(obj: Any) -> bool:
         return not memory.is_freed(obj) and not stock.has_foreign_hook(cls, "__deepcopy__")
     if handles.is_handle(cls) or issubclass(cls, _callables.CAPTURING):
         return True
-    return registry.find(cls) is not None
+    return registry.find(cls) is not None or stock.skips_new(cls)
 
 
 def _enters(obj: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from . import _callables, _graph, _leaks, _overlap
-from ._adapters import autograd, composite, handles, hooks, memory, script, stock
+from . import _callables, _forks, _graph, _leaks, _overlap
+from ._adapters import autograd, composite, handles, memory, script, stock
 from ._adapters.dynamo import untraced
 from ._graph import is_a
 from ._select import Selector, select, selected_objects
@@ -76,8 +76,33 @@ class _Audit:
             for name, table in _graph.attributes(obj).items()
             if name in stock.MODULE_FIELDS and is_a(table, (dict, set))
         }
-        self._clean: _leaks.Visited = {}
         self._in_copy = {id(obj): (path, obj) for path, obj in _graph.walk(copy, self._is_own)}
+        self._ties = _leaks.Source(
+            owns=lambda obj: id(obj) in self._in_source,
+            copy_owns=lambda obj: id(obj) in self._in_copy or id(obj) in intended,
+            memory=self._source_memory,
+        )
+
+    def _source_memory(self) -> Iterator[tuple[Any, Any]]:
+        for _, obj in self._in_source.values():
+            yield from (
+                (block, obj) for block in _memory_of(obj) if not self._coverage.holds(block)
+            )
+
+    @_forks.cached_property
+    def _coverage(self) -> _overlap.Coverage:
+        return _overlap.Coverage(obj for obj in self._intended.values() if is_a(obj, Tensor))
+
+    @_forks.cached_property
+    def _intended_memory(self) -> _overlap.Atlas[bool]:
+        shared = (
+            obj for obj in self._intended.values() if is_a(obj, Tensor) or _overlap.is_array(obj)
+        )
+        blocks = (b for obj in shared for _, inner in _graph.walk(obj) for b in _memory_of(inner))
+        return _overlap.Atlas((block, True) for block in blocks)
+
+    def _path_of(self, part: Any) -> str:
+        return self._in_source[id(part)][0]
 
     def _is_own(self, obj: Any) -> bool:
         """What is shared whole is one finding, not one for each part."""
@@ -85,71 +110,45 @@ class _Audit:
         return id(obj) not in self._intended and not is_shared_part
 
     def findings(self) -> Iterator[Finding]:
-        # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
-        held = [(b, path) for path, obj in self._in_source.values() for b in _memory_of(obj)]
-        source_memory = _overlap.Atlas(held)
-        intended_memory = _overlap.Atlas(
-            (block, "")
-            for obj in self._intended.values()
-            if is_a(obj, Tensor)
-            for _, inner in _graph.walk(obj)
-            for block in _memory_of(inner)
-        )
         for key, (path, obj) in self._in_copy.items():
-            if key in self._intended:
-                continue
-            if key in self._in_source and (is_a(obj, (nn.Module, Tensor)) or key in self._tables):
-                yield Finding("shared", path, f"the source's own {type(obj).__qualname__}")
-            elif blocks := [b for b in _memory_of(obj) if intended_memory.find(b) is None]:
-                others = (source_memory.find(block) for block in blocks)
-                if (other := next((o for o in others if o is not None), None)) is not None:
-                    yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
-            if key not in self._in_source and (leaf := self._leaf_behind(obj)) is not None:
-                yield Finding("autograd", path, f"its gradient flows to the source's {leaf!r}")
-            if _callables.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
-                yield from self._reference(path, obj, source_memory)
-            elif call := _leaks.call_of(type(obj)):
-                yield from self._reference(path, call, source_memory)
-            elif is_a(obj, Tensor):
-                for hook in (autograd.post_accumulate_hooks(obj) or {}).values():
-                    yield from self._reference(path, hook, source_memory)
+            if key not in self._intended:
+                yield from self._sharing(path, obj)
+                for start in _callables_of(obj):
+                    yield from self._reference(path, start)
         for path, hook in self._hooks_of_intended():
-            yield from self._reference(path, hook, source_memory)
+            yield from self._reference(path, hook)
+        yield from _missing_members(self._source, self._copy)
         yield from self._structure()
 
+    def _sharing(self, path: str, obj: Any) -> Iterator[Finding]:
+        is_sources = id(obj) in self._in_source
+        if is_sources and (is_a(obj, (nn.Module, Tensor)) or id(obj) in self._tables):
+            yield Finding("shared", path, f"the source's own {type(obj).__qualname__}")
+        else:
+            blocks = (b for b in _memory_of(obj) if self._intended_memory.find(b) is None)
+            parts = map(self._ties.part_under, blocks)
+            if (part := next((p for p in parts if p is not None), None)) is not None:
+                other = self._path_of(part)
+                yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
+        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) and not is_sources else ()
+        if (leaf := next((t for t in leaves if id(t) in self._in_source), None)) is not None:
+            name = self._path_of(leaf)
+            yield Finding("autograd", path, f"its gradient flows to the source's {name!r}")
+
     def _hooks_of_intended(self) -> Iterator[tuple[str, Any]]:
-        """A module that is shared on purpose may still run a hook on the rest of the source."""
+        """What is shared on purpose may still run a hook on the rest of the source."""
         for top_path, top in self._in_copy.values():
-            if id(top) in self._intended and is_a(top, nn.Module):
-                for path, module in nn.Module.named_modules(top, prefix=top_path):
-                    found = hooks.run_by(module)
-                    yield from (
-                        (_graph.join(path, n), h) for n, h in found if id(h) not in self._intended
-                    )
+            if id(top) in self._intended:
+                for path, obj in _graph.walk(top, lambda obj: id(obj) in self._intended):
+                    for name, hook in _leaks.run_by(obj) if id(obj) in self._intended else ():
+                        if id(hook) not in self._intended:
+                            yield ".".join(filter(None, (top_path, path, name))), hook
 
-    def _reference(self, path: str, start: Any, atlas: _overlap.Atlas[str]) -> Iterator[Finding]:
-        def name_in_source(obj: Any) -> str | None:
-            if id(obj) in self._in_source:
-                return self._in_source[id(obj)][0]
-            return (atlas.find(obj) or self._leaf_behind(obj)) if _overlap.has_memory(obj) else None
-
-        route = _leaks.route_to_source(
-            start,
-            in_source=lambda obj: id(obj) in self._in_source,
-            in_copy=lambda obj: id(obj) in self._in_copy or id(obj) in self._intended,
-            is_tied=lambda tensor: name_in_source(tensor) is not None,
-            clean=self._clean,
-        )
-        if route is not None:
-            name = name_in_source(route.target)
-            what = f"the source's {name!r}" if name else "the source"
-            how = f" through {route.through}" if route.through else ""
+    def _reference(self, path: str, start: Any) -> Iterator[Finding]:
+        for part, through in self._ties.routes_from(start)[:1]:
+            what = f"the source's {name!r}" if (name := self._path_of(part)) else "the source"
+            how = f" through {through}" if through else ""
             yield Finding("reference", path, f"reaches {what}{how}")
-
-    def _leaf_behind(self, obj: Any) -> str | None:
-        """The path of a tensor in the source that a backward pass from `obj` would reach."""
-        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
-        return next((self._in_source[id(t)][0] for t in leaves if id(t) in self._in_source), None)
 
     def _structure(self) -> Iterator[Finding]:
         """Walks the two in step, for what the copy lacks and for ties that have come apart."""
@@ -190,6 +189,29 @@ class _Audit:
                     yield Finding("missing", _graph.join(path, part.name), "not in the copy")
             yield from _missing_hooks(path, old, new)
         yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
+
+
+def _callables_of(obj: Any) -> list[Any]:
+    if _callables.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
+        return [obj]
+    if call := _leaks.call_of(type(obj)):
+        return [call]
+    return list((autograd.post_accumulate_hooks(obj) or {}).values()) if is_a(obj, Tensor) else []
+
+
+def _missing_members(source: Any, copy: Any) -> Iterator[Finding]:
+    """Further in, None is what `drop` leaves, and a copy hook may have emptied a container."""
+    kinds = (nn.Module, Tensor)
+    if _graph.is_value(source) != _graph.is_value(copy) or any(
+        is_a(source, kind) and not is_a(copy, kind) for kind in kinds
+    ):
+        old, new = type(source).__qualname__, type(copy).__qualname__
+        yield Finding("missing", "", f"{old} in the source, but {new} in the copy")
+    elif is_a(source, _graph.CONTAINERS):
+        theirs = _graph.named_parts(copy)
+        for name, value, _ in _graph.parts(source):
+            if name not in theirs and is_a(value, kinds):
+                yield Finding("missing", name, "not in the copy")
 
 
 def _values_by_partner(
@@ -241,17 +263,27 @@ def _untied_views(pairs: list[tuple[str, Any, Any]]) -> Iterator[Finding]:
     views = [
         (old, (path, new))
         for path, old, new in pairs
-        if is_a(old, Tensor) and is_a(new, Tensor) and _overlap.has_memory(old)
-        if _overlap.has_memory(new)
+        if _overlap.has_memory(old) and _overlap.has_memory(new)
     ]
     for group in _overlap.groups(views):
-        (first, (first_path, first_copy)), *rest = group
-        for old, (path, new) in rest:
-            # Views of different types cannot stay one storage through a cast or a move.
-            comparable = first.dtype == old.dtype or (old.dtype, first.dtype) == (
-                new.dtype,
-                first_copy.dtype,
-            )
-            apart = memory.storage_id(new) != memory.storage_id(first_copy)
-            if apart and comparable and new.device == first_copy.device:
+        first, (first_path, first_copy) = next((v for v in group if is_a(v[0], Tensor)), group[0])
+        if not (is_a(first, Tensor) and is_a(first_copy, Tensor)):
+            continue
+        for old, (path, new) in group:
+            if _has_come_apart(first, first_copy, old, new):
                 yield Finding("untied", path, f"shares memory with {first_path!r} in the source")
+
+
+def _has_come_apart(tensor: Tensor, copy: Tensor, old: Any, new: Any) -> bool:
+    """Views of different types cannot stay tied through a cast, nor an array through a move."""
+    if is_a(old, Tensor) and is_a(new, Tensor):
+        is_uncast = (old.dtype, tensor.dtype) == (new.dtype, copy.dtype)
+        could_stay = (tensor.dtype == old.dtype or is_uncast) and new.device == copy.device
+        if memory.storage_id(new) == memory.storage_id(copy):
+            return False
+    else:
+        could_stay = (tensor.dtype, tensor.device) == (copy.dtype, copy.device)
+    shifts = {
+        _overlap.extent(b).start - _overlap.extent(a).start for a, b in ((tensor, copy), (old, new))
+    }
+    return could_stay and len(shifts) > 1

@@ -23,7 +23,10 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
     """`target = decay * target + (1 - decay) * source`."""
     if decay == 0:
         for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+            if target.dtype == source.dtype:
+                target, source = memory.as_bits(target), memory.as_bits(source)
+            # A lazy tensor cannot be copied into any other kind.
+            target.copy_(source.to(target.device) if memory.is_functional(source) else source)
         return
     groups: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
@@ -50,8 +53,9 @@ def _can_fuse(target: Tensor) -> bool:
 
 def _average(old: Tensor, new: Tensor, decay: float) -> Tensor:
     """`lerp` keeps equal values exactly, but turns infinities, such as a mask's, into NaN."""
-    if old.element_size() == 1:
-        return _average(old.float(), new.float(), decay).to(old.dtype)
+    if old.element_size() == 1 or old.dtype == torch.complex32:
+        wide = torch.complex64 if old.is_complex() else torch.float32
+        return _average(old.to(wide), new.to(wide), decay).to(old.dtype)
     lerp = torch.lerp(old, new, 1 - decay)
     # Not `alpha`, which half precision may round to 0.
     return torch.where(lerp.isfinite(), lerp, (old * decay).add_(new * (1 - decay)))
@@ -85,3 +89,11 @@ def _pieces(target: Tensor, source: Tensor, most: int) -> Iterator[tuple[Tensor,
     rows = max(1, most // (target.numel() // target.shape[dim]))
     for halves in zip(target.split(rows, dim), source.split(rows, dim), strict=True):  # type: ignore[no-untyped-call]
         yield from _pieces(halves[0], halves[1], most)
+
+
+def same_values(target: Tensor, source: Tensor) -> bool:
+    """Whether copying `source` would leave `target` as it is. It waits for the device."""
+    if target.layout != torch.strided:
+        target, source = target.to_dense(), source.to_dense()
+    a, b = memory.as_bits(target), memory.as_bits(source.to(target.device, target.dtype))
+    return bool(((a == b) | ((a != a) & (b != b))).all())

@@ -62,12 +62,11 @@ class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc
         return self._policy.memo.copy()
 
 
-def revisit_callables(policy: Policy, result: Any) -> set[int]:
+def revisit_callables(policy: Policy, result: Any) -> None:
     """Deals with the source's callables that a hook has put in `result`, unseen by the policy.
 
     Since Python 3.14 `copy.deepcopy` returns them without asking the memo, so they are rebound
-    here. The others join `policy.callables`, to be warned of. If there are any, this returns
-    the `id` of each part of the source that `result` does not share, as the memo may lack it.
+    here. The others join `policy.callables`, to be warned of.
     """
     index = policy.index
     stored = {id(obj) for obj in index.others if is_a(obj, _callables.CAPTURING)}
@@ -77,7 +76,7 @@ def revisit_callables(policy: Policy, result: Any) -> set[int]:
     # What a hook returns as it is stays shared, with all that it holds.
     made = [y for x, y in policy.hooked() if y is not x and policy.find_hook(x) is not None]
     if not stored or stored.isdisjoint(map(id, Index(made, policy.selection.shared).others)):
-        return set()
+        return
     in_result = everything_in(result)
     made = [y for y in made if id(y) in in_result]
 
@@ -96,7 +95,6 @@ def revisit_callables(policy: Policy, result: Any) -> set[int]:
             if not may_rebind or _graph.replace(holder, {name: policy.copy(x)}):
                 unbound.append((x, x))
     policy.callables += unbound
-    return index.members.keys() - in_result.keys() if unbound else set()
 
 
 def _holds_only_memoised(policy: Policy, x: Any) -> bool:

@@ -142,6 +142,23 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
                 queue.append((join(path, name), value))
 
 
+def walk_pairs(
+    old: Any, new: Any, enters: Callable[[Any, Any], bool] = lambda *_: True
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each object that `old` holds, once, with its path and what `new` has there, if anything."""
+    seen = {id(old): old}
+    queue = deque([("", old, new)])
+    while queue:
+        yield (entry := queue.popleft())
+        path, old, new = entry
+        if new is not None and enters(old, new):
+            theirs = named_parts(new)
+            for name, value, _ in parts(old):
+                if type(value) not in SCALARS and id(value) not in seen:
+                    seen[id(value)] = value
+                    queue.append((join(path, name), value, theirs.get(name)))
+
+
 def values_of(obj: Any) -> list[Any]:
     """Its parts without their names, which take most of the time on plain data."""
     if type(obj) is dict:

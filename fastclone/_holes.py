@@ -90,9 +90,7 @@ def _can_stand_in_for(obj: Any) -> bool:
     """Not for a tensor or any other object whose state is partly in C."""
     if script.is_scripted(obj):
         return False
-    makers = (stock.namespace_of(base).get("__new__") for base in stock.bases_of(type(obj)))
-    native = next(new for new in makers if type(new) is types.BuiltinFunctionType)
-    return native is object.__new__ or is_a(obj, _COPYABLE)
+    return stock.native_new(type(obj)) is object.__new__ or is_a(obj, _COPYABLE)
 
 
 def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import _callables, _forks, _graph, _kinds, _leaks, _native
-from ._adapters import autograd, handles, memory, script, sharding, stock
+from . import _callables, _forks, _graph, _kinds, _leaks, _native, _overlap
+from ._adapters import autograd, handles, memory, optimizers, script, sharding, stock
 from ._adapters.copiers import registry
 from ._graph import is_a
 
@@ -70,30 +70,38 @@ class Index:
         self.shards = sharding.shards_of_gathered(
             obj for obj in self.of_type(nn.Module) if sharding.is_fsdp2(type(obj))
         )
+        self.arrays = list(filter(_overlap.is_plain_array, self.others))
         self._captured_tensors = self._find_captured_tensors()
-        self.tensors += [*self.storage_views.values(), *self._captured_tensors]
+        self.arrays += (obj for obj in self._captured_tensors if not is_a(obj, Tensor))
+        captured = (obj for obj in self._captured_tensors if is_a(obj, Tensor))
+        self.tensors += [*self.storage_views.values(), *captured]
 
     @_forks.cached_property
     def private_cells(self) -> set[int]:
         return _callables.private_cells(self.others)
 
-    def _find_captured_tensors(self) -> list[Tensor]:
-        """The tensors that only callables hold, but that come from the source's: `weight * 2`."""
+    def _find_captured_tensors(self) -> list[Any]:
+        """Tensors and arrays that only callables hold, but that come from the source's tensors."""
         captured = {
             id(obj): obj
             for obj in _callables.reachable(self.others)
-            if is_a(obj, Tensor) and memory.is_strided(obj) and id(obj) not in self._seeds
+            if id(obj) not in self._seeds
+            if _overlap.is_plain_array(obj) or (is_a(obj, Tensor) and not memory.is_wrapper(obj))
         }
         if not captured:
             return []
-        storages = {memory.storage_id(t) for t in self.tensors if memory.is_strided(t)}
-        own = set(map(id, self.tensors))
+        own = {*map(id, self.tensors), *map(id, self.arrays)}
+        captured = {key: obj for key, obj in captured.items() if key not in own}
+        strided = list(filter(memory.is_strided, self.tensors)) if captured else []
+        storages = set(map(memory.storage_id, strided))
+        atlas = _overlap.Atlas((tensor, True) for tensor in (self.tensors if captured else ()))
+
+        def is_derived(tensor: Tensor) -> bool:
+            is_beside = memory.is_strided(tensor) and memory.storage_id(tensor) in storages
+            return is_beside or not own.isdisjoint(map(id, autograd.leaves_behind(tensor)))
+
         found = [
-            tensor
-            for key, tensor in captured.items()
-            if key not in own
-            if memory.storage_id(tensor) in storages
-            or not own.isdisjoint(map(id, autograd.leaves_behind(tensor)))
+            o for o in captured.values() if atlas.find(o) or (is_a(o, Tensor) and is_derived(o))
         ]
         self.adorned.update(map(id, found))
         return found
@@ -175,7 +183,8 @@ def _kept_parts(obj: Any) -> list[_graph.Part]:
     That takes a second call of the hook, which only a copy that needs `members` makes.
     """
     parts, cls = _graph.parts(obj), type(obj)
-    if stock.has_foreign_hook(cls, "__getstate__") and not hasattr(cls, "__deepcopy__"):
+    chooses_state = stock.has_foreign_hook(cls, "__getstate__") and not optimizers.is_wrapper(obj)
+    if chooses_state and not hasattr(cls, "__deepcopy__"):
         with contextlib.suppress(Exception):
             state, own = obj.__getstate__(), _graph.attributes(obj)
             if type(state) is dict and state.keys() <= own.keys():

@@ -32,8 +32,11 @@ def copy_into(target: _Target, source: _Source, *, skip: Selector | None = None)
     """
     if isinstance(source, Snapshot) and not isinstance(target, nn.Module) and skip is None:
         restore(target, contents_of(source))
+    elif isinstance(source, Snapshot):
+        _check_sides(target, contents_of(source).value)
+        restore(target, contents_of(source), skip)
     else:
-        _checked_update(target, source, skip=skip).run()
+        _update(target, source, skip=skip)
     return target
 
 
@@ -59,21 +62,28 @@ def ema_update(
         raise ValueError(f"decay must be between 0 and 1, not {decay!r}")
     if buffers not in ("copy", "average", "keep"):
         raise ValueError(f"buffers must be 'copy', 'average' or 'keep', not {buffers!r}")
-    _checked_update(target, source, skip=skip, decay=float(decay), buffers=buffers).run()
+    _update(target, source, skip=skip, decay=float(decay), buffers=buffers)
     return target
 
 
-def _checked_update(target: Any, source: Any, **settings: Any) -> Update:
-    if not isinstance(target, nn.Module):
-        raise TypeError(f"target must be a torch.nn.Module, not {type(target).__qualname__}")
+def _update(target: Any, source: Any, **settings: Any) -> None:
     if isinstance(source, Snapshot):
         contents = contents_of(source)
-        update = contents.update_of(target, contents.value, **settings)
-    else:
-        update = Update(target, source, **settings)
-    if not isinstance(update.source, (nn.Module, Mapping)):
+        source, settings = (
+            contents.value,
+            {**settings, "holes": contents.holes, "thaw": contents.thaw},
+        )
+    _check_sides(target, source)
+    update = Update(target, **settings)
+    update.add_module("", target, source)
+    update.run()
+
+
+def _check_sides(target: Any, source: Any) -> None:
+    if not isinstance(target, nn.Module):
+        raise TypeError(f"target must be a torch.nn.Module, not {type(target).__qualname__}")
+    if not isinstance(source, (nn.Module, Mapping)):
         raise TypeError(
             "source must be a module, a state dict or a Snapshot of either, "
-            f"not {type(update.source).__qualname__}"
+            f"not {type(source).__qualname__}"
         )
-    return update

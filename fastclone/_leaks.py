@@ -11,23 +11,23 @@ import functools
 import itertools
 import math
 import types
-from collections import deque
-from collections.abc import Callable, Iterator
+import weakref
+from collections import ChainMap, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from . import _callables, _graph
-from ._adapters import handles, stock
+from . import _callables, _forks, _graph, _overlap
+from ._adapters import autograd, handles, hooks, stock
 from ._graph import is_a
 
 _WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
 _ITEM_METHODS = frozenset({"get", "setdefault"})
 
-_MOST_EXACT_VISITS = 8
-
-# Each visit to an object, with the attribute names in use, by its `id`, depth and ordinal.
-Visited = dict[tuple[int, float, int], tuple[Any, frozenset[str]]]
+# By an object's `id`, its depth and the attribute names of the function that the way began at: the
+# object, and the attribute names that it has been searched for.
+Visited = dict[tuple[int, float, frozenset[str]], tuple[Any, frozenset[str]]]
 # An object, how a function names it, the attribute names in use, and its depth as in `_Names`.
 _Step = tuple[Any, str, frozenset[str], float]
 
@@ -52,66 +52,101 @@ def call_of(cls: type) -> types.FunctionType | None:
     return call if stock.is_users(call) else None
 
 
+def run_by(obj: Any) -> Iterator[tuple[str, Any]]:
+    """The hooks of a module or a tensor, and the callables stored on it, with their paths in it."""
+    for name, table in hooks.tables(obj):
+        named = ((name and f"{name}.{key}", hook) for key, hook in table.items())
+        yield from ((path, hook) for path, hook in named if callable(hook))
+    for name, value in _graph.attributes(obj).items() if is_a(obj, nn.Module) else ():
+        is_function = _callables.is_carrier(value) and not is_a(value, weakref.ref)
+        if callable(value) and (is_function or name == "forward"):
+            yield name, value
+
+
 def routes(
     start: Any, stops_at: Callable[[Any], bool], visited: Visited | None = None
 ) -> Iterator[Route]:
     """Each object that `start` can reach, nearest first. Does not look inside a stop."""
-    queue = deque([(start, "", frozenset[str](), math.inf)])
     visited = {} if visited is None else visited
-    while queue:
-        obj, through, attributes, depth = queue.popleft()
+    first = id(start), math.inf, frozenset[str]()
+    # An object waits once, however many ways bring it new names meanwhile.
+    waiting = OrderedDict({first: (start, "", set[str]())})
+    while waiting:
+        key, (obj, through, arrived) = waiting.popitem(last=False)
+        _, depth, origin = key
+        attributes = frozenset(arrived.union(visited[key][1] if key in visited else ()))
+        visited[key] = obj, attributes
+        is_code = type(obj) in (types.FunctionType, types.MethodType)
         for value, label, names, levels in _steps(obj, attributes, depth):
             if type(value) in _graph.SCALARS or value is start:
                 continue
-            if (followed := _visit(visited, value, names, levels)) is not None:
+            key = id(value), levels, names if is_code else origin
+            if key in waiting:
+                waiting[key][2].update(names)
+            elif key not in visited or not names <= visited[key][1]:
                 yield Route(value, label or through)
-                if not stops_at(value):
-                    queue.append((value, label or through, followed, levels))
+                if stops_at(value):
+                    visited[key] = value, names
+                else:
+                    waiting[key] = value, label or through, set(names)
 
 
-def _visit(
-    visited: Visited, obj: Any, names: frozenset[str], depth: float
-) -> frozenset[str] | None:
-    """Records a visit and returns the names to follow, or None if an earlier one covers it."""
-    earlier: list[frozenset[str]] = []
-    while (key := (id(obj), depth, len(earlier))) in visited:
-        if names <= (known := visited[key][1]):
+class Source:
+    """The one rule for whether something in a copy reaches its source."""
+
+    def __init__(
+        self,
+        owns: Callable[[Any], bool],
+        copy_owns: Callable[[Any], bool],
+        memory: Callable[[], Iterable[tuple[Any, Any]]],
+    ) -> None:
+        """
+        Args:
+            copy_owns: true also for what is shared on purpose.
+            memory: lists the source's own tensors and arrays, each with the part that it is of.
+        """
+        self._owns, self._copy_owns, self._list_memory = owns, copy_owns, memory
+        # What has been found to lead nowhere, so that a log which many hooks hold is searched once.
+        self._clean: Visited = {}
+
+    @_forks.cached_property
+    def _memory(self) -> _overlap.Atlas[tuple[Any, Any]]:
+        # The labels hold each block: unpacked weights are temporaries, whose address is used again.
+        return _overlap.Atlas((block, (block, part)) for block, part in self._list_memory())
+
+    def part_under(self, obj: Any) -> Any:
+        """The part in whose memory `obj` lies, or None."""
+        found = self._memory.find(obj) if _overlap.has_memory(obj) else None
+        return found and found[1]
+
+    def leaf_behind(self, obj: Any) -> Any:
+        """A tensor that a backward pass from `obj` would reach, or None."""
+        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
+        return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)
+
+    def routes_from(self, start: Any) -> list[Route]:
+        """The shortest way from a callable to each part that it reaches, nearest first."""
+
+        def is_settled(obj: Any) -> bool:
+            return not _callables.is_carrier(obj) and (self._copy_owns(obj) or self._owns(obj))
+
+        found: dict[int, Route] = {}
+        visited: Any = ChainMap({}, self._clean)
+        ways = itertools.chain([Route(start, "a direct call")], routes(start, is_settled, visited))
+        for obj, through in ways:
+            if (part := self._part_tied_to(obj)) is not None:
+                found.setdefault(id(part), Route(part, through))
+        if not found:
+            self._clean.update(visited.maps[0])
+        return list(found.values())
+
+    def _part_tied_to(self, obj: Any) -> Any:
+        if _callables.is_carrier(obj) or _graph.is_value(obj) or self._copy_owns(obj):
             return None
-        earlier.append(known)
-    if len(earlier) >= _MOST_EXACT_VISITS:
-        # Each lap between a trainer and its callbacks adds names, and would try every subset.
-        names = names.union(*earlier)
-    visited[key] = obj, names
-    return names
-
-
-def route_to_source(
-    start: Any,
-    in_source: Callable[[Any], bool],
-    in_copy: Callable[[Any], bool],
-    is_tied: Callable[[Tensor], bool],
-    clean: Visited,
-) -> Route | None:
-    """The shortest way from a callable to a part of the source, or to a tensor tied to one.
-
-    What is shared on purpose counts as `in_copy`. `clean` has what earlier searches found to lead
-    nowhere, so that a log which many hooks hold is searched once.
-    """
-
-    def is_settled(obj: Any) -> bool:
-        return not _callables.is_carrier(obj) and (in_source(obj) or in_copy(obj))
-
-    known_clean = len(clean)
-    for route in itertools.chain([Route(start, "a direct call")], routes(start, is_settled, clean)):
-        obj = route.target
-        if _callables.is_carrier(obj) or _graph.is_value(obj) or in_copy(obj):
-            continue
-        is_sources = in_source(obj) or (is_a(obj, Tensor) and is_tied(obj))
-        if is_sources and not handles.is_handle(type(obj)):
-            while len(clean) > known_clean:
-                clean.popitem()
-            return route
-    return None
+        if self._owns(obj):
+            return None if handles.is_handle(type(obj)) else obj
+        part = self.part_under(obj)
+        return self.leaf_behind(obj) if part is None else part
 
 
 def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step]:
@@ -147,16 +182,14 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
 
 def _through_methods(cls: type, attributes: frozenset[str]) -> frozenset[str]:
     """These names, and all that the methods and properties among them go on to use."""
-    found, pending = set(attributes), [*attributes, "__call__"]
     namespaces = list(map(stock.namespace_of, stock.bases_of(cls)))
+    found, pending = attributes, attributes | {"__call__"}
     while pending:
-        name = pending.pop()
         # Overridden ones too, which `super()` reaches.
-        for member in (namespace[name] for namespace in namespaces if name in namespace):
-            new = _attributes_used(member) - found
-            found |= new
-            pending += new
-    return frozenset(found)
+        members = (space[name] for space in namespaces for name in pending.intersection(space))
+        pending = frozenset().union(*map(_attributes_used, members)) - found
+        found = found | pending if pending else found
+    return found
 
 
 def _attributes_used(member: Any) -> set[str]:

@@ -28,7 +28,8 @@ class Options(NamedTuple):
 
     def casts(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():
-            return tensor.is_floating_point() and self.dtype not in (None, tensor.dtype)
+            is_float = tensor.is_floating_point() and not memory.is_packed(tensor.dtype)
+            return is_float and self.dtype not in (None, tensor.dtype)
 
     def moves(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():
@@ -52,8 +53,8 @@ def checked_options(
         check_flags(requires_grad=requires_grad)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    if dtype is not None and not dtype.is_floating_point:
-        raise ValueError(f"dtype must be a floating type, not {dtype}")
+    if dtype is not None and (not dtype.is_floating_point or memory.is_packed(dtype)):
+        raise ValueError(f"dtype must be a floating type that torch can cast to, not {dtype}")
     if pin_memory and share_memory:
         raise ValueError("pin_memory and share_memory conflict: memory cannot be both")
     target = None if device is None else checked_device(device)

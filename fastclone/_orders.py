@@ -68,7 +68,8 @@ def _copy_each(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
 
 
 def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
-    source = memory.as_plain(order.source)
+    plain = memory.as_plain(order.source)
+    source = memory.as_bits(plain)
     dtype, device = order.dtype or source.dtype, order.device or source.device
     allocate = allocate if device.type == "cpu" else None
     if source.is_quantized:
@@ -81,4 +82,6 @@ def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
         data = source.clone()
     else:
         data = source.to(device, dtype, copy=True)
+    if memory.is_packed(plain.dtype):
+        data = data.view(plain.dtype)
     return memory.as_class(order.cls, data, order.requires_grad)

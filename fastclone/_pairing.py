@@ -3,45 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 from . import _overlap
-from ._adapters import loading, memory, wrappers
+from ._adapters import loading, memory
+from ._caches import Action, Caches
 from ._graph import Holes, join
-from ._select import Selector, select, selected_objects
-from ._states import ModuleState, Role, SavedState, State
+from ._skip import skipped_paths, under
+from ._states import ModuleState, SavedState, State, lineage
 
 # A name, and what is wrong with it.
 Problem = tuple[str, str]
 
 
-class Pair(NamedTuple):
-    name: str
-    target: Any
-    source: Any
-    is_parameter: bool
-
-
 @dataclasses.dataclass
 class Pairing:
-    pairs: list[Pair] = dataclasses.field(default_factory=list)
-    loads: list[loading.Load] = dataclasses.field(default_factory=list)
+    """Tensors to write, in lists that run in step, and all else that an update must know."""
+
+    names: list[str] = dataclasses.field(default_factory=list)
+    targets: list[Any] = dataclasses.field(default_factory=list)
+    sources: list[Any] = dataclasses.field(default_factory=list)
+    # So many of the first pairs are averaged, if the update averages at all.
+    averaged: int = 0
     problems: list[Problem] = dataclasses.field(default_factory=list)
-    # What `skip` selects on either side, with its name. No write may reach it.
+    # These two follow the writes.
+    loads: list[loading.Load] = dataclasses.field(default_factory=list)
+    actions: list[Action] = dataclasses.field(default_factory=list)
+    # By name, what plans to replace a target that proves not to be writable.
+    alternatives: dict[str, Callable[[], Action]] = dataclasses.field(default_factory=dict)
+    # The paths that `skip` selects.
+    skipped: set[str] = dataclasses.field(default_factory=set)
+    # What lies under those on either side, with its name. No write may reach it.
     spared: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
-    # The target's, which must let go of gathered parameters after the write.
+    skips_every_parameter: bool = False
+    # The target's, which must let go of gathered parameters.
     fsdp_modules: list[Any] = dataclasses.field(default_factory=list)
+    # False if a tensor may be a subclass, or hold 16-bit floats.
+    all_ordinary: bool = False
 
 
 def pair(
     target: nn.Module,
     source: nn.Module | Mapping[str, Any],
     *,
-    skip: Selector | None,
-    buffers: bool,
+    skip: list[Any],
+    buffers: str,
     holes: Holes,
 ) -> Pairing:
     """What the source has `holes` for is left alone in the target."""
@@ -51,16 +60,36 @@ def pair(
         theirs = ModuleState(source, holes)
     else:
         theirs = SavedState(source, ours, holes)
-    sides: list[State] = [ours, theirs]
-    skipped = _skipped(ours, theirs, skip)
-    ignored = set(skipped)
+    result = Pairing(fsdp_modules=ours.fsdp_modules)
+    ignored: set[str] = set()
+    if skip:
+        result.skipped = skipped_paths(ours, theirs, skip)
+        ignored.update(under(result.skipped, {**ours.values, **theirs.values}))
+        sides = (*ours.values.items(), *theirs.values.items())
+        result.spared = [(value, name) for name, value in sides if name in ignored]
+        result.skips_every_parameter = bool(ours.parameters) and ours.parameters.keys() <= ignored
     if theirs.dropped:
-        ignored.update(_under(theirs.dropped, {**ours.values, **theirs.values}))
-    if not buffers:
-        roles = {**theirs.roles, **ours.roles}
-        ignored.update(name for name, role in roles.items() if role is not Role.PARAMETER)
-    result = _Matcher(ours, theirs).match(ignored)
-    result.spared = [(v, n) for side in sides for n, v in side.values.items() if n in skipped]
+        ignored.update(under(theirs.dropped, {**ours.values, **theirs.values}))
+    copied: set[str] = set()
+    if buffers == "keep":
+        ignored |= ours.values.keys() - ours.parameters.keys()
+        if isinstance(theirs, ModuleState):
+            ignored |= theirs.values.keys() - theirs.parameters.keys() - ours.values.keys()
+    elif isinstance(theirs, ModuleState) and (ours.non_persistent or theirs.non_persistent):
+        left_alone = result.skipped | theirs.dropped
+        caches = Caches(ours, theirs, lambda name: not left_alone.isdisjoint(lineage(name)))
+        result.actions, result.alternatives = caches.actions, caches.alternatives
+        ignored |= caches.replaced
+        copied = caches.copied
+    names = _Matcher(ours, theirs, result).match(ignored)
+    if buffers == "average":
+        averaged = [name for name in names if name not in copied]
+    else:
+        averaged = list(filter(ours.parameters.__contains__, names))
+    result.averaged = len(averaged)
+    result.names = names if len(averaged) == len(names) else [*dict.fromkeys(averaged + names)]
+    result.targets = list(map(ours.values.__getitem__, result.names))
+    result.sources = list(map(theirs.values.__getitem__, result.names))
     return result
 
 
@@ -69,94 +98,57 @@ def shape_complaint(ours: list[Any], theirs: list[Any]) -> str:
     return f"shape {target} in the target, but {source} in the source"
 
 
-def _skipped(ours: ModuleState, theirs: State, skip: Selector | None) -> set[str]:
-    """Paths and objects may belong to either side. Types and functions are asked of the target."""
-    if skip is None:
-        return set()
-    names = {**ours.values, **theirs.values}
-    # Outside state, the modules behind a state dict's keys and wrapped parts have paths too.
-    paths = dict.fromkeys(path for name in names for path in _lineage(name) if path)
-    also = [theirs.root, theirs.values, paths, wrappers.unwrap(ours.root)]
-    matches = select(ours.root, skip, "skip", also)
-    chosen = {wrappers.without_wrappers(match.path) for match in matches}
-    # Where the path says what is meant, a tie that only the source has must not add to it.
-    objects = selected_objects(m for m in matches if m.path not in paths)
-    for side in (ours, theirs):
-        parts = (*side.modules.items(), *side.values.items())
-        chosen.update(name for name, part in parts if id(part) in objects)
-    skipped = set(_under(chosen, names))
-    ties = {_identity(ours, name) for name in skipped & ours.values.keys()}
-    return skipped | {name for name in ours.values if _identity(ours, name) in ties}
-
-
-def _identity(state: ModuleState, name: str) -> object:
-    """Equal for the names of a tie, be it of objects or of memory."""
-    if state.roles[name] is Role.OUTSIDE:
-        return id(state.modules[state.owners[name]]), name.rpartition(".")[2]
-    value = state.values[name]
-    is_solid = _overlap.has_memory(value) and memory.is_dense(value)
-    return _overlap.extent(value) if is_solid else id(value)
-
-
-def _lineage(name: str) -> Iterator[str]:
-    """The name, then each path above it up to the root's."""
-    yield name
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
-
-
-def _under(paths: set[str], names: Iterable[str]) -> Iterator[str]:
-    return (name for name in names if not paths.isdisjoint(_lineage(name)))
-
-
 class _Matcher:
     """Sorts each name into a pair of tensors, an entry for its module's loader, or a problem."""
 
-    def __init__(self, ours: ModuleState, theirs: State) -> None:
-        self._ours, self._theirs = ours, theirs
-        self._result = Pairing(fsdp_modules=ours.fsdp_modules)
+    def __init__(self, ours: ModuleState, theirs: State, result: Pairing) -> None:
+        self._ours, self._theirs, self._result = ours, theirs, result
         # By module: the names for its loader, each with the problem that it is if not taken.
         self._delegated: dict[str, dict[str, str | None]] = {}
 
-    def match(self, ignored: set[str]) -> Pairing:
+    def match(self, ignored: set[str]) -> list[str]:
+        """Returns the names of the pairs."""
         ours, theirs = self._ours.values, self._theirs.values
-        for name in ours:
-            if name in theirs and name not in ignored:
-                self._add_common(name)
-        self._add_absent([name for name in ours if name not in theirs and name not in ignored])
-        for name in theirs:
+        names = [name for name in ours if name not in ignored] if ignored else list(ours)
+        common = list(filter(theirs.__contains__, names))
+        parameters = self._ours.parameters
+        paired = [name for name in common if name in parameters or not self._is_for_loader(name)]
+        if len(common) < len(names):
+            self._add_absent([name for name in names if name not in theirs], paired)
+        for name in theirs if len(common) < len(theirs) else ():
             if name not in ours and name not in ignored:
                 self._add_extra(name)
-        for owner, names in self._delegated.items():
-            self._add_load(owner, names)
-        return self._result
+        for owner, entries in self._delegated.items():
+            self._add_load(owner, entries)
+        return paired
 
-    def _add_common(self, name: str) -> None:
+    def _is_for_loader(self, name: str) -> bool:
+        """If so, it is seen to here."""
         old, new = self._ours.values[name], self._theirs.values[name]
-        role, owner = self._ours.roles[name], self._ours.owners[name]
+        owner = self._ours.owner_of(name)
         module = self._ours.modules[owner]
-        if role is Role.OUTSIDE:
+        if name in self._ours.outside:
             shapes = [loading.packed_shapes(module, state) for state in (old, new)]
             if shapes[0] != shapes[1]:
                 self._result.problems.append((name, shape_complaint(*shapes)))
             elif module is self._theirs.modules.get(owner):
-                return
+                pass
             elif loading.can_load(module):
                 self._delegate(owner, name)
             else:
                 self._result.problems.append((name, "its module cannot load this state"))
-        elif role is Role.BUFFER and _may_be_resized(module, old, new):
+            return True
+        if name not in self._ours.non_persistent and _may_be_resized(module, old, new):
             self._delegate(owner, name, shape_complaint([old.shape], [new.shape]))
-        else:
-            self._result.pairs.append(Pair(name, old, new, role is Role.PARAMETER))
+            return True
+        return False
 
-    def _add_absent(self, names: list[str]) -> None:
-        """A state dict needs no transient buffer, and only one name of a tie."""
+    def _add_absent(self, names: list[str], paired: list[str]) -> None:
+        """A state dict needs no non-persistent buffer, and only one name of a tie."""
         if isinstance(self._theirs, SavedState):
-            names = [name for name in names if self._ours.roles[name] is not Role.TRANSIENT]
-            written = [pair.target for pair in self._result.pairs]
-            names = _overlap.uncovered({name: self._ours.values[name] for name in names}, written)
+            ours = self._ours
+            absent = {name: ours.values[name] for name in names if name not in ours.non_persistent}
+            names = _overlap.uncovered(absent, list(map(ours.values.__getitem__, paired)))
         self._result.problems += ((name, "missing from the source") for name in names)
 
     def _add_extra(self, name: str) -> None:
@@ -193,6 +185,7 @@ class _Matcher:
 def _may_be_resized(module: nn.Module, buffer: Any, new: Any) -> bool:
     if not (isinstance(new, Tensor) and loading.has_own_loader(type(module))):
         return False
-    if any(nn.parameter.is_lazy(t) or memory.is_freed(t) for t in (buffer, new)):
-        return False
-    return bool(buffer.shape != new.shape)
+    with memory.unobserved():
+        if buffer.shape == new.shape:
+            return False
+    return not any(nn.parameter.is_lazy(t) or memory.is_freed(t) for t in (buffer, new))

@@ -11,7 +11,7 @@ import copy
 import functools
 import types
 
-from . import _native
+from . import _forks, _native
 from ._adapters import dynamo, stock
 from ._deepcopy import Step, begin, standard_deepcopy
 
@@ -54,31 +54,57 @@ def is_patched() -> bool:
     return "_fastclone_begin" in _function.__code__.co_names
 
 
-class _Restorer:
-    """Puts back, at the end of a `with` block, the state from before `patch` was called."""
+class _Switch:
+    """What the process has asked for."""
 
-    def __init__(self, previous: types.CodeType) -> None:
-        self._previous = previous
+    def __init__(self) -> None:
+        self.open_blocks = 0
+        # The calls of `patch` that outlast the open blocks. A new list begins at each `unpatch`.
+        self.lasting_calls = [0]
+
+
+_switch = _Switch()
+
+
+class _Block:
+    """A call of `patch`, which lasts unless a `with` statement enters it."""
+
+    def __init__(self) -> None:
+        # The end of the open blocks undoes a call that was made inside them.
+        self._tally = [0] if _switch.open_blocks else _switch.lasting_calls
+        self._tally[0] += 1
 
     def __enter__(self) -> None:
-        pass
+        with _forks.importing:
+            self._tally[0] -= 1
+            self._tally = [1]
+            _switch.open_blocks += 1
+            _function.__code__ = _trampoline()
 
     def __exit__(self, *exception: object) -> None:
-        _function.__code__ = self._previous
+        with _forks.importing:
+            _switch.open_blocks -= 1
+            if not _switch.open_blocks:
+                stays = _switch.lasting_calls[0] > 0
+                _function.__code__ = _trampoline() if stays else standard_deepcopy.__code__
 
 
-def patch() -> _Restorer:
+def patch() -> _Block:
     """Sends every `copy.deepcopy` in the process through `fastclone.deepcopy`.
 
-    It takes effect at once. In a `with` statement, it lasts until the block ends.
+    It takes effect at once. In a `with` statement, it lasts until that block, and any that overlap
+    it on any thread, have ended.
     """
     _native.load()
-    restorer = _Restorer(_function.__code__)
-    _function.__code__ = _trampoline()
-    return restorer
+    with _forks.importing:
+        _function.__code__ = _trampoline()
+        return _Block()
 
 
 def unpatch() -> None:
     """Gives `copy.deepcopy` its own code back."""
-    if is_patched():
-        _function.__code__ = standard_deepcopy.__code__
+    with _forks.importing:
+        if not _switch.open_blocks:
+            _switch.lasting_calls = [0]
+        if is_patched():
+            _function.__code__ = standard_deepcopy.__code__

@@ -43,12 +43,14 @@ class Pipeline:
         self._seeds = selection.seeds()
         # For each replica, the data of each tensor's copy, by the source's `id`.
         self.tables: list[dict[int, Tensor]] = [{} for _ in range(count)]
-        self._leaks: _leak_warning.Leaks = {}
+        self._leaks: list[_leak_warning.Leak] = []
+        self._warns = True
         # The paths of the tensors that the options could not reach.
         self._missed: list[str] = []
         self._callers_grad_mode = torch.is_grad_enabled()
 
     def run(self, warn: bool = True) -> list[Any]:
+        self._warns = warn
         try:
             with memory.ordinary_tensors():
                 copies = self._run() if self.tables else []
@@ -65,9 +67,7 @@ class Pipeline:
             if blamed is not None:
                 raise blamed from error
             raise
-        if warn and self.index and self._selection.shared:
-            self._leaks.update(_leak_warning.find_in_shared(self.index, self._selection.shared))
-        if warn and self._leaks:
+        if self._leaks:
             _leak_warning.warn(self._source, self._leaks)
         if warn and self._missed:
             _strays.warn(self._missed)
@@ -94,8 +94,16 @@ class Pipeline:
             return self._index()
         if kept := [*self._selection.shared.values(), *self._selection.aliased.values()]:
             # A view of what is shared would come untied if it were copied.
-            views = views_within(kept, index.tensors).items()
-            self._selection.aliased.update((k, v) for k, v in views if not self._options.changes(v))
+            views = views_within(kept, [*index.tensors, *index.arrays])
+            arrays = {id(view): view for view in views if not is_a(view, Tensor)}
+            tensors = (view for view in views if id(view) not in arrays)
+            self._selection.aliased.update(
+                (id(t), t) for t in tensors if not self._options.changes(t)
+            )
+            if arrays:
+                self._selection.shared.update(arrays)
+                self._seeds = self._selection.seeds()
+                return self._index()
         adorned = [t for t in index.tensors if id(t) in index.adorned] if index.adorned else []
         for obj in (*index.of_type(nn.Module), *adorned):
             if advice := sharding.obstacle(obj):
@@ -110,10 +118,13 @@ class Pipeline:
             hooked, memo = (policy.hooked(), policy.memo) if policy else ([], {})
             if drops := self._selection.drops:
                 result = _drops.finish(drops, self._source, result, hooked, memo)
-            if policy:
-                ran_hook = policy.ran_deepcopy_hook
-                left_behind = revisit_callables(policy, result) if ran_hook else set()
-                self._leaks.update(_leak_warning.find(policy, left_behind))
+            if policy and policy.ran_deepcopy_hook:
+                revisit_callables(policy, result)
+        if self._warns and table is self.tables[0]:
+            callables = policy.callables if policy else []
+            self._leaks = _leak_warning.find(
+                context.index, self._selection, result, callables, memo.values()
+            )
         if policy and hooked and (self._seeds or self._selection.aliased):
             self._selection.check_applied(self._source, result, table, policy.ran_deepcopy_hook)
         options = self._options

@@ -63,6 +63,7 @@ class Policy(Rebuild):
         self._adapters: dict[type, registry.Adapter | None] = {}
         self.ran_deepcopy_hook = False
         self._has_users_hook = functools.cache(stock.has_users_hook)
+        self._skips_new = functools.cache(stock.skips_new)
         # By `id`, the objects that were copied by a hook of their class's own.
         self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
@@ -131,17 +132,21 @@ class Policy(Rebuild):
         self.resume_survey(x)
         return self.copy(x)
 
-    def _note_state_hook(self, x: Any) -> None:
+    def note_state_hook(self, x: Any) -> None:
         cls: type = type(x)
         if self._has_users_hook(cls):
             self._hooked[id(x)] = x
 
     def reduce(self, x: Any) -> Any:
-        self._note_state_hook(x)
+        self.note_state_hook(x)
         try:
             if _forwards_getstate(x):
                 return object.__new__, (type(x),), _graph.attributes(x) or None
-            return super().reduce(x)
+            recipe = super().reduce(x)
+            cls: type = type(x)
+            if recipe[0] is stock.CALL_NEW and len(recipe[1]) == 1 and self._skips_new(cls):
+                return stock.native_new(cls), *recipe[1:]
+            return recipe
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             origin = str(frame.f_globals.get("__name__"))
@@ -150,7 +155,7 @@ class Policy(Rebuild):
             raise Refusal(str(error)) from error
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
-        self._note_state_hook(x)
+        self.note_state_hook(x)
         if _has(y, "__setstate__"):
             y.__setstate__(state)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _graph
+from . import _forks, _graph
 from ._adapters import stock, wrappers
 from ._graph import item_name, join
 from ._holes import Filler
-from ._pairing import Pair, Problem
-from ._update import Commit, Update, raise_if_any
+from ._select import Selector
+from ._update import Update
 
 
 class Thaw(Protocol):
@@ -28,10 +27,9 @@ class Contents(NamedTuple):
     # Where a None in it stands for something that was dropped.
     holes: _graph.Holes
     thaw: Thaw
-
-    def update_of(self, target: nn.Module, saved: Any, **settings: Any) -> Update:
-        """The update of a module from `saved`, which is `value` or a part of it."""
-        return Update(target, saved, holes=self.holes, thaw=self.thaw, **settings)
+    # By the `id` of a module in it, the submodules' attributes that hold an optimizer or a
+    # scheduler, as far as they have been looked for. None if it has no optimizer at all.
+    holders: dict[int, list[tuple[str, str]]] | None
 
 
 class Load(NamedTuple):
@@ -44,46 +42,52 @@ class Load(NamedTuple):
     links: dict[int, Any]
 
 
-@dataclasses.dataclass
 class Plan:
     """What a restore will do. Making it writes nothing."""
 
-    contents: Contents
-    # Calls of `load_state_dict`. These may refuse, so they go first.
-    loads: list[Load] = dataclasses.field(default_factory=list)
-    commits: list[Commit] = dataclasses.field(default_factory=list)
-    # Tensors outside any module.
-    pairs: list[Pair] = dataclasses.field(default_factory=list)
-    problems: list[Problem] = dataclasses.field(default_factory=list)
-    # Each of the snapshot's objects that is restored, with its target.
-    restored: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    def __init__(self, target: object, contents: Contents, skip: Selector | None) -> None:
+        self.contents = contents
+        self.update = Update(target, skip=skip, holes=contents.holes, thaw=contents.thaw)
+        self.problems = self.update.problems
+        self.loads: list[Load] = []
+        # By its `id`, each of the snapshot's objects that is restored, with its target.
+        self.restored: dict[int, tuple[Any, Any]] = {}
 
-    def thawed_loads(self) -> list[Commit]:
+    @_forks.cached_property
+    def counterparts(self) -> dict[int, Any]:
+        """Ask only once the whole group is `restored`."""
+        return dict(_counterparts(self.restored.values()))
+
+    def has_module(self) -> bool:
+        return any(isinstance(target, nn.Module) for _, target in self.restored.values())
+
+    def thaw_loads(self) -> None:
         """A state may reach other members of the group, which must stay the real ones."""
-        members = dict(_counterparts(self.restored)) if self.loads else {}
-        holders = {key: live for key, live in members.items() if not isinstance(live, Tensor)}
-        commits: list[Commit] = []
         for path, target, state, filler, links in self.loads:
+            members = self.counterparts
             # A scheduler keeps the tensors that it is given. Another loader may read them, which
             # it would do before they are restored.
-            live = members if isinstance(target, LRScheduler) else holders
-            stand_ins = filler.with_stand_ins(live | links) | filler.borrowed
-            what = "what was dropped from it cannot be kept: let drop= select all of it"
-            raise_if_any([(join(path, at), what) for at in filler.unfilled(state, stand_ins)])
-            thawed = self.contents.thaw(state, stand_ins=stand_ins)
-            commits.append(functools.partial(target.load_state_dict, thawed))
-        return commits
+            if not isinstance(target, LRScheduler):
+                members = {k: live for k, live in members.items() if not isinstance(live, Tensor)}
+            thawed = self.thaw(path, state, filler, members | links)
+            self.update.first.append(functools.partial(target.load_state_dict, thawed))
+
+    def thaw(self, path: str, state: Any, filler: Filler, links: dict[int, Any]) -> Any:
+        stand_ins = filler.with_stand_ins(links) | filler.borrowed
+        what = "what was dropped from it cannot be kept: let drop= select all of it"
+        self.problems += ((join(path, at), what) for at in filler.unfilled(state, stand_ins))
+        return self.contents.thaw(state, stand_ins=stand_ins)
 
     def later(self, action: Callable[..., Any], *arguments: Any) -> None:
-        self.commits.append(functools.partial(action, *arguments))
+        self.update.last.append(functools.partial(action, *arguments))
 
     def dropped(self, holder: object, keys: Iterable[Any]) -> set[Any]:
         """Those of a holder's keys, indices or attributes whose values were dropped."""
-        holes = self.contents.holes.get(id(holder), ())
-        return {key for n, key in enumerate(keys) if item_name(n, key) in holes}
+        holes = self.contents.holes.get(id(holder))
+        return {key for n, key in enumerate(keys) if item_name(n, key) in holes} if holes else set()
 
 
-def _counterparts(restored: list[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:
+def _counterparts(restored: Iterable[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:
     """By the `id` of each, and of each module and tensor in a module, what it is restored into."""
     pending, seen = list(restored), set()
     while pending:

@@ -6,15 +6,15 @@ import operator
 import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ._errors import warn_caller
 
 _dtype_of = operator.attrgetter("dtype")
-_warned: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_warned: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
-def warn_if_stuck(target: nn.Module, averaged: list[Tensor], decay: float) -> None:
+def warn_if_stuck(target: object, averaged: list[Tensor], decay: float) -> None:
     """Warns once for each target."""
     if not _is_too_fine(decay, torch.bfloat16) or id(target) in _warned:
         return

@@ -60,7 +60,7 @@ def select(
     root: object, selector: Selector | None, option: str, also: Sequence[object] = ()
 ) -> list[Match]:
     """Raises if a path or an object matches nothing, in `root` or in what is `also` searched."""
-    selectors = list(_flatten(selector, option))
+    selectors = list(flatten(selector, option))
     if not selectors:
         return []
     enters = _worth_entering(selectors)
@@ -93,12 +93,13 @@ def select(
     return matches
 
 
-def _flatten(selector: Any, option: str) -> Iterator[Any]:
+def flatten(selector: Any, option: str) -> Iterator[Any]:
+    """Each path, type, object and function in it."""
     if isinstance(selector, str) or is_a(selector, Tensor) or callable(selector):
         yield selector
     elif isinstance(selector, Iterable) and not isinstance(selector, (bytes, bytearray)):
         for inner in selector:
-            yield from _flatten(inner, option)
+            yield from flatten(inner, option)
     elif selector is not None:
         raise TypeError(
             f"{option} takes a path, a type, a module, a tensor, a function (path, obj) or an "

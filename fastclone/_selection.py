@@ -58,9 +58,10 @@ class Selection:
         needed = {*map(id, reached), *map(id, weights)}
         for path, obj in _graph.walk(root):
             if id(obj) in changed and (id(obj) in needed or isinstance(obj, nn.Parameter)):
+                option = "device" if options.moves(obj) else "dtype"
                 raise ValueError(
-                    f"share conflicts with {'device' if options.moves(obj) else 'dtype'}: "
-                    f"{path!r} cannot be both shared and converted"
+                    f"share conflicts with {option}: {path!r} cannot be both shared and converted. "
+                    f"Leave it out of share=, leave {option}= out, or convert the source's first."
                 )
 
     def check_applied(
@@ -131,7 +132,9 @@ def resolve(
         places = (match.names[:end] for end in range(len(match.names) + 1))
         is_inside = any(key in selection.shared for key in (*match.holders, id(match.value)))
         if is_inside or not shared_places.isdisjoint(places):
-            raise ValueError(f"share and drop conflict: both select {match.path!r}")
+            raise ValueError(
+                f"share and drop conflict: both select {match.path!r}. Leave it out of one of them."
+            )
     selection.check_unconverted(root, options)
     if options.requires_grad is not None:
         _alias_where_changed(root, selection, options.requires_grad)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from . import _graph, _holes
+from ._adapters import memory
 from ._adapters.dynamo import untraced
 from ._adapters.handles import Opaque
 from ._images import Store
@@ -32,6 +33,7 @@ class _Kept:
     holes: _graph.Holes
     # Copy hooks run again for each clone, and must find the mode that they first ran in.
     grad_mode: bool
+    holders: dict[int, list[tuple[str, str]]] | None
     # Of the template, from its first clone on.
     index: Index | None = None
 
@@ -69,6 +71,8 @@ class Snapshot(Opaque, Generic[_T]):
         checked = checked_options(**options)
         if checked.device is not None and checked.device.type == "meta":
             raise ValueError("device='meta' would keep no values in the snapshot")
+        if checked.allocate is not None and any(map(memory.is_off_host, Index(x, {}).tensors)):
+            checked = checked._replace(device=torch.device("cpu"))
         # What is shared stays where it is, wherever the rest is kept.
         selection = resolve(x, share, drop, checked._replace(device=None))
         store = Store()
@@ -77,7 +81,15 @@ class Snapshot(Opaque, Generic[_T]):
         aliases = (pipeline.tables[0][key] for key in selection.aliased)
         inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
         holes = _holes.find(x, template) if selection.drops else {}
-        self._kept: _Kept | None = _Kept(template, store, inherited, holes, torch.is_grad_enabled())
+        has_optimizer = pipeline.index and any(pipeline.index.of_type(torch.optim.Optimizer))
+        self._kept: _Kept | None = _Kept(
+            template,
+            store,
+            inherited,
+            holes,
+            torch.is_grad_enabled(),
+            {} if has_optimizer else None,
+        )
 
     @property
     def nbytes(self) -> int:
@@ -130,4 +142,4 @@ class Snapshot(Opaque, Generic[_T]):
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     kept = snapshot._open()
-    return Contents(kept.template, kept.holes, kept.thaw)
+    return Contents(kept.template, kept.holes, kept.thaw, kept.holders)

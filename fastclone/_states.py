@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ._adapters import loading, sharding, wrappers
+from ._adapters import loading, sharding, stock, wrappers
 from ._errors import CloneError, where
 from ._graph import Holes, join
 
 
-class Role(enum.Enum):
-    PARAMETER = enum.auto()
-    BUFFER = enum.auto()
-    # A buffer that state dicts leave out.
-    TRANSIENT = enum.auto()
-    # State that only its module's saver and loader know.
-    OUTSIDE = enum.auto()
+def lineage(name: str) -> Iterator[str]:
+    """The name, then each path above it up to the root's."""
+    yield name
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
 
 
 class State:
@@ -30,35 +29,80 @@ class State:
         self.values: dict[str, Any] = {}
         # The names of its holes.
         self.dropped: set[str] = set()
-        # A state dict leaves these two empty.
-        self.roles: dict[str, Role] = {}
+        # A state dict leaves the rest empty.
+        self.parameters: dict[str, Any] = {}
         self.modules: dict[str, Any] = {}
+        # The names of the buffers that state dicts leave out, be they None or not.
+        self.non_persistent: set[str] = set()
+        # For what only a module's own saver and loader know, the path of that module.
+        self.outside: dict[str, str] = {}
+
+    def owner_of(self, name: str) -> str:
+        return self.outside.get(name, name.rpartition(".")[0])
 
 
 class ModuleState(State):
     def __init__(self, root: nn.Module, holes: Holes) -> None:
         super().__init__(root)
         self._holes = holes
-        # The path of the module that each name belongs to.
-        self.owners: dict[str, str] = {}
         self.fsdp_modules = sharding.enclosing(root)
-        self._shards = sharding.shards_of_gathered(self.fsdp_modules)
-        self._plain_classes: set[type] = set()
-        stack: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
-        while stack:
-            path, module, ancestors = stack.pop()
-            children = self._add_module(path, module)
-            ancestors = (*ancestors, id(module), id(self.modules[path]))
-            for name, child in reversed(list(children.items())):
-                if child is None:
-                    self._add_none(path, name)
-                elif id(child) not in ancestors:
-                    stack.append((join(path, name), child, ancestors))
+        self._add_modules(root)
+        if shards := sharding.shards_of_gathered(self.fsdp_modules):
+            for table in (self.values, self.parameters):
+                table.update({name: shards.get(id(t), t) for name, t in table.items()})
+        if sharding.any_partitioned(self.values.values()):
+            for name, value in self.values.items():
+                _refuse_hidden_shards(name, value)
 
-    def _outside_state(self, path: str, module: Any) -> dict[str, Any]:
+    def _add_modules(self, root: nn.Module) -> None:
+        """Written for speed: it runs in every update that is not between twins."""
+        values, parameters, modules = self.values, self.parameters, self.modules
+        is_ordinary = _Verdicts()
+        of_attributes = operator.itemgetter(*stock.REGISTRIES)
+        seen: set[int] = set()
+        stack: list[tuple[str, Any]] = [("", root)]
+        while stack:
+            path, module = stack.pop()
+            if id(module) in seen and self._is_above(module, path):
+                continue
+            seen.add(id(module))
+            outside = None
+            if is_ordinary[type(module)] and id(module) not in self._holes:
+                own_parameters, buffers, children = of_attributes(module.__dict__)
+            else:
+                module, outside = self._look_into(path, module)
+                own_parameters, buffers, children = loading.registries(module)
+                seen.add(id(module))
+            modules[path] = module
+            prefix = path and path + "."
+            for name, tensor in own_parameters.items():
+                if tensor is not None:
+                    name = prefix + name
+                    values[name] = parameters[name] = tensor
+            if buffers:
+                values.update((prefix + n, b) for n, b in buffers.items() if b is not None)
+                unsaved = loading.non_persistent(module)
+                self.non_persistent.update(prefix + n for n in unsaved if n in buffers)
+            if outside:
+                values.update((prefix + name, value) for name, value in outside.items())
+                self.outside.update((prefix + name, path) for name in outside)
+            if children:
+                stack += [(prefix + n, c) for n, c in children.items() if c is not None][::-1]
+
+    def _is_above(self, module: nn.Module, path: str) -> bool:
+        inner = wrappers.unwrap(module)
+        return any(self.modules.get(above) is inner for above in lineage(path))
+
+    def _look_into(self, path: str, module: Any) -> tuple[Any, dict[str, Any]]:
+        """The module inside any wrappers, and its state beyond parameters and buffers."""
+        module = wrappers.unwrap(module)
+        _refuse_hidden_shards(path, module)
+        if sharding.is_fsdp2(type(module)):
+            self.fsdp_modules.append(module)
         lost = sorted(self._holes.get(id(module), ()))
+        self.dropped.update(join(path, name) for name in lost)
         try:
-            saved = loading.outside_state(module)
+            return module, loading.outside_state(module)
         except Exception as error:
             if not lost:
                 raise
@@ -68,44 +112,14 @@ class ModuleState(State):
                 "which was dropped. Let drop= select the whole module.",
                 name,
             ) from error
-        self.dropped.update(join(path, name) for name in lost if name in saved)
-        return saved
 
-    def _add_module(self, path: str, module: Any) -> Any:
-        """Returns its children."""
-        outside = {}
-        if type(module) in self._plain_classes or loading.is_plain(type(module)):
-            self._plain_classes.add(type(module))
-        else:
-            module = wrappers.unwrap(module)
-            _refuse_hidden_shards(path, module)
-            outside = self._outside_state(path, module)
-        self.modules[path] = module
-        if sharding.is_fsdp2(type(module)):
-            self.fsdp_modules.append(module)
-            self._shards.update(sharding.shards_of_gathered([module]))
-        parameters, buffers, children = loading.registries(module)
-        for name, value in parameters.items():
-            self._add(path, name, value, Role.PARAMETER)
-        for name, value in buffers.items():
-            is_saved = loading.is_persistent(module, name)
-            self._add(path, name, value, Role.BUFFER if is_saved else Role.TRANSIENT)
-        for name, value in outside.items():
-            self._add(path, name, value, Role.OUTSIDE)
-        return children
 
-    def _add(self, owner: str, local_name: str, value: Any, role: Role) -> None:
-        name = join(owner, local_name)
-        if value is None and role is not Role.OUTSIDE:
-            self._add_none(owner, local_name)
-        else:
-            _refuse_hidden_shards(name, value)
-            self.values[name] = self._shards.get(id(value), value)
-            self.roles[name], self.owners[name] = role, owner
+class _Verdicts(dict[type, bool]):
+    """Whether a class's modules need no more than a look at their registries."""
 
-    def _add_none(self, owner: str, local_name: str) -> None:
-        if local_name in self._holes.get(id(self.modules[owner]), ()):
-            self.dropped.add(join(owner, local_name))
+    def __missing__(self, cls: type) -> bool:
+        self[cls] = loading.is_plain(cls) and not sharding.is_fsdp2(cls)
+        return self[cls]
 
 
 def _refuse_hidden_shards(path: str, obj: object) -> None:
@@ -118,15 +132,17 @@ class SavedState(State):
 
     def __init__(self, saved: Mapping[str, Any], target: ModuleState, holes: Holes) -> None:
         super().__init__(saved)
+        self.values = dict(saved)
+        known = target.values.keys()
+        if id(saved) not in holes and self.values.keys() <= known:
+            return
         for key in saved:
             if not isinstance(key, str):
                 raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
         # Marks each hole through the renaming.
         hole = object()
-        self.values = dict(saved)
         self.values.update((key, hole) for key in holes.get(id(saved), ()))
         self._rename({key: wrappers.without_wrappers(key) for key in saved})
-        known = target.values.keys()
         if not self.values.keys() <= known:
             self._rename(wrappers.without_parallel_wrappers(self.values, known))
         if not self.values.keys() <= known:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _forks, _graph
-from ._adapters import autograd, composite, memory, optimizers
+from . import _arrays, _forks, _graph, _overlap
+from ._adapters import autograd, composite, functional, memory, optimizers
 from ._errors import Refusal
 from ._index import Index
 from ._options import Options
@@ -64,8 +64,15 @@ class TensorStage:
         self._index, self._options, self._copier = index, options, copier
         destinations = Destinations(index, options)
         self.destination, self.requires_grad = destinations.of, destinations.requires_grad
+        # By `id`, what stands for a tensor or an array that lies in another storage's memory.
+        self._joint = _arrays.joint_views(index.tensors, index.arrays)
         tensors = index.tensors
-        storages = storage_ids(tensors)
+        if self._joint:
+            tensors = [
+                *tensors,
+                *(self._joint[id(a)] for a in index.arrays if id(a) in self._joint),
+            ]
+        storages = self._storage_ids(tensors)
         counts = Counter(storages)
         self._views: dict[int, list[Tensor]] = defaultdict(list)
         if len(counts) < len(storages):
@@ -75,11 +82,21 @@ class TensorStage:
         # Keeps each `id` in a replica's table its own.
         self._sources: list[Tensor] = []
 
+    def _storage_ids(self, tensors: list[Tensor]) -> list[int]:
+        return storage_ids([self._joint.get(id(t), t) for t in tensors] if self._joint else tensors)
+
+    def span_of(self, array: Any) -> Tensor | None:
+        """The bytes of an array that is to stay tied to a tensor, which no option changes."""
+        if (span := self._joint.get(id(array))) is None:
+            return None
+        tied = self._views[memory.storage_id(span)]
+        return None if any(self.converts(view) for view in tied) else span
+
     def prepare(self, tensors: list[Tensor], tables: list[dict[int, Tensor]]) -> None:
         """Enters a copy of each tensor, and of those tied to it, in every table."""
         wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
         tensors = list(wanted.values())
-        storages = storage_ids(tensors)
+        storages = self._storage_ids(tensors)
         counts = Counter(storages)
         with memory.unobserved():
             hollow = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
@@ -179,12 +196,37 @@ class TensorStage:
             dtype, device = self.destination(view)
             groups[dtype and memory.as_plain(view).dtype, dtype, device].append(view)
         for (old_dtype, dtype, device), group in groups.items():
-            yield self._plan_span(group, old_dtype or torch.uint8, (dtype, device))
+            if memory.is_functional(group[0]):
+                yield from self._plan_recorded_views(group, (dtype, device))
+            else:
+                yield self._plan_span(group, old_dtype or torch.uint8, (dtype, device))
+
+    def _plan_recorded_views(
+        self, views: list[Tensor], destination: Destination
+    ) -> Iterator[tuple[Order, _Finish]]:
+        whole = next(filter(functional.is_whole, views), None)
+        if whole is None and len(views) > 1:
+            raise Refusal(
+                f"on {views[0].device}, there is no telling how it is tied to the other views of "
+                "its storage",
+                "Replace it by its .clone() first, or select it with share= or drop=.",
+                culprit=views[0],
+            )
+
+        def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            for view in views:
+                yield (
+                    view,
+                    self.dress(view, data if whole is None else functional.view_like(view, data)),
+                )
+
+        source = memory.as_plain(views[0] if whole is None else whole)
+        yield Order(source, *destination, Tensor, False), finish
 
     def _plan_span(
         self, views: list[Tensor], unit: torch.dtype, destination: Destination
     ) -> tuple[Order, _Finish]:
-        plain = [memory.as_plain(view) for view in views]
+        plain = [memory.as_plain(self._joint.get(id(view), view)) for view in views]
         extents = [memory.extent_in_storage(view) for view in plain if view.numel()]
         start = min((extent.start for extent in extents), default=0) // _ALIGNMENT * _ALIGNMENT
         end = max((extent.end for extent in extents), default=0)
@@ -214,19 +256,15 @@ def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
     return None
 
 
-def views_within(shared: Iterable[Any], tensors: list[Tensor]) -> dict[int, Tensor]:
-    """By `id`, those of `tensors` whose every element belongs to some shared tensor."""
+def views_within(shared: Iterable[Any], views: list[Any]) -> list[Any]:
+    """The tensors and arrays whose every element belongs to some shared tensor."""
     outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
-    by_storage = defaultdict(list)
-    for tensor, storage in zip(outer, storage_ids(outer), strict=True):
-        by_storage[storage].append(tensor)
-    with memory.unobserved():
-        return {
-            id(tensor): tensor
-            for tensor, storage in zip(tensors, storage_ids(tensors), strict=True)
-            if storage and storage in by_storage and tensor.numel()
-            if memory.is_made_of(tensor, by_storage[storage])
-        }
+    tensors = [view for view in views if _graph.is_a(view, Tensor)]
+    storages = set(storage_ids(outer)) - {0}
+    candidates = [t for t, s in zip(tensors, storage_ids(tensors), strict=True) if s in storages]
+    candidates += (view for view in views if not _graph.is_a(view, Tensor))
+    coverage = _overlap.Coverage(outer if candidates else ())
+    return list(filter(coverage.holds, candidates))
 
 
 def storage_ids(tensors: list[Tensor]) -> list[int]:
@@ -241,4 +279,6 @@ def storage_ids(tensors: list[Tensor]) -> list[int]:
 
 
 def _is_readable_view(tensor: Tensor) -> bool:
+    if memory.is_functional(tensor):
+        return _overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
     return memory.is_strided(tensor) and not memory.is_freed(tensor)

@@ -1,48 +1,48 @@
-"""The shortcut for updating a module from its twin: one with the same names in the same order."""
+"""The shortcut for pairing a module with its twin: one with the same names in the same order."""
 
 from __future__ import annotations
 
 import itertools
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import _native
 from ._adapters import loading, sharding, stock, wrappers
-from ._rounding import warn_if_stuck
-from ._writing import write_all
+from ._caches import differing_attributes
+from ._pairing import Pairing
+
+_FIELDS = (*stock.REGISTRIES, stock.NON_PERSISTENT)
 
 
-def try_update(target: nn.Module, source: nn.Module, decay: float, buffers: str) -> bool:
-    """Does it all in one native call. If anything needs a closer look, writes nothing: False."""
+def pair(target: nn.Module, source: nn.Module, buffers: str) -> Pairing | None:
+    """The pairs, without their names. None if anything needs a closer look."""
     core = _native.usable_core()
     if core is None:
-        return False
+        return None
     roots = wrappers.unwrap(target), wrappers.unwrap(source)
-    twins = core.twins(*roots, stock.REGISTRIES, tuple(sharding.MARKS), _is_fsdp2_if_plain)
+    twins = core.twins(*roots, _FIELDS, tuple(sharding.MARKS), _is_fsdp2_if_plain)
     if twins is None:
-        return False
-    (targets, sources), (target_buffers, source_buffers), fsdp_modules, all_ordinary = twins
+        return None
+    (targets, sources), (target_buffers, source_buffers), fsdp_modules, caching, ordinary = twins
     averaged = len(targets) + len(target_buffers) * (buffers == "average")
     if buffers != "keep":
+        if any(map(differing_attributes, *caching)):
+            return None
         targets += target_buffers
         sources += source_buffers
     for found, root in zip(fsdp_modules, roots, strict=True):
         found += sharding.enclosing(root)
     if shards := sharding.shards_of_gathered(itertools.chain(*fsdp_modules)):
         targets, sources = ([shards.get(id(t), t) for t in side] for side in (targets, sources))
-    distributed: list[Tensor] | None = []
-    if shards or not all_ordinary:
-        is_hidden = sharding.any_partitioned(targets + sources)
-        if is_hidden or (distributed := sharding.localize(targets, sources)) is None:
-            return False
-        warn_if_stuck(target, targets[:averaged], decay)
-    if not write_all(targets, sources, averaged, decay, vetted=False):
-        return False
-    if distributed:
-        torch.autograd.graph.increment_version(distributed)
-    sharding.reshard(fsdp_modules[0])
-    return True
+    if not ordinary and sharding.any_partitioned(targets + sources):
+        return None
+    return Pairing(
+        targets=targets,
+        sources=sources,
+        averaged=averaged,
+        fsdp_modules=fsdp_modules[0],
+        all_ordinary=ordinary and not shards,
+    )
 
 
 def _is_fsdp2_if_plain(cls: type) -> bool | None:

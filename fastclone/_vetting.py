@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,8 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from . import _by_operators, _overlap
-from ._adapters import composite, memory, sharding
-from ._pairing import Pair, Problem, shape_complaint
+from ._adapters import composite, functional, memory, sharding
+from ._by_operators import same_values
+from ._pairing import Problem, shape_complaint
+
+# Every back end converts between these, and averages the floats among them.
+_COMMON_TYPES = frozenset(
+    getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
+) | {torch.bfloat16, torch.float64}
 
 
 class Write(NamedTuple):
@@ -30,21 +38,17 @@ class Verdict(NamedTuple):
     # Targets that change through a write to another tensor, which autograd does not see.
     bystanders: list[Tensor]
     problems: list[Problem]
+    # Every name that has a part in a problem.
+    unwritable: set[str]
 
 
-def vet(
-    pairs: list[Pair],
-    decay: float = 0.0,
-    averages_buffers: bool = False,
-    spared: Iterable[tuple[object, str]] = (),
-) -> Verdict:
+def vet(pairs: list[Write], decay: float, spared: Iterable[tuple[object, str]]) -> Verdict:
     """`spared` names the tensors that must not change, besides the sources."""
     writes: list[Write] = []
     problems: list[Problem] = []
     bystanders: list[Tensor] = []
     read: list[tuple[object, str]] = []
-    for name, target, source, is_parameter in pairs:
-        averages = decay > 0 and (is_parameter or averages_buffers)
+    for name, target, source, averages in pairs:
         try:
             if target is not source and any(sharding.is_dtensor(type(t)) for t in (target, source)):
                 _check(target, source)
@@ -57,20 +61,22 @@ def vet(
             problems.append((name, str(error)))
         read.append((source, name))
     problems += _trespasses(writes, read, spared)
+    unwritable = {name for name, _ in problems}
 
     tangled: dict[int, Tensor] = {}
     untangled: list[Write] = []
-    for overlapping in _overlap.groups((write.target, write) for write in writes):
+    for overlapping in _overlap.groups(((w.target, w) for w in writes), _overlap.footprint):
         group = [write for _, write in overlapping]
         tangled.update((id(write), write.target) for write in group)
         try:
             untangled += _untangle(group, decay)
         except _Unwritable as error:
             problems.append((group[0].name, str(error)))
+            unwritable.update(write.name for write in group)
     writes = [write for write in writes if id(write) not in tangled] + untangled
     # Only now: an average that stays put still overrules a copy into the same memory.
     writes = [write for write in writes if not (write.averages and decay == 1)]
-    return Verdict(writes, [*bystanders, *tangled.values()], problems)
+    return Verdict(writes, [*bystanders, *tangled.values()], problems, unwritable)
 
 
 def _trespasses(
@@ -97,13 +103,24 @@ def _writes(write: Write, decay: float) -> Iterator[Write]:
     if target.is_meta or target.numel() == 0:
         return
     averages = averages and composite.holds_floats(target)
+    if _is_same_view(target, source):
+        return
+    if not {target.dtype, source.dtype} <= _COMMON_TYPES and not (
+        target.is_quantized or source.is_quantized
+    ):
+        kinds = ((tensor.dtype, tensor.device) for tensor in (target, source))
+        _rehearse_types(*kinds, averages)
     if not (memory.is_strided(target) and memory.is_strided(source)):
         _rehearse(target, source, decay if averages else 0)
-    elif memory.is_same_view(target, source):
-        return
     elif not memory.is_dense(target):
         target, source = _each_element_once(target, source)
     yield Write(name, target, source, averages)
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    if memory.is_strided(a) and memory.is_strided(b):
+        return memory.is_same_view(a, b)
+    return a is b or (all(map(memory.is_functional, (a, b))) and functional.is_same_view(a, b))
 
 
 def _check(target: Tensor, source: object) -> None:
@@ -130,8 +147,26 @@ def _rehearse(target: Tensor, source: Tensor, decay: float) -> None:
     try:
         _by_operators.write([target.clone()], [source], decay)
     except Exception as error:
-        first_line = str(error).partition("\n")[0]
-        raise _Unwritable(f"cannot be written ({first_line}); skip= leaves it out") from error
+        raise _cannot_be_written(error) from error
+
+
+@functools.cache
+def _rehearse_types(
+    ours: tuple[torch.dtype, torch.device], theirs: tuple[torch.dtype, torch.device], averages: bool
+) -> None:
+    """Likewise for what a device can do with a rare type. Only a success is remembered."""
+    if ours[0] != theirs[0] and (memory.is_packed(ours[0]) or memory.is_packed(theirs[0])):
+        raise _Unwritable(f"torch cannot convert {theirs[0]} to {ours[0]}; skip= leaves it out")
+    try:
+        target, source = (torch.empty(1, dtype=dtype, device=at) for dtype, at in (ours, theirs))
+        _by_operators.write([target], [source], 0.5 if averages else 0)
+    except Exception as error:
+        raise _cannot_be_written(error) from error
+
+
+def _cannot_be_written(error: Exception) -> _Unwritable:
+    first_line = str(error).partition("\n")[0]
+    return _Unwritable(f"cannot be written ({first_line}); skip= leaves it out")
 
 
 def _each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +174,7 @@ def _each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         if stride == 0 and size > 1:
             first = source.narrow(dim, 0, 1)
             # A saved and loaded state dict may have spelled the repeats out.
-            if source.stride(dim) != 0 and not _same_values(first.expand_as(source), source):
+            if source.stride(dim) != 0 and not same_values(first.expand_as(source), source):
                 raise _Unwritable("expanded in the target, but not in the source")
             target, source = target.narrow(dim, 0, 1), first
     reach = 0
@@ -155,35 +190,55 @@ def _untangle(group: list[Write], decay: float) -> list[Write]:
 
     An element that belongs both to a parameter and to a copied buffer is averaged.
     """
-    needed: list[Write] = []
-    for write in sorted(group, key=lambda w: (not w.averages, -w.target.numel())):
-        if not any(_includes(other, write) for other in needed):
-            needed.append(write)
+    needed = _without_repeats(group)
     if len(needed) == 1:
         return needed
     # Work the result out apart, to see whether the new values can all hold at once.
-    results = memory.overlapping_alike([write.target for write in needed])
+    results = _tied_alike([write.target for write in needed])
     _by_operators.write(results, [write.source for write in needed], 0)
     for write, result in zip(needed, results, strict=True):
-        if not _same_values(result, torch.empty_like(result).copy_(write.source)):
+        if not same_values(result, write.source):
             others = ", ".join(repr(write.name) for write in group[1:])
             raise _Unwritable(f"tied to {others} in the target, but their new values differ")
     for write, result in zip(needed, results, strict=True):
         if write.averages:
-            result.copy_(write.target)
+            _by_operators.write([result], [write.target], 0)
             if decay < 1:
                 _by_operators.write([result], [write.source], decay)
     return [Write(w.name, w.target, r, False) for w, r in zip(needed, results, strict=True)]
 
 
+def _without_repeats(group: list[Write]) -> list[Write]:
+    """Less each write that another does too: the two are tied alike in target and source."""
+
+    def outermost_first(write: Write) -> tuple[int, int, bool, bool]:
+        start, end = _overlap.footprint(write.target)
+        return start, -end, not write.averages, not memory.is_dense(write.target)
+
+    needed: list[Write] = []
+    # By where the source lies from the target, and whether it averages: the last needed write,
+    # and the dense one that reaches furthest.
+    last: dict[tuple[int, bool], Write] = {}
+    furthest: dict[tuple[int, bool], Write] = {}
+    for write in sorted(group, key=outermost_first):
+        start, end = _overlap.footprint(write.target)
+        shift = _overlap.footprint(write.source).start - start
+        keys = [(shift, averages) for averages in {True, write.averages}]
+        others = (table[key] for table in (last, furthest) for key in keys if key in table)
+        if not any(_includes(other, write) for other in others):
+            needed.append(write)
+            last[shift, write.averages] = write
+            known = furthest.get((shift, write.averages))
+            if memory.is_dense(write.target) and (
+                not known or end > _overlap.extent(known.target).end
+            ):
+                furthest[shift, write.averages] = write
+    return needed
+
+
 def _includes(outer: Write, inner: Write) -> bool:
-    """Whether doing `outer` does `inner` too: the two are tied alike in target and source."""
-    if inner.averages and not outer.averages:
-        return False
-    if not (memory.is_strided(outer.source) and memory.is_strided(inner.source)):
-        return False
     sides = [(outer.target, inner.target), (outer.source, inner.source)]
-    if all(memory.is_same_view(a, b) for a, b in sides):
+    if all(_is_same_view(a, b) for a, b in sides):
         return True
     offsets = [memory.offset_within(a, b) for a, b in sides]
     return (
@@ -193,5 +248,13 @@ def _includes(outer: Write, inner: Write) -> bool:
     )
 
 
-def _same_values(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
+def _tied_alike(targets: list[Tensor]) -> list[Tensor]:
+    """Scratch tensors that overlap each other just as these do."""
+    if memory.is_strided(targets[0]):
+        return memory.overlapping_alike(targets)
+    if not memory.is_functional(targets[0]):
+        return [targets[0].clone()] * len(targets)
+    if (whole := next(filter(functional.is_whole, targets), None)) is None:
+        return [target.clone() for target in targets]
+    scratch = whole.clone()
+    return [functional.view_like(target, scratch) for target in targets]

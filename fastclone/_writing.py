@@ -8,21 +8,37 @@ from torch import Tensor
 from . import _by_operators, _native
 
 
-def write_all(
-    targets: list[Tensor], sources: list[Tensor], averaged: int, decay: float, vetted: bool
-) -> bool:
-    """Averages the first pairs and copies the rest. False if they need vetting first."""
-    core = _native.usable_core()
-    if core is None:
-        leftovers = list(range(len(targets)))
-    elif (leftovers := core.update(targets, sources, averaged, 1 - decay, vetted)) is None:
-        return False
-    if leftovers:
-        for rate, chosen in (
-            (decay, [i for i in leftovers if i < averaged]),
-            (0.0, [i for i in leftovers if i >= averaged]),
-        ):
-            _by_operators.write([targets[i] for i in chosen], [sources[i] for i in chosen], rate)
-    # An open autocast block keeps its casts of the old values.
-    torch.clear_autocast_cache()
-    return True
+class Writes:
+    """Averages the first pairs and copies the rest. Run it before anything can change them."""
+
+    def __init__(
+        self, targets: list[Tensor], sources: list[Tensor], averaged: int, decay: float
+    ) -> None:
+        self.targets, self.sources, self.averaged, self.decay = targets, sources, averaged, decay
+        core = _native.usable_core()
+        self._native = core and core.Update(targets, sources, averaged, 1 - decay)
+        self._leftovers = self._native.leftovers if self._native else range(len(targets))
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the native core has found that no pair needs vetting."""
+        return bool(self._native and self._native.is_simple)
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether no signal handler can run between its first write and its last."""
+        return not self._leftovers
+
+    def replanned(self) -> Writes:
+        return Writes(self.targets, self.sources, self.averaged, self.decay)
+
+    def run(self) -> None:
+        # An open autocast block keeps its casts of the old values.
+        torch.clear_autocast_cache()
+        if self._native and self.targets:
+            self._native.run()
+        averaged = [i for i in self._leftovers if i < self.averaged]
+        for chosen, decay in ((averaged, self.decay), (self._leftovers[len(averaged) :], 0.0)):
+            if chosen:
+                targets, sources = ([s[i] for i in chosen] for s in (self.targets, self.sources))
+                _by_operators.write(targets, sources, decay)

@@ -131,25 +131,29 @@ py::object map_image(const Image& image, const std::vector<Layout>& layouts,
   return to_list(std::move(copies));
 }
 
-std::optional<std::vector<size_t>> update(const py::list& targets, const py::list& sources,
-                                          size_t averaged, double weight, bool vetted) {
+Update plan_update(const py::list& targets, const py::list& sources, size_t averaged,
+                   double weight) {
   if (targets.size() != sources.size()) throw py::value_error("every target needs one source");
   const auto items = [](const py::list& list) {
     return [&list](size_t i) -> const at::Tensor& {
       return exact_tensor(PyList_GET_ITEM(list.ptr(), i));
     };
   };
-  const Update plan(targets.size(), items(targets), items(sources), averaged, weight);
-  if (!vetted && !plan.is_simple()) return std::nullopt;
+  return Update(targets.size(), items(targets), items(sources), averaged, weight);
+}
+
+void run_update(const Update& plan) {
   ++native_calls;
   plan.bump_versions();
   without_gil_if(plan.is_slow(), [&] { return plan.run(), true; });
-  return plan.leftovers();
 }
 
 py::object twins(py::handle target, py::handle source, const py::tuple& registries,
                  const py::tuple& unusual_attributes, py::handle judge) {
-  TwinRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()}, {}, judge.ptr()};
+  TwinRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()},
+                  registries[3].ptr(),
+                  {},
+                  judge.ptr()};
   for (py::handle name : unusual_attributes) rules.unusual_attributes.push_back(name.ptr());
   std::optional<Twins> found = pair_twins(target.ptr(), source.ptr(), rules);
   if (!found) return py::none();
@@ -157,7 +161,7 @@ py::object twins(py::handle target, py::handle source, const py::tuple& registri
     return py::make_tuple(to_list(std::move(sides[0])), to_list(std::move(sides[1])));
   };
   return py::make_tuple(both(found->parameters), both(found->buffers), both(found->marked_modules),
-                        found->all_ordinary);
+                        both(found->caching_modules), found->all_ordinary);
 }
 
 void set_python_error(std::exception_ptr error) {
@@ -242,7 +246,18 @@ void bind_graph(py::module_& module) {
 
 void bind_tensors(py::module_& module) {
   module.def("copy_tensors", copy_tensors);
-  module.def("update", update);
+  py::class_<Update>(module, "Update", py::module_local())
+      .def(py::init(&plan_update), py::keep_alive<1, 2>())
+      .def_property_readonly("is_simple", &Update::is_simple)
+      .def_property_readonly("leftovers", &Update::leftovers)
+      .def("run", run_update);
+  module.def("may_share_memory", [](const py::list& objects) {
+    return std::any_of(objects.begin(), objects.end(), [](py::handle object) {
+      if (!THPVariable_Check(object.ptr())) return false;
+      const at::Tensor& tensor = unwrap(object.ptr());
+      return tensor.is_cpu() && tensor.has_storage() && !tensor.storage().resizable();
+    });
+  });
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;
     for (py::handle object : objects) {

@@ -82,8 +82,17 @@ class TwinWalk {
       const auto& [parameters, buffers, children] = visit.registries;
       return pair_entries(parameters, [&](Pair pair) { add(pair, twins_.parameters); }) &&
              pair_entries(buffers, [&](Pair pair) { add(pair, twins_.buffers); }) &&
-             pair_entries(children, [&](Pair pair) { meet(std::move(pair)); });
+             pair_entries(children, [&](Pair pair) { meet(std::move(pair)); }) &&
+             (PyDict_GET_SIZE(buffers[0].get()) == 0 || note_caches(visit));
     });
+  }
+
+  bool note_caches(const Visit& visit) {
+    const Ref names = lookup(visit.attributes[0], rules_.non_persistent);
+    if (!names || !PyAnySet_Check(names.get())) return false;
+    Pair modules = visit.modules;
+    if (PySet_GET_SIZE(names.get()) > 0) add(modules, twins_.caching_modules);
+    return true;
   }
 
   bool admit(const Ref& module, size_t side) {

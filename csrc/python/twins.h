@@ -17,6 +17,8 @@ struct Twins {
   Sides parameters;
   Sides buffers;
   Sides marked_modules;
+  // The pairs of modules whose target has non-persistent buffers.
+  Sides caching_modules;
   // False if a tensor is a subclass, has an unusual attribute, or holds 16-bit floats.
   bool all_ordinary = true;
 };
@@ -24,6 +26,8 @@ struct Twins {
 struct TwinRules {
   // The attributes that hold a module's parameters, buffers and submodules.
   std::array<PyObject*, 3> registries;
+  // The one that names its non-persistent buffers.
+  PyObject* non_persistent;
   std::vector<PyObject*> unusual_attributes;
   // Given a module's class: None if it cannot be paired this way, else whether to mark it.
   PyObject* judge;

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .memory import unobserved
+from .memory import is_packed, unobserved
 
 GRADIENT_HOOKS = "_backward_hooks"
 
@@ -56,9 +56,9 @@ def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def can_train(tensor: Tensor) -> bool:
-    """Whether its type lets it have a gradient."""
+    """Whether its type lets a gradient be computed for it."""
     with unobserved():
-        return tensor.is_floating_point() or tensor.is_complex()
+        return (tensor.is_floating_point() or tensor.is_complex()) and not is_packed(tensor.dtype)
 
 
 def has_own_grad_dtype(tensor: Any) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
 from torch.optim import Optimizer
 
-from . import autograd, stock
+from . import autograd, optimizers, stock
 
 
 def tables(obj: Any) -> list[tuple[str, dict[Any, Any]]]:
@@ -20,7 +20,7 @@ def tables(obj: Any) -> list[tuple[str, dict[Any, Any]]]:
         found = [(name, own[name]) for name in stock.HOOK_TABLES if own.get(name)]
     elif issubclass(cls, Optimizer):
         own = vars(obj)
-        found = [(n, own[n]) for n in own if n.startswith("_optimizer_") and n.endswith("_hooks")]
+        found = [(n, own[n]) for n in own if optimizers.is_hook_table(n)]
     elif issubclass(cls, Tensor):
         found = [(autograd.GRADIENT_HOOKS, autograd.gradient_hooks(obj))]
         found.append(("", autograd.post_accumulate_hooks(obj)))
@@ -36,11 +36,3 @@ def remove_dropped(objects: Iterable[Any]) -> None:
             for key, hook in list(table.items()):
                 if (hook.hook if type(hook) is _WrappedHook else hook) is None:
                     del table[key]
-
-
-def run_by(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The stored callables that torch runs for a module, with their paths in it."""
-    for name, table in tables(module):
-        yield from ((f"{name}.{key}", hook) for key, hook in table.items() if callable(hook))
-    if callable(forward := vars(module).get("forward")):
-        yield "forward", forward

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+import types
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +64,35 @@ def registries(module: Any) -> Registries:
     return Registries(*[own[name] for name in stock.REGISTRIES])
 
 
+def non_persistent(module: Any) -> Collection[str]:
+    """The names of the buffers that its state dict leaves out."""
+    names: Collection[str] = vars(module).get(stock.NON_PERSISTENT, ())
+    return names
+
+
 def is_persistent(module: Any, buffer: str) -> bool:
-    return buffer not in vars(module).get("_non_persistent_buffers_set", ())
+    return buffer not in non_persistent(module)
+
+
+def put_non_persistent(module: Any, name: str, tensor: Tensor | None) -> None:
+    """Registers a buffer, past the class's own `__setattr__` and any registration hook."""
+    vars(module).pop(name, None)
+    module._buffers[name] = tensor
+    module._non_persistent_buffers_set.add(name)
+
+
+def remove_buffer(module: Any, name: str) -> None:
+    del module._buffers[name]
+    module._non_persistent_buffers_set.discard(name)
+
+
+def registers_buffers_late(cls: type) -> bool:
+    """Whether a method other than its constructor registers buffers."""
+    own = (base for base in stock.bases_of(cls) if base is not nn.Module)
+    members = (m for base in own for n, m in stock.namespace_of(base).items() if n != "__init__")
+    functions = (inspect.unwrap(m) for m in members if type(m) is types.FunctionType)
+    codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
+    return any(not {"register_buffer", "Buffer"}.isdisjoint(code.co_names) for code in codes)
 
 
 def outside_state(module: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,13 @@ unobserved: Any = _C.DisableTorchFunction
 # Supplies a CPU storage of so many bytes.
 Allocator = Callable[[int], UntypedStorage]
 
+_PACKED = frozenset(
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and re.fullmatch(r"u?int[1-7]|bits.*|float4.*", name)
+)
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+
 
 class Extent(NamedTuple):
     """Bytes from a view's first element to the end of its last."""
@@ -30,13 +38,20 @@ def is_wrapper(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
+def is_functional(tensor: Tensor) -> bool:
+    """Whether it stands for a value that its back end has yet to compute, as on lazy and XLA."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Functionalize))
+
+
 def is_strided(tensor: Tensor) -> bool:
     """Whether it is a view of a storage, described in full by its type, shape and strides."""
     with unobserved():
+        keys = _C._dispatch_keys(tensor)
         return (
             tensor.layout == torch.strided
             and _C._has_storage(tensor)
-            and not (tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
+            and not (keys.has(_C.DispatchKey.Python) or keys.has(_C.DispatchKey.Functionalize))
+            and not (tensor.is_quantized or tensor.is_nested)
             and not _C._functorch.is_functorch_wrapped_tensor(tensor)
         )
 
@@ -55,11 +70,32 @@ def extent_in_storage(tensor: Tensor) -> Extent:
 
 
 def extent_in_memory(tensor: Tensor) -> Extent:
-    """Empty if it has no memory."""
+    """Empty if it has no memory. Two tensors' extents overlap only if their elements may."""
+    if is_strided(tensor):
+        origin, (start, end) = _origin(tensor), extent_in_storage(tensor)
+    elif is_functional(tensor) and _C._has_storage(tensor):
+        # Its offset and strides say nothing, so it may be any part of its storage.
+        with unobserved():
+            origin, start, end = _origin(tensor), 0, min(tensor.numel(), 1)
+    else:
+        return Extent(0, 0)
+    return Extent(origin + start, origin + end) if origin else Extent(0, 0)
+
+
+def _origin(tensor: Tensor) -> int:
+    """Its storage's address, or where that means nothing, a range of its own beyond all addresses.
+
+    On MPS an address is a handle, and on lazy back ends it is always 0.
+    """
     with unobserved():
-        base = 0 if tensor.is_meta else address_of(tensor)
-    start, end = extent_in_storage(tensor)
-    return Extent(base + start, base + end) if base else Extent(0, 0)
+        if tensor.is_cpu or tensor.is_cuda or tensor.is_xpu:
+            return address_of(tensor)
+        return 0 if tensor.is_meta else storage_id(tensor) << 64
+
+
+def is_off_host(tensor: Tensor) -> bool:
+    with unobserved():
+        return not (tensor.is_cpu or tensor.is_meta)
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -109,8 +145,7 @@ def _reading(tensor: Tensor) -> tuple[Any, ...]:
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:
     return (
-        address_of(a) + a.storage_offset() * a.itemsize
-        == address_of(b) + b.storage_offset() * b.itemsize
+        _origin(a) + a.storage_offset() * a.itemsize == _origin(b) + b.storage_offset() * b.itemsize
         and _reading(a) == _reading(b)
         and (a.shape, a.stride()) == (b.shape, b.stride())
     )
@@ -124,16 +159,6 @@ def offset_within(outer: Tensor, inner: Tensor) -> int | None:
     if around.start <= within.start and within.end <= around.end:
         return (within.start - around.start) // outer.itemsize
     return None
-
-
-def is_made_of(tensor: Tensor, others: list[Tensor]) -> bool:
-    """Whether the elements of these views of its storage fill all the bytes that it spans."""
-    alike = (other for other in others if is_dense(other) and _reading(other) == _reading(tensor))
-    reach, end = extent_in_storage(tensor)
-    for extent in sorted(map(extent_in_storage, alike)):
-        if extent.start <= reach:
-            reach = max(reach, extent.end)
-    return reach >= end
 
 
 def overlapping_alike(tensors: list[Tensor]) -> list[Tensor]:
@@ -162,6 +187,24 @@ def view_of(
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
     return view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
+
+
+def storage_over(extent: Extent) -> UntypedStorage:
+    """A storage over CPU memory that something else owns, and must keep alive."""
+    storage: UntypedStorage = _C._construct_storage_from_data_pointer(
+        extent.start, torch.device("cpu"), extent.end - extent.start
+    )
+    return storage
+
+
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether torch has no arithmetic for it, as for `uint4` and `float4_e2m1fn_x2`."""
+    return dtype in _PACKED
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view that every operator can move: as integers, if its own type is packed."""
+    return tensor.view(_INTEGERS[tensor.itemsize]) if is_packed(tensor.dtype) else tensor
 
 
 def with_signs_of(source: Tensor, view: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -43,7 +43,7 @@ def is_fsdp1(cls: type) -> bool:
     return derives_from(cls, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def any_partitioned(tensors: Sequence[Any]) -> bool:
+def any_partitioned(tensors: Collection[Any]) -> bool:
     return any(any(map(hasattr, tensors, itertools.repeat(mark))) for mark in MARKS)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -24,6 +25,8 @@ ATOMS: frozenset[type] = frozenset(
 )
 ATOMS_SKIP_THE_MEMO = sys.version_info >= (3, 14)
 
+# What a reducer gives for an object that is made by `cls.__new__(cls, *arguments)`.
+CALL_NEW: Callable[..., Any] = vars(copyreg)["__newobj__"]
 slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 
 # The one attribute that `Module.__getstate__` leaves out.
@@ -31,6 +34,7 @@ COMPILED_CALL = "_compiled_call_impl"
 
 SUBMODULES = "_modules"
 REGISTRIES = ("_parameters", "_buffers", SUBMODULES)
+NON_PERSISTENT = "_non_persistent_buffers_set"
 
 # The hooks that decide which parts of an object its copy is made from.
 STATE_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
@@ -148,6 +152,29 @@ def hands_over_its_attributes(cls: type) -> bool:
     return has_module_hook(cls, "__getstate__") or is_written_in(
         cls, "__getstate__", "torch.nn.modules.rnn"
     )
+
+
+def skips_new(cls: type) -> bool:
+    """Whether `clone` makes an instance without its `__new__`, having no arguments to give it.
+
+    A module's may be a factory even where all of its arguments are optional.
+    """
+    new = class_attribute(cls, "__new__")
+    new = new.__func__ if type(new) is staticmethod else new
+    if type(new) is not types.FunctionType:
+        return False
+    if not all(is_from_object(cls, hook) for hook in ("__getnewargs__", "__getnewargs_ex__")):
+        return False
+    arguments = list(inspect.signature(new).parameters.values())[1:]
+    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = [a for a in arguments if a.default is a.empty and a.kind not in optional]
+    return bool(arguments if issubclass(cls, nn.Module) else required)
+
+
+def native_new(cls: type) -> Callable[[type], Any]:
+    """The `__new__` of its nearest base that is written in C."""
+    makers = (namespace_of(base).get("__new__") for base in bases_of(cls))
+    return next(new for new in makers if type(new) is types.BuiltinFunctionType)
 
 
 def is_parameter(obj: object) -> bool:

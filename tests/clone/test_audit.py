@@ -113,3 +113,18 @@ def test_the_table_is_short():
     lines = str(report).splitlines()
     assert not report and lines[0].split() == ["kind", "path", "detail"]
     assert len(lines) == 22 and lines[-1] == f"... and {len(report.findings) - 20} more"
+
+
+@pytest.mark.parametrize(
+    ("source", "made", "path"),
+    [
+        (Net(), None, ""),
+        (None, Net(), ""),
+        (nn.ReLU(), {}, ""),
+        (X, [X.clone()], ""),
+        ((nn.ReLU(), nn.ReLU()), (nn.ReLU(),), "1"),
+        ({"w": X}, {}, "w"),
+    ],
+)
+def test_what_is_no_copy_at_all(source, made, path):
+    assert ("missing", path) in kinds(fastclone.audit(source, made))

@@ -417,3 +417,29 @@ def test_a_dict_whose_items_are_its_attributes_stays_one():
     assert (made["width"], made.depth, source.config.width) == (3, 4, 2)
     assert made.table is made["table"] is not source.config.table
     assert kinds(fastclone.audit(source, fastclone.deepcopy(source))) == {("untied", "config")}
+
+
+@pytest.mark.parametrize("base", [nn.Module, object, dict])
+@pytest.mark.parametrize("signature", ["cls, size", "cls, *, size"])
+def test_a_new_that_needs_an_argument_is_not_called(base, signature):
+    calls, scope = [], {}
+    exec(f"def __new__({signature}): calls.append(size); return base.__new__(cls)", locals(), scope)
+    cls = type("Sized", (base,), {**scope, "__init__": lambda self, size: base.__init__(self)})
+    source = cls(size=2)
+    source.layer = nn.Linear(2, 2)
+    made = checked_clone([source])[0]
+    assert type(made) is cls and torch.equal(made.layer.bias, source.layer.bias) and calls == [2]
+    with pytest.raises(TypeError) as caught:
+        fastclone.deepcopy([source])
+    assert "clone can copy this" in caught.value.__notes__[0]
+
+
+def test_a_modules_factory_is_not_called():
+    class Factory(nn.Module):
+        def __new__(cls, kind=None):
+            return super().__new__(cls) if kind else nn.ReLU()
+
+        def __init__(self, kind):
+            super().__init__()
+
+    assert type(checked_clone(Factory("own"))) is Factory

@@ -125,3 +125,44 @@ def test_paths_with_and_without_a_wrapper(skip, given):
     expected = {**values(source), **{name: values(target)[name] for name in NORM}}
     copy_into(nn.DataParallel(target), given(source), skip=skip)
     assert_same(target, expected)
+
+
+def adapted():
+    model = normed()
+    model[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "form", [lambda m: m, fastclone.Snapshot, lambda m: m.state_dict(keep_vars=True)]
+)
+@pytest.mark.parametrize("skip", [fastclone.frozen, [fastclone.frozen, "3.bias"]])
+def test_frozen_is_asked_of_the_source_where_the_target_is_frozen_throughout(skip, form):
+    target, source = fastclone.clone(adapted(), requires_grad=False), adapted()
+    old, new = values(target), values(source)
+    fastclone.ema_update(target, form(source), decay=0.5, skip=skip)
+    assert_same(target[0].weight, old["0.weight"])
+    torch.testing.assert_close(target[3].weight, (old["3.weight"] + new["3.weight"]) / 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, s: copy_into(t, s, skip="*"),
+        lambda t, s: copy_into(t, s, skip=nn.Module),
+        lambda t, s: copy_into(t, s.state_dict(), skip=fastclone.frozen),
+        lambda t, s: copy_into(t, s.requires_grad_(False), skip=fastclone.frozen),
+        lambda t, s: fastclone.ema_update(t, s, decay=0.5, skip=nn.Parameter),
+    ],
+)
+def test_a_skip_that_leaves_nothing_to_write_warns(call):
+    with pytest.warns(UserWarning, match="skip= selects every") as caught:
+        call(normed().requires_grad_(False), normed())
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_copying_the_buffers_alone_gets_no_warning():
+    target = normed()
+    check(target, normed(), nn.Parameter, dict(target.named_parameters()))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import pickle
 import subprocess
 import sys
@@ -122,3 +123,24 @@ assert "torch._dynamo" not in set(sys.modules) - before
 def test_a_fresh_process_in_which_the_name_was_rebound():
     root = Path(fastclone.__file__).parents[1]
     subprocess.run([sys.executable, "-c", FRESH_PROCESS], check=True, cwd=root, timeout=300)
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("order", sorted(set(itertools.permutations("aaabbb"))), ids="".join)
+def test_overlapping_blocks_end_with_the_last(order, before):
+    """Two threads each call `patch`, enter and leave, in every order."""
+
+    def block():
+        patching = fastclone.patch()
+        yield False
+        with patching:
+            yield True
+        yield False
+
+    if before:
+        fastclone.patch()
+    blocks, inside = {name: block() for name in "ab"}, {}
+    for name in order:
+        inside[name] = next(blocks[name])
+        assert goes_through_fastclone() or not any(inside.values())
+    assert goes_through_fastclone() == before

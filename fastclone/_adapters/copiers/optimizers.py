@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ... import _leaks
+from ... import _advice, _graph, _leaks
 from ..._graph import is_a
+from ..._rebuild import fill_attributes
+from .. import optimizers, stock
 
 if TYPE_CHECKING:
     from ..._policy import Policy
@@ -16,9 +18,29 @@ if TYPE_CHECKING:
 
 def copy_optimizer(policy: Policy, x: Any) -> Any:
     """Keeps hooks, a subclass's attributes and a scheduler's wrapper of `step`."""
-    y = policy.memo[id(x)] = object.__new__(type(x))
-    policy.resume_survey(vars(x))
-    y.__setstate__({name: policy.copy(value) for name, value in vars(x).items()})
+    cls, own, is_wrapper = type(x), _graph.attributes(x), optimizers.is_wrapper(x)
+    chooses_state = stock.has_foreign_hook(cls, "__getstate__")
+    if not is_wrapper and (chooses_state or not is_a(x, Optimizer)):
+        return policy.copy_reduced(x)
+    y = object.__new__(cls)
+    if not is_wrapper and optimizers.was_constructed(own):
+        policy.memo[id(x)] = y
+        policy.resume_survey(own)
+        y.__setstate__({name: policy.copy(value) for name, value in own.items()})
+        return y
+    # Published wrappers leave out of their state much that they need, such as `defaults`.
+    policy.note_state_hook(x)
+    state = x.__getstate__() if chooses_state else dict(own)
+    left_out = own.keys() - state.keys() if is_a(state, dict) else own.keys()
+    # One that the state replaces may be uncopyable too.
+    replaced = {n for n in own.keys() - left_out if state[n] is not own[n]}
+    unwanted = {n for n in left_out | replaced if not _advice.can_copy(own[n])}
+    policy.copy_structure(x, y, without=unwanted)
+    policy.resume_survey(state)
+    if stock.has_foreign_hook(cls, "__setstate__"):
+        policy.set_state(x, y, policy.copy(state))
+    elif chooses_state:
+        fill_attributes(y, policy.copy(state))
     return y
 
 

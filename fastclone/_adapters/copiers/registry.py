@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from ... import _forks
-from .. import stock
+from .. import optimizers, stock
 from ..handles import derives_from
 from ..sharding import FSDP2, is_dtensor
 from ..stock import STATE_HOOKS
@@ -27,6 +27,8 @@ class _Entry(NamedTuple):
     yields_to: tuple[str, ...] = ("__deepcopy__",)
 
 
+_REPLACING_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__")
+
 # The first match wins.
 _ENTRIES = (
     _Entry(f"{FSDP2}._fully_shard", "FSDPModule", "distributed.copy_fsdp_module"),
@@ -44,9 +46,10 @@ _ENTRIES = (
     _Entry("torch.ao.nn.quantized.modules.conv", "_ConvNd", "modules.copy_structure", STATE_HOOKS),
     _Entry("torch.nn", "TransformerDecoderLayer", "modules.copy_decoder_layer"),
     _Entry("torch.nn", "RNNBase", "modules.copy_rnn"),
-    _Entry("torch.optim", "Optimizer", "optimizers.copy_optimizer", STATE_HOOKS),
+    _Entry("torch.optim", "Optimizer", "optimizers.copy_optimizer", _REPLACING_HOOKS),
     _Entry("torch", "Generator", "tensors.copy_generator"),
     _Entry("torch", "UntypedStorage", "tensors.copy_storage"),
+    _Entry("numpy", "ndarray", "tensors.copy_array", ()),
     _Entry("_thread", "LockType", "locks.copy_lock"),
     _Entry("_thread", "RLock", "locks.copy_by_constructor"),
     _Entry("threading", "Condition", "locks.copy_condition"),
@@ -68,6 +71,8 @@ def find(cls: type) -> Adapter | None:
     for entry in _ENTRIES:
         if derives_from(cls, entry.module, entry.cls):
             return None if stock.has_foreign_hook(cls, *entry.yields_to) else _load(entry.adapter)
+    if optimizers.is_optimizer_class(cls) and not stock.has_foreign_hook(cls, *_REPLACING_HOOKS):
+        return _load("optimizers.copy_optimizer")
     return None
 
 

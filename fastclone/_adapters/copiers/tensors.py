@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ... import _arrays, _overlap
 from .. import memory
 
 if TYPE_CHECKING:
@@ -41,6 +42,14 @@ def copy_storage(policy: Policy, x: Any) -> Any:
     """Copies it through a tensor, so that it stays the storage of the tensors that view it."""
     view = policy.index.storage_views.get(id(x))
     return policy.copy(memory.bytes_of(x) if view is None else view).untyped_storage()
+
+
+def copy_array(policy: Policy, x: Any) -> Any:
+    """One that shares memory with a tensor does so in the copy too."""
+    if (span := policy.stage.span_of(x)) is not None:
+        return _arrays.array_over(policy.copy(span), x)
+    # An array of numbers holds nothing that the rules must reach.
+    return x.__deepcopy__({}) if _overlap.is_plain_array(x) else policy.run_hook(x, x.__deepcopy__)
 
 
 def copy_generator(policy: Policy, x: Any) -> Any:
