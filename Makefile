@@ -11,9 +11,10 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
 NATIVE := FASTCLONE_REQUIRE_NATIVE=1
 APART := (soak or sanitized or race)
+GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/deepcopy/test_private_parts.py
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
-.PHONY: soak race matrix gpu
+.PHONY: test-simulated soak race matrix gpu
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
 
@@ -23,7 +24,7 @@ demo: $(READY)
 bench: $(READY)
 	$(NATIVE) $(BIN)/python -m bench $(ARGS)
 
-test: lint test-native test-fallback test-sanitized test-packaging
+test: lint test-native test-simulated test-fallback test-sanitized test-packaging
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -40,6 +41,11 @@ test-native: $(READY)
 	$(STRICT) $(BIN)/python -m fastclone build
 	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -n $(WORKERS) \
 		-m "not packaging and not $(APART)" $(ARGS)
+
+# In a process of its own, because the simulated devices cannot be removed again.
+test-simulated: $(READY)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest --simulate -m "gpu or simulated" \
+		tests/simulator $(GPU_TESTS) $(ARGS)
 
 test-fallback: $(READY)
 	FASTCLONE_DISABLE_NATIVE=1 $(BIN)/python -m pytest -n $(WORKERS) \
@@ -62,7 +68,7 @@ matrix:
 
 # For a machine that has its own CUDA torch: uses the python on PATH and installs nothing.
 gpu:
-	$(NATIVE) python -m pytest -m gpu tests/gpu tests/deepcopy/test_gpu.py tests/deepcopy/test_private_parts.py
+	$(NATIVE) python -m pytest -m gpu $(GPU_TESTS)
 	$(NATIVE) python -m bench --device cuda $(ARGS)
 
 # torch goes in first and alone, or a test library would pull in the newest one.

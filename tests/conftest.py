@@ -9,13 +9,28 @@ if not os.environ.get("FASTCLONE_DISABLE_NATIVE"):
     os.environ.setdefault("FASTCLONE_REQUIRE_NATIVE", "1")
 
 from fastclone import _native
+from tests import simulator
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate", action="store_true", help="run on the simulated GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("simulate") and simulator.can_install():
+        simulator.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("native") and _native.load() is None:
         pytest.skip("needs the native module")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, or --simulate and a CPU build of torch")
+    if item.get_closest_marker("simulated") and not simulator.is_installed():
+        pytest.skip("needs --simulate and a CPU build of torch")
+    real_gpu = item.get_closest_marker("real_gpu")
+    if real_gpu and item.get_closest_marker("gpu") and simulator.is_installed():
+        pytest.skip(f"needs a real GPU: the simulator has no {real_gpu.args[0]}")
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ def test_devices_may_be_mixed(native_calls):
         same_copy(source, copiers=[fastclone.deepcopy])
 
 
+@pytest.mark.real_gpu("side streams")
 def test_the_copy_is_ordered_on_the_current_stream():
     source, stream = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
     torch.cuda.synchronize()

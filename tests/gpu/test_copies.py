@@ -157,6 +157,7 @@ def storages_of(module):
     return {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
 
 
+@pytest.mark.real_gpu("cuDNN")
 @pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("copier", ["clone", "snapshot"])
 def test_packed_rnn_weights_stay_packed(device, copier):
@@ -173,6 +174,7 @@ def test_packed_rnn_weights_stay_packed(device, copier):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("cuDNN")
 @pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("start", ["cpu", "cuda"])
 def test_rnn_weights_are_packed_after_a_move_or_a_cast(start):

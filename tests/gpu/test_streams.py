@@ -86,6 +86,7 @@ def test_the_host_does_not_wait(call):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("side streams")
 @pytest.mark.parametrize("call", CALLS)
 def test_work_follows_what_is_queued_on_a_side_stream(call):
     target, source = kit.mixed("cuda"), kit.mixed("cuda")
@@ -104,6 +105,7 @@ def test_work_follows_what_is_queued_on_a_side_stream(call):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("graphs")
 @pytest.mark.parametrize("call", UPDATES)
 def test_an_update_is_captured_in_a_graph(call):
     target, source = kit.mixed("cuda"), kit.mixed("cuda")
@@ -121,6 +123,7 @@ def test_an_update_is_captured_in_a_graph(call):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("graphs")
 def test_a_captured_forward_pass_sees_an_update():
     target, source = (nn.Linear(8, 8, device="cuda").requires_grad_(False) for _ in range(2))
     x = torch.randn(2, 8, device="cuda")
