@@ -3,18 +3,20 @@
 #
 #   scripts/matrix.sh [pytest arguments]
 #
-# MATRIX selects rows ("2.9 2.14"); MATRIX_DIR is where the environments are kept.
+# MATRIX selects rows ("2.9 newest"); MATRIX_DIR is where the environments are kept.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # torch, Python, and where torch comes from. conda-forge keeps headers under the prefix and PyPI's
-# wheel is a CUDA build, so the rows cover the layouts that users have.
+# wheel is a CUDA build, so the rows cover the layouts that users have. "newest" is whatever PyPI
+# has on the day of the run.
 rows=(
   "2.9 3.10 conda"
   "2.10 3.14 conda"
-  "2.11 3.12 pip"
+  "2.11 3.12 pypi"
   "2.13 3.12 conda"
   "2.14 3.13 conda"
+  "newest 3.13 pypi"
 )
 root=${MATRIX_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/fastclone-matrix}
 
@@ -22,10 +24,15 @@ create() {
   local prefix=$1 torch=$2 python=$3 origin=$4
   local packages=("python=$python" pip)
   [[ $origin == conda ]] && packages+=("pytorch=$torch.*=cpu_*")
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${packages[@]}" || return
-  if [[ $origin == pip ]]; then
-    "$prefix/bin/python" -m pip install --quiet "torch==$torch.*" || return
-  fi
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${packages[@]}"
+}
+
+# Installs the row's torch from PyPI, or moves it on to the latest release that fits the row.
+update_torch() {
+  local python=$1 torch=$2
+  local requirement="torch==$torch.*"
+  [[ $torch == newest ]] && requirement=torch
+  "$python" -m uv pip install --quiet --python "$python" --upgrade-package torch "$requirement"
 }
 
 run() {
@@ -36,8 +43,11 @@ run() {
     create "$prefix" "$torch" "$python" "$origin" && touch "$prefix/.created" || return
   fi
   # Every time, because the environment may last have served another checkout.
-  "$prefix/bin/python" -m pip install --quiet --editable ".[test]" &&
-    "$prefix/bin/python" -m fastclone build &&
+  "$prefix/bin/python" -m pip install --quiet --editable ".[test]" || return
+  if [[ $origin == pypi ]]; then
+    update_torch "$prefix/bin/python" "$torch" || return
+  fi
+  "$prefix/bin/python" -m fastclone build &&
     FASTCLONE_REQUIRE_NATIVE=1 "$prefix/bin/python" -m pytest "$@"
 }
 
