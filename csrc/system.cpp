@@ -9,9 +9,11 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
@@ -47,6 +49,21 @@ bool kernel_says_forked() {
          std::sscanf(stat.c_str() + name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
          (flags & kForkedWithoutExec);
 }
+
+rlim_t soft_limit(int resource) {
+  rlimit limit{};
+  return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;
+}
+
+// Zeros if the descriptor is closed.
+std::pair<uint64_t, uint64_t> identity_of(int descriptor) {
+  struct stat status{};
+  fstat(descriptor, &status);
+  return {status.st_dev, status.st_ino};
+}
+
+// A forked child inherits the files along with their count.
+std::atomic<size_t> sealed_files{0};
 
 const pid_t unforked_process = kernel_says_forked() ? 0 : getpid();
 const size_t page_bytes = sysconf(_SC_PAGESIZE);
@@ -104,18 +121,30 @@ void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, aft
 
 SealedFile::SealedFile(size_t nbytes) {
   // Growing a file past this limit sends a signal that kills by default.
-  rlimit largest{};
-  if (getrlimit(RLIMIT_FSIZE, &largest) == 0 && nbytes > largest.rlim_cur) fail("ftruncate", EFBIG);
+  if (nbytes > soft_limit(RLIMIT_FSIZE)) fail("ftruncate", EFBIG);
   descriptor_ = static_cast<int>(syscall(SYS_memfd_create, "fastclone", kCloseOnExecAndSealable));
   if (descriptor_ < 0) fail("memfd_create");
-  if (ftruncate(descriptor_, static_cast<off_t>(nbytes)) != 0) {
-    const int code = errno;
+  // We take at most an eighth of the descriptors, and none of the last quarter: a new descriptor
+  // has the lowest free number, so all below it are in use.
+  const rlim_t limit = soft_limit(RLIMIT_NOFILE);
+  const bool is_spare =
+      ++sealed_files <= limit / 8 && static_cast<rlim_t>(descriptor_) < limit - limit / 4;
+  if (!is_spare || ftruncate(descriptor_, static_cast<off_t>(nbytes)) != 0) {
+    const int code = is_spare ? errno : EMFILE;
     close(descriptor_);
-    fail("ftruncate", code);
+    --sealed_files;
+    fail(is_spare ? "ftruncate" : "memfd_create", code);
   }
+  identity_ = identity_of(descriptor_);
 }
 
-SealedFile::~SealedFile() { close(descriptor_); }
+SealedFile::~SealedFile() {
+  if (is_open()) close(descriptor_);
+  --sealed_files;
+}
+
+// A daemon closes all that it has inherited, and the number then goes to another file.
+bool SealedFile::is_open() const { return identity_of(descriptor_) == identity_; }
 
 void SealedFile::write(size_t offset, const char* data, size_t nbytes) {
   for (size_t done = 0; done < nbytes;) {
@@ -134,6 +163,7 @@ void SealedFile::seal() {
 }
 
 char* SealedFile::map_private(size_t nbytes) const {
+  if (!is_open()) return nullptr;
   void* mapped =
       mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
   return mapped == MAP_FAILED ? nullptr : static_cast<char*>(mapped);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 namespace fastclone::os {
 
@@ -39,7 +40,7 @@ bool is_forked_child();
 void around_fork(void (*before)(), void (*after)());
 
 // A file in memory that is written once, sealed, and then mapped copy-on-write.
-// All but map_private throw std::system_error.
+// All but map_private throw std::system_error, the constructor also if no descriptor can be spared.
 class SealedFile {
  public:
   explicit SealedFile(size_t nbytes);
@@ -52,7 +53,11 @@ class SealedFile {
   char* map_private(size_t nbytes) const;
 
  private:
+  bool is_open() const;
+
   int descriptor_ = -1;
+  // The file's device and inode.
+  std::pair<uint64_t, uint64_t> identity_;
 };
 
 }  // namespace fastclone::os

@@ -39,6 +39,10 @@ class Store:
         self._homes: dict[int, tuple[Tensor, torch.device]] = {}
 
     def freeze(self, orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
+        if allocate is memory.new_shared_storage:
+            # Each of those storages holds a descriptor. An image is shared memory for one in all,
+            # and a forked child shares even ordinary pages that nobody writes.
+            allocate = None
         storages = batchable_storages([order.source for order in orders])
         chosen = [
             position

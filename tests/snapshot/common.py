@@ -38,8 +38,11 @@ def private_bytes():
     return total
 
 
+def image_descriptors():
+    return [int(e.name) for e in Path("/proc/self/fd").iterdir() if _IMAGE in os.path.realpath(e)]
+
+
 def held():
     """How many mappings and descriptors of images there are."""
     gc.collect()
-    links = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
-    return len(mappings()), sum(_IMAGE in link for link in links)
+    return len(mappings()), len(image_descriptors())

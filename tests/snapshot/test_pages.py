@@ -4,6 +4,8 @@ import contextlib
 import gc
 import os
 import signal
+import traceback
+import warnings
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import fastclone
 from fastclone import Snapshot, _native
 
 from ..inplace.common import assert_same, normed, values
-from .common import held, is_mapped, large, on_linux, private_bytes
+from .common import held, image_descriptors, is_mapped, large, on_linux, private_bytes
 
 resource = pytest.importorskip("resource")
 pytestmark = on_linux
@@ -29,6 +31,29 @@ WRITES = {
 }
 
 
+@contextlib.contextmanager
+def forked(work):
+    """Runs `work` in a child, beside the block."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork")
+        child = os.fork()
+    if child == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            torch.set_num_threads(1)
+            work()
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    try:
+        yield
+    finally:
+        status = os.waitpid(child, 0)[1]
+    assert status == 0
+
+
 @pytest.mark.native
 @pytest.mark.parametrize(
     "options",
@@ -38,6 +63,7 @@ WRITES = {
         {"requires_grad": False},
         {"grads": True},
         {"device": "cpu"},
+        {"share_memory": True},
         {"share": "0"},
         {"drop": "0"},
     ],
@@ -109,28 +135,22 @@ def test_a_written_tensor_survives_the_release_of_its_neighbours():
     assert all(part.eq(1).all() for part in parts)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_writes_do_not_cross_a_fork():
     snapshot = Snapshot(torch.ones(1 << 19))
     inherited, (wait, go) = snapshot.clone(), os.pipe()
-    if (child := os.fork()) == 0:
-        is_right = False
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(30)
-            torch.set_num_threads(1)
-            os.read(wait, 1)
-            is_right = inherited[0] == 1 and snapshot.clone()[:2].tolist() == [1, 1]
-            inherited[1] = snapshot.clone()[1] = 3
-            snapshot.close()
-            del inherited
-        finally:
-            os._exit(0 if is_right else 1)
-    inherited[0] = 2
-    os.write(go, b"!")
-    status = os.waitpid(child, 0)[1]
+
+    def child():
+        nonlocal inherited
+        os.read(wait, 1)
+        assert inherited[0] == 1 and snapshot.clone()[:2].tolist() == [1, 1]
+        inherited[1] = snapshot.clone()[1] = 3
+        snapshot.close()
+        inherited = None
+
+    with forked(child):
+        inherited[0] = 2
+        os.write(go, b"!")
     os.close(wait), os.close(go)
-    assert status == 0
     assert inherited[:2].tolist() == [2, 1] and snapshot.clone()[:2].tolist() == [1, 1]
 
 
@@ -176,6 +196,76 @@ def test_a_system_error_means_eager_copies(kind):
     model = snapshot.clone()
     assert not is_mapped(model[2].weight)
     assert_same(model, source)
+
+
+def numbered(number):
+    """Over 1 MiB, in two tensors."""
+    return nn.ParameterList(torch.full((size,), float(number)) for size in (1 << 18, 3))
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.parametrize("options", [{}, {"share_memory": True}], ids=str)
+def test_any_number_of_snapshots_leave_descriptors_for_others(options, tmp_path):
+    target = numbered(-1)
+    with limited(resource.RLIMIT_NOFILE, 256):
+        before = open_descriptors()
+        league = [Snapshot(numbered(number), **options) for number in range(300)]
+        assert open_descriptors() <= before + 32
+        torch.save(league[-1].clone().state_dict(), tmp_path / "last.pt")
+        for number, snapshot in enumerate(league):
+            assert_same(snapshot.clone(), numbered(number))
+            assert_same(snapshot.restore(target), numbered(number))
+    assert_same(torch.load(tmp_path / "last.pt"), numbered(299).state_dict())
+
+
+@pytest.mark.native
+def test_a_snapshot_that_ends_makes_room_for_another_in_a_forked_child_too():
+    def is_next_mapped():
+        return is_mapped(Snapshot(numbered(0)).clone()[0])
+
+    def make_room():
+        assert held()[1] == 32 and not is_next_mapped()
+        league[0].close()
+        assert is_next_mapped()
+        league.append(Snapshot(numbered(0)))
+        assert not is_next_mapped()
+        del league[1]
+        assert is_next_mapped()
+
+    gc.collect()
+    with limited(resource.RLIMIT_NOFILE, 256):
+        league = [Snapshot(numbered(number)) for number in range(40)]
+        with forked(make_room):
+            make_room()
+
+
+def test_a_process_that_is_short_of_descriptors_keeps_its_last():
+    with limited(resource.RLIMIT_NOFILE, 256), contextlib.ExitStack() as files:
+        while open_descriptors() < 250:
+            files.enter_context(open(os.devnull))
+        league = [Snapshot(numbered(number)) for number in range(10)]
+        assert open_descriptors() == 250
+        assert_same(league[-1].clone(), numbered(9))
+
+
+@pytest.mark.native
+def test_a_daemon_that_reuses_the_descriptor_gets_right_copies_and_keeps_its_file(tmp_path):
+    (tmp_path / "other").write_bytes(bytes(2 << 20))
+    before = set(image_descriptors())
+    snapshot = Snapshot(numbered(7))
+    (descriptor,) = set(image_descriptors()) - before
+
+    def daemon():
+        os.dup2(os.open(tmp_path / "other", os.O_RDONLY), descriptor)
+        assert_same(snapshot.clone(), numbered(7))
+        snapshot.close()
+        assert os.read(descriptor, 1) == b"\0"
+
+    with forked(daemon):
+        assert is_mapped(snapshot.clone()[0])
 
 
 @pytest.mark.native
