@@ -2,6 +2,10 @@
 
 #include <system_error>
 
+namespace fastclone::os {
+constexpr size_t kLeastStride = size_t{2} << 20;
+}
+
 #if defined(__linux__) && !defined(FASTCLONE_PORTABLE)
 
 #include <fcntl.h>
@@ -13,6 +17,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdint>
@@ -35,6 +40,11 @@ std::string first_line(const char* path) {
     std::fclose(file);
   }
   return line;
+}
+
+size_t number_in(const char* path, size_t otherwise) {
+  const size_t number = std::strtoul(first_line(path).c_str(), nullptr, 10);
+  return number ? number : otherwise;
 }
 
 [[noreturn]] void fail(const char* call, int code = errno) {
@@ -67,7 +77,17 @@ std::atomic<size_t> sealed_files{0};
 
 const pid_t unforked_process = kernel_says_forked() ? 0 : getpid();
 const size_t page_bytes = sysconf(_SC_PAGESIZE);
-const size_t most_mappings = std::strtoul(first_line("/proc/sys/vm/max_map_count").c_str(), 0, 10);
+// Where /sys is hidden: what one page of page table entries maps.
+const size_t huge_page_bytes = number_in("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size",
+                                         page_bytes / sizeof(uint64_t) * page_bytes);
+const size_t most_mappings = number_in("/proc/sys/vm/max_map_count", 65530);
+
+// On Arm a huge page can be 32 or 512 MiB. A few of those would leave threads idle, and each is
+// freed only as a whole or under memory pressure.
+bool suits_huge_pages(size_t nbytes) {
+  constexpr size_t kFewestPages = 64;
+  return huge_page_bytes <= std::max(kLeastStride, nbytes / kFewestPages);
+}
 
 }  // namespace
 
@@ -80,17 +100,22 @@ std::string huge_pages() {
   return close == std::string::npos ? "unavailable" : modes.substr(open + 1, close - open - 1);
 }
 
-size_t mapping_limit() { return most_mappings ? most_mappings : 65530; }
+size_t mapping_limit() { return most_mappings; }
+
+size_t stride_of(size_t nbytes) {
+  return std::max(kLeastStride, suits_huge_pages(nbytes) ? huge_page_bytes : page_bytes);
+}
 
 char* map_fresh(size_t nbytes) {
+  const size_t stride = stride_of(nbytes);
   void* mapped =
-      mmap(nullptr, nbytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      mmap(nullptr, nbytes + stride, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
-  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  const size_t lead = -reinterpret_cast<uintptr_t>(mapped) % stride;
   char* start = static_cast<char*>(mapped) + lead;
   if (lead) munmap(mapped, lead);
-  munmap(start + nbytes, kHugePage - lead);
-  madvise(start, nbytes, MADV_HUGEPAGE);
+  munmap(start + nbytes, stride - lead);
+  madvise(start, nbytes, suits_huge_pages(nbytes) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   return start;
 }
 
@@ -175,9 +200,11 @@ char* SealedFile::map_private(size_t nbytes) const {
 
 namespace fastclone::os {
 
-size_t page_size() { return 4096; }
+// Nothing is mapped here, so nothing needs whole pages.
+size_t page_size() { return 1; }
 std::string huge_pages() { return "unavailable"; }
 size_t mapping_limit() { return 0; }
+size_t stride_of(size_t) { return kLeastStride; }
 char* map_fresh(size_t) { return nullptr; }
 void unmap(char*, size_t) {}
 void populate(char*, size_t) {}

@@ -9,8 +9,6 @@
 
 namespace fastclone::os {
 
-constexpr size_t kHugePage = size_t{2} << 20;
-
 size_t page_size();
 
 // The kernel's transparent huge page mode for this process.
@@ -19,7 +17,12 @@ std::string huge_pages();
 // How many mappings a process may hold.
 size_t mapping_limit();
 
-// Untouched memory, aligned and advised for huge pages. Null on failure.
+// How much of a fresh mapping one thread should fault in at a time. It is a whole number of the
+// mapping's pages, huge or not: two threads that fault one page at once would each zero one.
+size_t stride_of(size_t nbytes);
+
+// Untouched memory, aligned to its stride, and advised for huge pages if they suit its size. Null
+// on failure.
 char* map_fresh(size_t nbytes);
 void unmap(char* start, size_t nbytes);
 

@@ -101,17 +101,17 @@ void Transfers::run(Method method) const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const size_t nbytes = mapping_size_ + scattered_size_;
   if (nbytes < kBeyondCache) method = Method::kInCache;
-  // A huge page is one task: two threads that fault it at once would each zero one.
-  const size_t pages = round_up(mapping_size_, os::kHugePage) / os::kHugePage;
-  const size_t tasks = pages + round_up(scattered_size_, kPiece) / kPiece;
+  const size_t stride = os::stride_of(mapping_size_);
+  const size_t strides = round_up(mapping_size_, stride) / stride;
+  const size_t tasks = strides + round_up(scattered_size_, kPiece) / kPiece;
   run_tasks({tasks, nbytes, most_elements_}, [&](size_t turn) {
     // From the end: small pages take longest, and a thread that began on them last would lag.
     const size_t task = tasks - 1 - turn;
-    if (task >= pages) {
-      const size_t from = (task - pages) * kPiece;
+    if (task >= strides) {
+      const size_t from = (task - strides) * kPiece;
       return run_range(scattered_, from, from + kPiece, method);
     }
-    const size_t start = task * os::kHugePage, end = std::min(mapping_size_, start + os::kHugePage);
+    const size_t start = task * stride, end = std::min(mapping_size_, start + stride);
     os::populate(mapping_ + start, end - start);
     for (size_t from = start; from < end; from += kPiece) {
       run_range(mapped_, from, std::min(end, from + kPiece), method);

@@ -16,6 +16,12 @@
 #include "snapshot.h"
 #include "update.h"
 
+// In page_sizes.cpp.
+namespace simulated {
+size_t page_size();
+void describe();
+}  // namespace simulated
+
 namespace {
 
 // Counts down; the allocation that takes it to 0 fails.
@@ -164,6 +170,7 @@ void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 #endif
 
 int main() {
+  if (simulated::page_size()) return simulated::describe(), 0;
   c10::SetCPUAllocator(&flaky_allocator, /*priority=*/1);
   const Tensors large = make_sources({3'600'001, 3, 4096, 4097, 700'001, 1});
   const Tensors many = make_sources({30'001, 5000, 7}, 64);

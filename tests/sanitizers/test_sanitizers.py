@@ -13,6 +13,8 @@ HERE = pathlib.Path(__file__).parent
 REPOSITORY = HERE.parents[1]
 TORCH = pathlib.Path(torch.__file__).parent
 MEMORY_CHECKS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The stress program replaces `operator new`, which ASan would take for a mismatch.
+OWN_NEW = {"ASAN_OPTIONS": "alloc_dealloc_mismatch=0"}
 
 # The tests that work the walker and the bindings hardest.
 PYTHON_TESTS = [
@@ -33,28 +35,52 @@ def run(command, **variables):
     return result.stdout
 
 
-def stress(folder, *flags, **variables):
-    folder.mkdir(exist_ok=True)
-    sources = [*sorted((REPOSITORY / "csrc").glob("*.cpp")), HERE / "stress.cpp"]
+def build(folder, *flags):
+    """The command that runs the stress program."""
+    sources = [*sorted((REPOSITORY / "csrc").glob("*.cpp")), *sorted(HERE.glob("*.cpp"))]
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
     command = ["g++", "-std=c++20", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", *flags]
     command += [f"-I{REPOSITORY / 'csrc'}", "-isystem", TORCH / "include", folder / "all.cpp"]
     command += [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-    run([*command, "-o", folder / "stress"])
-    return run(["setarch", "-R", folder / "stress"], **variables)
+    run([*command, "-Wl,--wrap=sysconf,--wrap=fopen,--wrap=madvise", "-o", folder / "stress"])
+    return ["setarch", "-R", folder / "stress"]
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    variants = {"linux": [], "portable": ["-DFASTCLONE_PORTABLE"]}
+    with ThreadPoolExecutor() as pool:
+        builds = {
+            name: pool.submit(build, tmp_path_factory.mktemp(name), *MEMORY_CHECKS, *flags)
+            for name, flags in variants.items()
+        }
+    return {name: future.result() for name, future in builds.items()}
 
 
 @pytest.mark.sanitized
-def test_the_core_on_linux_and_on_its_portable_branch(tmp_path):
-    variants = {"linux": [], "portable": ["-DFASTCLONE_PORTABLE"]}
-    # The program replaces `operator new`, which ASan would take for a mismatch.
-    options = "alloc_dealloc_mismatch=0"
+def test_the_core_on_linux_and_on_its_portable_branch(programs):
     with ThreadPoolExecutor() as pool:
-        runs = [
-            pool.submit(stress, tmp_path / name, *MEMORY_CHECKS, *flags, ASAN_OPTIONS=options)
-            for name, flags in variants.items()
-        ]
+        runs = [pool.submit(run, program, **OWN_NEW) for program in programs.values()]
     assert [future.result() for future in runs] == ["ok\n", "ok\n"]
+
+
+# The pages and the MiB to a task for 64 MiB and for 2 GiB, then the tasks that copy 257 MiB.
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("page", "huge_page", "expected"),
+    [
+        pytest.param(4 << 10, 2 << 20, "huge 2, huge 2, 129 tasks", id="x86"),
+        pytest.param(4 << 10, 1 << 20, "huge 2, huge 2, 129 tasks", id="small huge pages"),
+        pytest.param(64 << 10, 4 << 20, "base 2, huge 4, 65 tasks", id="just enough huge pages"),
+        pytest.param(16 << 10, 32 << 20, "base 2, huge 32, 129 tasks", id="Arm 16 KiB"),
+        pytest.param(16 << 10, None, "base 2, huge 32, 129 tasks", id="Arm 16 KiB, no sysfs"),
+        pytest.param(64 << 10, 512 << 20, "base 2, base 2, 129 tasks", id="Arm 64 KiB"),
+    ],
+)
+def test_other_page_sizes(programs, page, huge_page, expected):
+    sizes = {"PAGE_BYTES": page, "HUGE_PAGE_BYTES": huge_page}
+    variables = {name: str(size) for name, size in sizes.items() if size}
+    assert run(programs["linux"], **OWN_NEW, **variables).strip() == expected
 
 
 @pytest.mark.sanitized
@@ -78,4 +104,4 @@ def test_the_python_module():
 @pytest.mark.race
 def test_the_threaded_paths(tmp_path):
     options = {"TSAN_OPTIONS": "halt_on_error=1", "OMP_NUM_THREADS": "1"}
-    assert stress(tmp_path, "-fsanitize=thread", "-O1", **options) == "ok\n"
+    assert run(build(tmp_path, "-fsanitize=thread", "-O1"), **options) == "ok\n"

@@ -1,6 +1,7 @@
 """Copies share pages until they write, never see each other's writes, and give everything back."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
@@ -20,6 +21,7 @@ from .common import held, image_descriptors, is_mapped, large, on_linux, private
 resource = pytest.importorskip("resource")
 pytestmark = on_linux
 
+MCL_FUTURE = 2
 WRITES = {
     "in_place": lambda t: t.zero_(),
     "numpy": lambda t: t.numpy().fill(0),
@@ -266,6 +268,30 @@ def test_a_daemon_that_reuses_the_descriptor_gets_right_copies_and_keeps_its_fil
 
     with forked(daemon):
         assert is_mapped(snapshot.clone()[0])
+
+
+@pytest.mark.native
+def test_locked_memory_costs_the_sharing_but_not_the_values():
+    library = ctypes.CDLL(None)
+    probe = ctypes.create_string_buffer(32 << 20)
+    if library.mlock(probe, len(probe)) != 0:
+        pytest.skip("may not lock that much memory")
+    library.munlock(probe, len(probe))
+
+    def locked():
+        source = [torch.randn(1 << 19) for _ in range(3)]
+        assert library.mlockall(MCL_FUTURE) == 0
+        assert_same(fastclone.clone(source)[1], source[1])
+        snapshot = Snapshot(source)
+        before = private_bytes()
+        copy = snapshot.clone()
+        assert private_bytes() == before + snapshot.nbytes
+        copy.pop(0).zero_()
+        assert_same((copy, snapshot.clone()), (source[1:], source))
+
+    gc.collect()
+    with forked(locked):
+        pass
 
 
 @pytest.mark.native
