@@ -28,7 +28,11 @@ PATIENCE = 300.0
 def build(key: str) -> ModuleType:
     """Builds and opens the binary for `key`, unless another process builds it meanwhile."""
     recipe = Recipe()
-    folder = _writable_folder(key)
+    with _writable_folder(key) as folder:
+        return _build_in(folder, recipe)
+
+
+def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
     record = folder / "failure.json"
     earlier_failure = _modified(record)
     with _lock(folder / "lock") as alone:
@@ -42,7 +46,7 @@ def build(key: str) -> ModuleType:
             _sweep(folder)
         if sys.stderr is not None:
             notice = f"fastclone: compiling once for torch {torch.__version__} (under a minute)"
-            print(f"{notice} into {folder.parent}", file=sys.stderr, flush=True)
+            print(f"{notice} into {folder.resolve().parent}", file=sys.stderr, flush=True)
         try:
             module = _compile_and_open(recipe, folder)
         except BuildError as error:
@@ -78,29 +82,43 @@ def _sweep(folder: Path) -> None:
         binary.unlink(missing_ok=True)
 
 
-def _writable_folder(key: str) -> Path:
+@contextlib.contextmanager
+def _writable_folder(key: str) -> Iterator[Path]:
     refusals = []
     for root in _cache.roots():
-        folder = root / key
-        try:
-            # `parents=True` would leave the folders above to the umask.
-            for part in reversed((folder, *folder.parents)):
-                if not part.is_dir():
-                    part.mkdir(0o755, exist_ok=True)
-            if not _cache.is_private(folder):
-                refusals.append(f"{root}: other users can write there")
-            elif not os.access(folder, os.W_OK):
-                refusals.append(f"{root}: read-only")
-            elif os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
-                refusals.append(f"{root}: mounted noexec")
-            else:
-                return folder.resolve()
-        except OSError as error:
-            refusals.append(f"{root}: {error.strerror}")
+        with contextlib.ExitStack() as stack:
+            try:
+                _make_folder(root.path)
+                folder = _make_folder(stack.enter_context(root.entered()) / key)
+                fault = _fault_of(folder)
+            except OSError as error:
+                fault = error.strerror or str(error)
+            if fault is None:
+                yield folder
+                return
+        refusals.append(f"{root.path}: {fault}")
     raise BuildError(
         f"there is no folder to build in ({'; '.join(refusals)})",
-        fix="set FASTCLONE_CACHE_DIR to a folder that only you can write",
+        fix="set FASTCLONE_CACHE_DIR to a folder that you can write and run programs from",
     )
+
+
+def _make_folder(folder: Path) -> Path:
+    # `parents=True` would leave the folders above to the umask.
+    for part in reversed((folder, *folder.parents)):
+        if not part.is_dir():
+            part.mkdir(0o755, exist_ok=True)
+    return _cache.without_links(folder)
+
+
+def _fault_of(folder: Path) -> str | None:
+    if not _cache.is_private(folder):
+        return "other users can write there"
+    if not os.access(folder, os.W_OK):
+        return "read-only"
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        return "mounted noexec"
+    return None
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ that was cut short, can kill the process, so both are ruled out before it is ope
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +28,27 @@ PREBUILT = PACKAGE / "_prebuilt"
 # A wheel carries the sources inside the package; a checkout keeps them beside it.
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).resolve().parent
+_DESCRIPTORS = Path("/proc/self/fd")
+
+
+class Root(NamedTuple):
+    """A folder with a subfolder for each key."""
+
+    path: Path
+    # Whether it is this user's own folder in a place that others may share.
+    is_personal: bool = False
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[Path]:
+        """Its path, which goes through a descriptor if others could swap it for another folder."""
+        if not self.is_personal or is_private(self.path):
+            yield self.path
+            return
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            yield _DESCRIPTORS / str(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def extra_flags() -> str:
@@ -55,23 +78,41 @@ def key() -> str:
     return f"torch{torch.__version__}-py{python}-{_checksum(repr(facts).encode())}"
 
 
-def roots() -> Iterator[Path]:
+def roots() -> Iterator[Root]:
     """The folders that a build may go to, best first."""
     xdg = os.environ.get("XDG_CACHE_HOME", "")
     base = xdg if os.path.isabs(xdg) else os.path.expanduser("~/.cache")
+    places = []
     if override := os.environ.get("FASTCLONE_CACHE_DIR"):
-        yield Path(os.path.expanduser(override)).absolute()
+        places.append(Path(os.path.expanduser(override)).absolute())
     elif os.path.isabs(base):  # "~" stays as it is for a user with no home
-        yield Path(base, "fastclone")
-    yield Path(tempfile.gettempdir(), f"fastclone-{os.geteuid()}")
+        places.append(Path(base, "fastclone"))
+    yield from map(Root, places)
+    with contextlib.suppress(FileNotFoundError):  # a read-only container may have none
+        places.insert(0, Path(tempfile.gettempdir()))
+    # The spare is for when `chmod -R` or `chown -R` has swept over the first.
+    for name in (f"fastclone-{os.geteuid()}", f"fastclone-{os.geteuid()}-spare"):
+        yield from (Root(place / name, is_personal=True) for place in places)
 
 
 def file_name(content: bytes) -> str:
     return f"_C-{_checksum(content)}.so"
 
 
-def open_any(folder: Path) -> ModuleType | None:
-    for path in _binaries(folder):
+def find(key: str) -> ModuleType | None:
+    """Opens a binary that the package holds or that an earlier build has left."""
+    # Those who can change the package's code gain nothing by changing its binary.
+    if module := open_any(PREBUILT / key, is_trusted=not is_private(PACKAGE)):
+        return module
+    for root in roots():
+        with contextlib.suppress(OSError), root.entered() as path:
+            if module := open_any(path / key):
+                return module
+    return None
+
+
+def open_any(folder: Path, is_trusted: bool = False) -> ModuleType | None:
+    for path in _binaries(folder, is_trusted):
         try:
             return open_binary(path)
         except ImportError:
@@ -86,26 +127,41 @@ def open_binary(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.__file__ = str(path.resolve())
     sys.modules[spec.name] = module
     vars(sys.modules["fastclone"])["_C"] = module
     return module
 
 
-def _binaries(folder: Path) -> list[Path]:
+def _binaries(folder: Path, is_trusted: bool) -> list[Path]:
     """The binaries in `folder` that are whole and that no other user could have written."""
     try:
-        found = [path.resolve(strict=True) for path in sorted(folder.glob("_C-*.so"))]
-        return [p for p in found if is_private(p) and p.name == file_name(p.read_bytes())]
+        found = [without_links(path) for path in sorted(folder.glob("_C-*.so"))]
+        safe = [path for path in found if is_trusted or is_private(path)]
+        return [path for path in safe if path.name == file_name(path.read_bytes())]
     except OSError:
         return []
+
+
+def without_links(path: Path) -> Path:
+    """Resolves every link but a descriptor, which nobody else can redirect."""
+    if not path.is_relative_to(_DESCRIPTORS):
+        return path.resolve(strict=True)
+    has_link = any(part.is_symlink() for part in _way_to(path)[:-1])
+    return path.resolve(strict=True) if has_link else path
+
+
+def _way_to(path: Path) -> list[Path]:
+    """`path` and the folders above it, as far as the top or a descriptor."""
+    parts = [path, *path.parents]
+    return parts[: parts.index(_DESCRIPTORS)] if _DESCRIPTORS in parts else parts
 
 
 def is_private(path: Path) -> bool:
     """Whether other users can neither change `path` nor swap a folder on the way to it."""
     # Whoever owns the package's own code already decides what this process runs.
     owners = {0, os.geteuid(), PACKAGE.stat().st_uid}
-    path = path.resolve()
-    for depth, part in enumerate((path, *path.parents)):
+    for depth, part in enumerate(_way_to(without_links(path))):
         status = part.stat()
         # A sticky folder such as /tmp lets others add entries but not replace ours. That is
         # enough further up, but not where the binaries themselves lie.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import warnings
@@ -45,9 +44,8 @@ def find_or_build() -> ModuleType:
         raise BuildError("it builds on POSIX systems only", fix="use Linux or WSL")
     try:
         key = _cache.key()
-        for root in itertools.chain([_cache.PREBUILT], _cache.roots()):
-            if module := _cache.open_any(root / key):
-                return module
+        if module := _cache.find(key):
+            return module
 
         with _forks.importing:
             from ._build import build

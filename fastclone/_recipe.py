@@ -142,6 +142,8 @@ def _call(command: list[str], folder: Path) -> None:
     result = subprocess.run(
         command,
         cwd=folder,
+        # The compiler's own files too: the temporary folder may be missing, or open to others.
+        env={**os.environ, "TMPDIR": "."},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from sandbox import Sandbox
+from sandbox import Sandbox, finish, write
 
 pytestmark = pytest.mark.packaging
 
@@ -86,10 +86,99 @@ def test_a_lax_umask_does_not_spoil_the_cache(box):
     assert root_in_use(box, CXX="absent++") == box.cache
 
 
+def open_to_all(*folders, mode=0o777):
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(mode)
+
+
+def open_all_inside(folder):
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o777)
+
+
+def assert_builds_once_in(box, root, **variables):
+    before = box.builds
+    assert root_in_use(box, **variables) == root
+    assert box.run(**variables) == ("42", "")
+    assert box.builds == before + 1
+
+
+@pytest.mark.parametrize("mode", [0o1777, 0o777, 0o2777], ids=oct)
+def test_open_cache_and_temporary_folders_get_a_private_one(box, mode):
+    open_to_all(box.cache)
+    open_to_all(box.root / "tmp", mode=mode)
+    assert_builds_once_in(box, box.temporary_cache, FASTCLONE_CACHE_DIR=box.cache)
+
+
+def test_an_open_cache_serves_where_there_is_no_temporary_folder(box):
+    # Root can write to /tmp whatever its mode, so this stands in for a read-only system.
+    write(
+        box.site / "sitecustomize.py",
+        "import tempfile\ntempfile._candidate_tempdir_list = list",
+    )
+    open_to_all(box.cache)
+    assert_builds_once_in(box, box.cache / box.temporary_cache.name)
+
+
+@as_root
+def test_an_open_cache_serves_where_a_stranger_has_the_temporary_one(box):
+    open_to_all(box.cache)
+    box.temporary_cache.mkdir()
+    os.chown(box.temporary_cache, STRANGER, STRANGER)
+    assert_builds_once_in(box, box.cache / box.temporary_cache.name)
+
+
+def test_a_private_folder_that_was_opened_is_left_for_a_spare(box):
+    nowhere = {"HOME": box.root / "c++"}
+    box.run(**nowhere)
+    open_all_inside(box.root / "tmp")
+    assert_builds_once_in(box, Path(f"{box.temporary_cache}-spare"), **nowhere)
+
+
+def test_a_private_folder_that_is_swapped_during_the_build_is_still_the_one_used(box):
+    open_to_all(box.root / "home", box.root / "tmp")
+    process = box.start_held_build("print(load().answer, load().__file__)")
+    moved = box.temporary_cache.rename(box.root / "tmp/moved")
+    shutil.copytree(moved, box.temporary_cache)
+    box.release()
+    answer, binary = finish(process)[0].split()
+    assert answer == "42" and Path(binary).is_relative_to(moved)
+    assert not list(box.temporary_cache.rglob("*.so"))
+
+
+@pytest.mark.parametrize("level", [0, 1, 2], ids=["binary", "folder", "private folder"])
+@pytest.mark.parametrize("fault", ["open", "link"])
+def test_nothing_that_others_could_write_is_loaded_from_a_private_folder(box, level, fault):
+    open_to_all(box.root / "home", box.root / "tmp")
+    binary = Path(box.run(command="build")[0])
+    path = [binary, *binary.parents][level]
+    if fault == "open":
+        path.chmod(0o777)
+    else:
+        open_to_all(box.root / "public")
+        path.symlink_to(shutil.move(path, box.root / "public"))
+    assert box.run("print(load())", CXX="absent++")[0] == "None"
+
+
+def test_a_shipped_binary_is_trusted_as_far_as_the_code_beside_it(box):
+    box.run()
+    shipped = box.cache.rename(box.package / "_prebuilt")
+    open_all_inside(shipped)
+    assert box.run("print(load())", CXX="absent++")[0] == "None"
+    open_all_inside(box.site)
+    assert root_in_use(box, CXX="absent++") == shipped
+
+
 def test_with_no_safe_folder_the_warning_names_the_override(box):
-    for name in ("home", "tmp"):
-        (box.root / name).chmod(0o777)
-    out, err = box.run("print(load())")
+    # As on a mount that shows every folder as open.
+    code = """
+        os.umask(0)
+        make = os.mkdir
+        os.mkdir = lambda path, mode: make(path, 0o777)
+        print(load())
+    """
+    out, err = box.run(code)
     assert out == "None"
     assert "other users can write there" in err
     assert "FASTCLONE_CACHE_DIR" in err
