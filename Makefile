@@ -55,7 +55,8 @@ test-sanitized: $(READY)
 	$(BIN)/python -m pytest -m sanitized tests/sanitizers $(ARGS)
 
 test-packaging: $(READY)
-	$(BIN)/python -m pytest tests/packaging $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		tests/packaging $(ARGS)
 
 soak: $(READY)
 	$(NATIVE) $(BIN)/python -m pytest -m soak $(ARGS)

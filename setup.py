@@ -15,13 +15,46 @@ from setuptools import find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
+# pip overwrites these to hide the user's packages from a build.
+HIDING = ("PYTHONPATH", "PYTHONNOUSERSITE")
+
+
+def users_python() -> tuple[str, dict[str, str]]:
+    """The interpreter and the environment in which the user's torch can be imported."""
+    if "PIP_BUILD_TRACKER" not in os.environ:
+        return sys.executable, dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name not in HIDING}
+    # pip may run us in a virtual environment of its own. Only its process still knows the user's.
+    pip = Path("/proc", str(os.getppid()))
+    try:
+        command, *_ = os.fsdecode((pip / "cmdline").read_bytes()).split("\0")
+        entries = os.fsdecode((pip / "environ").read_bytes()).split("\0")
+        folder = (pip / "cwd").readlink()
+    except OSError:
+        return sys.executable, environment
+    original = dict(entry.partition("=")[::2] for entry in entries)
+
+    def absolute(variable: str) -> str:
+        return os.pathsep.join(str(folder / p) for p in original[variable].split(os.pathsep))
+
+    environment |= {name: original[name] for name in HIDING if name in original}
+    if original.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = absolute("PYTHONPATH")
+    search = absolute("PATH") if "PATH" in original else os.defpath
+    python = shutil.which(folder / command if os.sep in command else command, path=search)
+    # An application that embeds Python can run pip too.
+    if python is None or not Path(python).name.startswith("python"):
+        python = sys.executable
+    return python, environment
+
 
 def build_ahead(tree: Path) -> Path | None:
     """The binary for the package in `tree`, or None: first use can still build, so never fail."""
-    # pip hides the user's packages from a build with these two variables.
-    environment = {**os.environ, "PYTHONPATH": str(tree)}
-    environment.pop("PYTHONNOUSERSITE", None)
-    command = [sys.executable, "-B", "-m", "fastclone", "build"]
+    python, environment = users_python()
+    # First on the path, even where PYTHONSAFEPATH leaves the working folder out.
+    path = [str(tree), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    command = [python, "-B", "-m", "fastclone", "build"]
     result = subprocess.run(
         command, cwd=tree, env=environment, capture_output=True, text=True, errors="replace"
     )

@@ -11,9 +11,12 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
-LOADER = ("__main__", "_build", "_build_error", "_cache", "_info", "_native", "_recipe", "_version")
+LOADER = ("_build", "_build_error", "_cache", "_forks", "_native", "_recipe")
+COMMAND_LINE = ("__main__", "_info", "_version")
 PRELUDE = "import os, sys\nfrom fastclone._native import load\n"
 ANSWER = "print(load().answer)"
+# Each isolated build installs setuptools anew, and would byte-compile all of it.
+QUICK_PIP = {"PIP_COMPILE": "0"}
 
 TORCH = """\
 from types import SimpleNamespace
@@ -43,6 +46,14 @@ def user_environment(**variables):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
+def run(*command, cwd, **variables):
+    result = subprocess.run(
+        command, cwd=cwd, env=user_environment(**variables), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
 class Sandbox:
     def __init__(self, root):
         self.root = root
@@ -56,7 +67,7 @@ class Sandbox:
         self._processes = []
 
         shutil.copytree(HERE / "stand_in/csrc", self.sources)
-        for name in LOADER:
+        for name in (*LOADER, *COMMAND_LINE):
             shutil.copy(REPOSITORY / f"fastclone/{name}.py", self.package)
         write(self.package / "__init__.py", "")
         write(self.package / "_patch.py", "is_patched = lambda: False")

@@ -6,7 +6,6 @@ The first wheel is compiled for real. The rest share its cache, so the file cost
 import importlib.metadata
 import json
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -16,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.requirements import Requirement
-from sandbox import REPOSITORY, user_environment
+from sandbox import QUICK_PIP, REPOSITORY, run
 
 pytestmark = pytest.mark.packaging
 
@@ -39,14 +38,6 @@ for copy in (fastclone.deepcopy(model), fastclone.deepcopy(model)):
 facts = dict(package=fastclone.__file__, torch=torch.__file__, lazy=lazy, seconds=seconds)
 print(json.dumps(dataclasses.asdict(fastclone.info()) | facts))
 """
-
-
-def run(*command, cwd, **variables):
-    result = subprocess.run(
-        command, cwd=cwd, env=user_environment(**variables), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
 
 
 def top_level_entries(name):
@@ -83,7 +74,7 @@ class Environment:
         return run(*command, cwd=self.root, **{"FASTCLONE_CACHE_DIR": self.cache, **variables})
 
     def pip(self, *arguments, **variables):
-        return self.run(self.python, "-m", "pip", *arguments, **variables)
+        return self.run(self.python, "-m", "pip", *arguments, **QUICK_PIP, **variables)
 
     def copy_a_model(self, **variables):
         result = self.run(self.python, "-c", COPY_A_MODEL, **variables)
@@ -130,7 +121,7 @@ def dist(tmp_path_factory, checkout):
     """What a release holds: an sdist, and a wheel built from it where there is no torch."""
     pytest.importorskip("build.__main__")
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, checkout, cwd=folder)
+    run(sys.executable, "-m", "build", "--outdir", folder, checkout, cwd=folder, **QUICK_PIP)
     return folder
 
 
