@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastclone
+from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.modules import Forwarding
 from tests.support.oracle import differences
@@ -53,8 +54,8 @@ KINDS = {
     "hooks": edited(hook_everything),
     "pruned": edited(lambda net: prune.l1_unstructured(net.a, "weight", 2) and None),
     "tied": edited(lambda net: setattr(net.b, "weight", nn.Parameter(net.a.weight.detach().t()))),
-    "scripted": lambda: torch.jit.script(Net()),
-    "traced": lambda: torch.jit.trace(Net(), X),
+    "scripted": lambda: jit.script(Net()),
+    "traced": lambda: jit.trace(Net(), X),
     "fx": lambda: torch.fx.symbolic_trace(Net()),
     "own hook": OwnHook,
     "parametrized own hook": lambda: parametrized_root(OwnHook()),
@@ -104,8 +105,8 @@ def test_a_frozen_reference_over_the_same_memory(build):
 def test_frozen_selects_in_a_loaded_script(tmp_path):
     net = Net()
     net.a.requires_grad_(False)
-    torch.jit.script(net).save(tmp_path / "net.pt")
-    source = torch.jit.load(tmp_path / "net.pt")
+    jit.script(net).save(tmp_path / "net.pt")
+    source = jit.load(tmp_path / "net.pt")
     made = fastclone.clone(source, share=fastclone.frozen)
     assert made.a.weight is source.a.weight and made.b.weight is not source.b.weight
     made = fastclone.clone(source, share="b.weight", requires_grad=False)

@@ -9,6 +9,7 @@ from torch import nn
 
 import fastclone
 from fastclone import CloneError, _graph
+from tests.support import jit
 
 from .checks import checked_clone, holding
 
@@ -92,8 +93,8 @@ def with_optimizer():
 @pytest.mark.parametrize(
     ("make", "path"),
     [
-        (lambda: torch.jit.script(nn.Sequential(nn.Linear(2, 2))), "0"),
-        (lambda: torch.jit.script(nn.Sequential(nn.Linear(2, 2))), "0.weight"),
+        (lambda: jit.script(nn.Sequential(nn.Linear(2, 2))), "0"),
+        (lambda: jit.script(nn.Sequential(nn.Linear(2, 2))), "0.weight"),
         (with_optimizer, "1.state"),
         (with_optimizer, "1.param_groups.0.params"),
         (lambda: holding(shape=torch.Size([2, 3])), "shape.0"),

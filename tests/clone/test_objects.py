@@ -18,6 +18,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fastclone
+from tests.support import jit
 from tests.support.cases import Net, X
 
 from .checks import checked_clone, holding, independent_clone, kinds, storage
@@ -58,7 +59,7 @@ def test_handles_are_shared(tmp_path):
         source = [
             torch,
             file,
-            torch.jit.script(double),
+            jit.script(double),
             torch.Stream("cpu"),
             logging.getLogger("x"),
         ]
@@ -369,7 +370,7 @@ def test_options_reach_all_that_a_hook_constructs(options):
     class Constructed(nn.Module):
         def __init__(self):
             super().__init__()
-            self.listed, self.scripted = Listed(), torch.jit.script(nn.Linear(2, 2))
+            self.listed, self.scripted = Listed(), jit.script(nn.Linear(2, 2))
             self.wrapped = nn.Parameter(TwoTensor(torch.ones(2), torch.ones(2)))
 
         def __deepcopy__(self, memo):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import fastclone
-from tests.support import cases
+from tests.support import cases, jit
 from tests.support.cases import Net, X
 from tests.support.oracle import differences
 
@@ -133,7 +133,7 @@ FREED = {
     "tied": tied,
     "lstm": lambda: nn.LSTM(2, 2),
     "parametrized": lambda: parametrizations.weight_norm(nn.Linear(2, 2)),
-    "scripted": lambda: torch.jit.script(Net()),
+    "scripted": lambda: jit.script(Net()),
 }
 
 

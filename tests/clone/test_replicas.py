@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import fastclone
+from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.common import nudge
 
@@ -31,7 +32,7 @@ MODELS = {
     "tangled": tangled,
     "pruned": pruned,
     "parametrized": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
-    "scripted": lambda: torch.jit.script(Net()),
+    "scripted": lambda: jit.script(Net()),
     "fx": lambda: torch.fx.symbolic_trace(Net()),
     "gru": lambda: nn.GRU(4, 4),
 }
@@ -92,7 +93,7 @@ def test_a_replica_follows_the_sources_weights(build, grads):
 
 
 @pytest.mark.parametrize("buffers", [True, False])
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda module: module])
+@pytest.mark.parametrize("wrap", [jit.script, lambda module: module])
 def test_buffers(buffers, wrap):
     source = wrap(nn.Sequential(nn.BatchNorm1d(4)))
     fastclone.shared_clone(source, buffers=buffers)(X)

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import fastclone
 from fastclone._adapters import handles
 from fastclone._adapters.copiers import registry
+from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.modules import Forwarding
 
@@ -116,18 +117,18 @@ class Stateful(Net):
 
 def reloaded(module):
     file = io.BytesIO()
-    torch.jit.save(module, file)
+    jit.save(module, file)
     file.seek(0)
-    return torch.jit.load(file)
+    return jit.load(file)
 
 
 SCRIPTED = {
-    "scripted": lambda: torch.jit.script(Stateful()),
-    "loaded": lambda: reloaded(torch.jit.script(Stateful())),
-    "traced": lambda: torch.jit.trace(Net(), X),
-    "traced and loaded": lambda: reloaded(torch.jit.trace(Net(), X)),
-    "in a container": lambda: nn.Sequential(torch.jit.script(Net()), torch.jit.trace(Net(), X)),
-    "sequential": lambda: torch.jit.script(nn.Sequential(Net(), nn.BatchNorm1d(4)).eval()),
+    "scripted": lambda: jit.script(Stateful()),
+    "loaded": lambda: reloaded(jit.script(Stateful())),
+    "traced": lambda: jit.trace(Net(), X),
+    "traced and loaded": lambda: reloaded(jit.trace(Net(), X)),
+    "in a container": lambda: nn.Sequential(jit.script(Net()), jit.trace(Net(), X)),
+    "sequential": lambda: jit.script(nn.Sequential(Net(), nn.BatchNorm1d(4)).eval()),
 }
 
 
@@ -164,14 +165,14 @@ def test_torchscript_state_is_the_copys_own(name):
 
 def test_torchscript_keeps_ties_to_the_outside_and_stored_methods():
     net = Net()
-    scripted = torch.jit.script(net)
+    scripted = jit.script(net)
     source = holding(net=net, scripted=scripted, method=scripted.forward)
     made = independent_clone(source, lambda m: m.method(X))
     assert made.net.a.weight is made.scripted.a.weight
 
 
 def test_frozen_torchscript():
-    source = torch.jit.freeze(torch.jit.script(Net().eval()))
+    source = jit.freeze(jit.script(Net().eval()))
     assert torch.equal(checked_clone(source)(X), source(X))
 
 
@@ -255,7 +256,7 @@ QUANTIZED = {
     "dynamic half": lambda: quantization.quantize_dynamic(conv_net(), dtype=torch.float16),
     "fx observed": lambda: ao_fx(False),
     "fx converted": lambda: ao_fx(True),
-    "scripted": lambda: torch.jit.script(eager(False, True)),
+    "scripted": lambda: jit.script(eager(False, True)),
 }
 
 
@@ -362,7 +363,7 @@ def test_a_decoder_layer_keeps_its_activation(activation, parametrized):
     assert isinstance(independent_clone(source, lambda m: m(X, X)).activation, activation)
 
 
-@pytest.mark.parametrize("inner", [torch.fx.symbolic_trace, torch.jit.script, lambda net: net])
+@pytest.mark.parametrize("inner", [torch.fx.symbolic_trace, jit.script, lambda net: net])
 def test_a_wrapper_that_forwards_attributes(inner):
     assert type(independent_clone(Forwarding(inner(Net())))) is Forwarding
 

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support import jit
+
 from .parity import same_copy, same_result
 
 
@@ -116,7 +118,7 @@ def test_the_tracer_records_the_same_graph():
     layer = nn.Linear(2, 2).requires_grad_(False)
 
     def scenario(deepcopy):
-        traced = torch.jit.trace(lambda x: deepcopy(layer)(x), torch.ones(2), check_trace=False)
+        traced = jit.trace(lambda x: deepcopy(layer)(x), torch.ones(2), check_trace=False)
         return [node.kind() for node in traced.graph.nodes()]
 
     assert "aten::linear" in same_result(scenario)

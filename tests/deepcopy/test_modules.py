@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import fastclone
-from tests.support import distributed
+from tests.support import distributed, jit
 from tests.support.cases import Net, X
 
 from .parity import assert_same, each, having, same_copy, same_outcome, same_result
@@ -71,7 +71,7 @@ def observed_by_fx():
 
 
 def scripted_with_a_tie():
-    scripted = torch.jit.script(Net())
+    scripted = jit.script(Net())
     return [scripted.a.weight, scripted]
 
 
@@ -104,7 +104,7 @@ MODULES = {
     "compiled graph": lambda: torch.compile(torch.fx.symbolic_trace(Net()), backend="eager"),
     "compiled and parametrized": lambda: torch.compile(parametrized(Net().a), backend="eager"),
     "observed by FX": observed_by_fx,
-    "traced": lambda: torch.jit.trace(Net(), X),
+    "traced": lambda: jit.trace(Net(), X),
     "scripted with a tie": scripted_with_a_tie,
     "quantized convolution": lambda: quantized(nn.Conv2d(2, 2, 1)),
     "quantized linear": lambda: quantized(nn.Linear(2, 2)),
@@ -119,7 +119,7 @@ def test_modules(build):
 
 
 def test_torchscript_without_grad():
-    same_copy(torch.jit.script(Net()), torch.no_grad)
+    same_copy(jit.script(Net()), torch.no_grad)
 
 
 def test_a_recurrent_layer_whose_weight_was_swapped():

@@ -8,6 +8,7 @@ from torch import nn
 
 from fastclone._adapters import loading, wrappers
 
+from ..support import jit
 from ..support.distributed import fake_group, scoped_group
 from .common import Counted, normed
 from .test_sources import checkpointed, compiled
@@ -47,7 +48,7 @@ def test_stock_modules_keep_all_their_state_in_the_registries():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_registries_agree_with_the_public_iterators():
-    for module in (nn.BatchNorm1d(2), torch.jit.script(nn.BatchNorm1d(2))):
+    for module in (nn.BatchNorm1d(2), jit.script(nn.BatchNorm1d(2))):
         parameters, buffers, _ = loading.registries(module)
         assert list(parameters.keys()) == list(dict(module.named_parameters()))
         assert list(buffers.keys()) == list(dict(module.named_buffers()))

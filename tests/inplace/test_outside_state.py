@@ -8,6 +8,7 @@ from torch import nn
 
 from fastclone import CloneError, Snapshot, copy_into
 
+from ..support import jit
 from .common import Counted, Holder, assert_same, refused
 
 quantization = pytest.importorskip("torch.ao.quantization")
@@ -155,7 +156,7 @@ def test_a_wrappers_version_is_not_taken_for_the_modules():
 
 @pytest.mark.parametrize("kind", ["static", "lstm"])
 def test_packed_weights_in_torchscript_are_not_passed_over(kind, given):
-    target, source = (torch.jit.script(QUANTIZED[kind][0]()) for _ in range(2))
+    target, source = (jit.script(QUANTIZED[kind][0]()) for _ in range(2))
     with refused(target, "param.*: (missing|its module cannot load)"):
         copy_into(target, given(source))
 

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 import fastclone
 from fastclone import copy_into, ema_update
 
-from ..support import cases
+from ..support import cases, jit
 from ..support.distributed import fake_group, scoped_group
 from .common import Holder, assert_same, blend, normed, refused, tied, values
 
@@ -102,15 +102,15 @@ def test_keys_that_a_state_dict_hook_renamed():
 
 def reloaded(module):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(module), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    jit.save(jit.script(module), file)
+    return jit.load(io.BytesIO(file.getvalue()))
 
 
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda module: torch.jit.trace(module, torch.randn(3, 4)),
+        jit.script,
+        lambda module: jit.trace(module, torch.randn(3, 4)),
         reloaded,
         torch.fx.symbolic_trace,
     ],

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from .. import jit
 from .common import Net, X, check_lm, check_same_output, expect, tiny_lm
 
 
 def case_torchscript():
     """The copy's parameters are leaves; its backward pass leaves the source alone."""
-    return torch.jit.script(Net())
+    return jit.script(Net())
 
 
 def check_torchscript(src, dup):
