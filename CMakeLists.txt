@@ -32,7 +32,7 @@ set_target_properties(fastclone PROPERTIES
   UNITY_BUILD ON
   UNITY_BUILD_BATCH_SIZE 0)
 target_compile_features(fastclone PUBLIC cxx_std_20)
-# fastclone/_recipe.py gives the reasons for these.
+# fastclone/_native/compiler.py gives the reasons for these.
 target_compile_options(fastclone PRIVATE
   "$<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-fno-trapping-math;-ffp-contract=off>")
 target_include_directories(fastclone INTERFACE

@@ -11,7 +11,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
 NATIVE := FASTCLONE_REQUIRE_NATIVE=1
 APART := (soak or sanitized or race)
-GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/deepcopy/test_private_parts.py
+GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.py
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
 .PHONY: test-simulated soak race matrix gpu

@@ -1,6 +1,6 @@
 """Ships the C++ sources inside the package, and builds ahead where the user's torch is in reach.
 
-Everything static is in pyproject.toml, and the recipe is in fastclone/_recipe.py.
+Everything static is in pyproject.toml, and the recipe is in fastclone/_native/compiler.py.
 """
 
 from __future__ import annotations

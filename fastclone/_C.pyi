@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ._kinds import Helpers
-from ._orders import Order
+from ._pipeline.batch import Order
+from ._protocol.kinds import Helpers
 
 class Rules:
     """Remembers `classify`'s answer for each class, until the class changes."""

@@ -2,8 +2,8 @@
 
 import typing as _typing
 
-from . import _forks
 from ._deepcopy import deepcopy
+from ._internals import forks as _forks
 from ._patch import patch, unpatch
 from ._version import __version__ as __version__
 

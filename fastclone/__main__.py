@@ -6,8 +6,8 @@ import argparse
 import sys
 
 from . import _native
-from ._build_error import BuildError
 from ._info import info
+from ._native.error import BuildError
 
 
 def main() -> int:

@@ -10,10 +10,16 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from . import _callables, _forks, _graph, _leaks, _overlap
-from ._adapters import autograd, composite, handles, memory, script, stock
-from ._adapters.dynamo import untraced
-from ._graph import is_a
+from ._adapters import script_parts as script
+from ._graph import backrefs as _leaks
+from ._graph import closures as _callables
+from ._graph import objects as _graph
+from ._graph import overlap as _overlap
+from ._graph.objects import is_a
+from ._internals import autograd, composite, handles, memory
+from ._internals import classes as stock
+from ._internals import forks as _forks
+from ._internals.dynamo import untraced
 from ._select import Selector, select, selected_objects
 
 FindingKind = Literal["shared", "reference", "autograd", "untied", "missing"]

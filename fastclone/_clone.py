@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _graph
-from ._adapters.dynamo import untraced
-from ._index import Index
-from ._options import Device, Options, check_flags, checked_options
-from ._pipeline import Pipeline
+from ._graph import objects as _graph
+from ._internals.dynamo import untraced
+from ._pipeline.index import Index
+from ._pipeline.options import Device, Options, check_flags, checked_options
+from ._pipeline.share import resolve
+from ._pipeline.steps import Pipeline
 from ._select import Selector
-from ._selection import resolve
 
 _T = TypeVar("_T")
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -8,10 +8,13 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _forks, _kinds, _native
-from ._adapters import dynamo, stock
-from ._adapters.dynamo import is_tracing
-from ._rebuild import CONTAINERS, MISSING, Rebuild
+from . import _native
+from ._internals import classes as stock
+from ._internals import dynamo
+from ._internals import forks as _forks
+from ._internals.dynamo import is_tracing
+from ._protocol import kinds as _kinds
+from ._protocol.copier import CONTAINERS, MISSING, Rebuild
 
 _T = TypeVar("_T")
 
@@ -100,8 +103,8 @@ def _explain(error: Exception, root: object) -> None:
     with contextlib.suppress(Exception):
         with _forks.importing:
             from . import _errors
-            from ._advice import would_clone
-            from ._locate import locate
+            from ._pipeline.advice import would_clone
+            from ._protocol.error_path import locate
 
         path, culprit = locate(error, root)
         advice = " fastclone.clone can copy this." if would_clone(root, culprit) else ""

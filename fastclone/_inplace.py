@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from ._adapters.dynamo import untraced
-from ._restore import restore
+from ._internals.dynamo import untraced
+from ._restore.group import restore
 from ._select import Selector
 from ._snapshot import Snapshot, contents_of
-from ._update import Update
+from ._update.run import Update
 
 _Target = TypeVar("_Target")
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -11,9 +11,11 @@ import copy
 import functools
 import types
 
-from . import _forks, _native
-from ._adapters import dynamo, stock
+from . import _native
 from ._deepcopy import Step, begin, standard_deepcopy
+from ._internals import classes as stock
+from ._internals import dynamo
+from ._internals import forks as _forks
 
 # `fastclone.deepcopy`, for the namespace of `copy`: calling it would cost a frame at each level of
 # nesting. Copying an atom takes the standard library less than a call.

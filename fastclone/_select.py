@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from torch import ScriptObject, Tensor, nn
 
-from . import _graph
-from ._adapters import loading, script, stock, wrappers
-from ._graph import is_a
+from ._adapters import script_parts as script
+from ._graph import objects as _graph
+from ._graph.objects import is_a
+from ._internals import classes as stock
+from ._internals import loading, wrappers
 
 Selector: TypeAlias = (
     "str | type | nn.Module | Tensor | Callable[[str, Any], bool] | Iterable[Selector]"

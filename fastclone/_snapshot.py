@@ -7,18 +7,19 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from . import _graph, _holes
-from ._adapters import memory
-from ._adapters.dynamo import untraced
-from ._adapters.handles import Opaque
-from ._images import Store
-from ._index import Index
-from ._options import Device, Options, checked_device, checked_options
-from ._pipeline import Pipeline
-from ._restore import restore
-from ._restore_plan import Contents
+from ._graph import objects as _graph
+from ._internals import memory
+from ._internals.dynamo import untraced
+from ._internals.handles import Opaque
+from ._pipeline.index import Index
+from ._pipeline.options import Device, Options, checked_device, checked_options
+from ._pipeline.share import Selection, resolve
+from ._pipeline.steps import Pipeline
+from ._pipeline.store import Store
+from ._restore import dropped as _holes
+from ._restore.group import restore
+from ._restore.plan import Contents
 from ._select import Selector
-from ._selection import Selection, resolve
 
 _T = TypeVar("_T")
 _Target = TypeVar("_Target")

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import warnings
 
 import pytest
 import torch
@@ -8,8 +9,12 @@ import torch
 if not os.environ.get("FASTCLONE_DISABLE_NATIVE"):
     os.environ.setdefault("FASTCLONE_REQUIRE_NATIVE", "1")
 
+import fastclone
 from fastclone import _native
 from tests import simulator
+
+# The folders whose tests are mostly of `clone`.
+CLONING = {"adapters", "audit", "clone", "graph", "pipeline", "select"}
 
 
 def pytest_addoption(parser):
@@ -64,3 +69,20 @@ def either_path(request):
         core.force_fused(True)
         yield
         core.force_fused(False)
+
+
+@pytest.fixture(autouse=True)
+def only_our_warnings(request):
+    """Much of what is cloned is deprecated in torch. An unexpected warning of ours fails."""
+    with warnings.catch_warnings():
+        if request.path.parent.name in CLONING:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", "fastclone")
+        yield
+
+
+@pytest.fixture(params=["module", "state_dict", "snapshot"])
+def given(request):
+    """Turns a module into each kind of source. Only modules can be paired by position."""
+    forms = {"state_dict": lambda module: module.state_dict(), "snapshot": fastclone.Snapshot}
+    return forms.get(request.param, lambda module: module)

@@ -1,4 +1,4 @@
-"""Everything that leans on the private parts of torch or CPython, a file per subject.
+"""How `clone` copies each family of objects that the copy protocol refuses or gets wrong.
 
-The files here import nothing from the rest of the package. Those in `copiers` build on it.
+A copier is a function `(policy, x)`. `registry` finds it by class, and loads its file on need.
 """

@@ -13,9 +13,8 @@ import fastclone
 from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.modules import Forwarding
+from tests.support.clones import checked_clone, holding, independent_clone, storage
 from tests.support.oracle import differences
-
-from .checks import checked_clone, holding, independent_clone, storage
 
 
 def edited(edit):

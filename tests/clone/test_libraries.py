@@ -6,8 +6,7 @@ from torch import nn
 
 import fastclone
 from tests.support.cases import TOKENS, Net, X, tiny_lm
-
-from .checks import checked_clone, independent_clone, storage
+from tests.support.clones import checked_clone, independent_clone, storage
 
 
 def logits(model):

@@ -20,8 +20,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fastclone
 from tests.support import jit
 from tests.support.cases import Net, X
-
-from .checks import checked_clone, holding, independent_clone, kinds, storage
+from tests.support.clones import checked_clone, holding, independent_clone, kinds, storage
 
 
 @pytest.mark.parametrize(

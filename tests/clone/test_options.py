@@ -6,8 +6,7 @@ from torch import nn
 
 import fastclone
 from tests.support.cases import Net, X
-
-from .checks import checked_clone, holding, storage
+from tests.support.clones import checked_clone, holding, storage
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2]

@@ -13,9 +13,8 @@ from torch.nn.utils import parametrizations, prune
 import fastclone
 from tests.support import cases, jit
 from tests.support.cases import Net, X
+from tests.support.clones import checked_clone, holding, no_collector
 from tests.support.oracle import differences
-
-from .checks import checked_clone, holding, no_collector
 
 OPTIONS = {"parameter_grads": {"grads": True}, "python_generator": {"drop": "b.pending"}}
 LOCAL_CASES = [name for name in cases.CASES if not name.startswith("fsdp")]

@@ -11,8 +11,7 @@ import fastclone
 from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.common import nudge
-
-from .checks import storage
+from tests.support.clones import storage
 
 
 def tangled():

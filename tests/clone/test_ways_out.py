@@ -10,8 +10,7 @@ from torch import nn
 import fastclone
 from fastclone import CloneError, Snapshot, audit, clone, copy_into
 from tests.support.cases import Net, X
-
-from .checks import checked_clone, holding, kinds
+from tests.support.clones import checked_clone, holding, kinds
 
 TAPPED = """
 taps = {}

@@ -12,8 +12,7 @@ from torch.nn.utils import parametrizations
 
 import fastclone
 from tests.support.cases import Net, X
-
-from .parity import Hook, Plain, each, having, same_copy
+from tests.support.parity import Hook, Plain, each, having, same_copy
 
 pytestmark = pytest.mark.native
 

@@ -7,8 +7,7 @@ import pytest
 
 import fastclone
 from tests.support import cases
-
-from .parity import assert_same, patched
+from tests.support.parity import assert_same, patched
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import fastclone
-
-from .parity import same_copy
+from tests.support.parity import same_copy
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import jit
-
-from .parity import same_copy, same_result
+from tests.support.parity import same_copy, same_result
 
 
 class Functions(TorchFunctionMode):

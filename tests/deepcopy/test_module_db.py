@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import fastclone
-
-from .parity import same_copy
+from tests.support.parity import same_copy
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

@@ -10,8 +10,7 @@ from torch.nn.utils import parametrizations, parametrize
 import fastclone
 from tests.support import distributed, jit
 from tests.support.cases import Net, X
-
-from .parity import assert_same, each, having, same_copy, same_outcome, same_result
+from tests.support.parity import assert_same, each, having, same_copy, same_outcome, same_result
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

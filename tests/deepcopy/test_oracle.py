@@ -8,8 +8,7 @@ from torch import nn
 
 from tests.support import oracle
 from tests.support.cases import Net
-
-from .parity import Plain
+from tests.support.parity import Plain
 
 
 def source_model():

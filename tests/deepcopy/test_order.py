@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from .parity import Hook, Plain, having, same_result
+from tests.support.parity import Hook, Plain, having, same_result
 
 
 def test_hooks_run_once_each_and_in_order():

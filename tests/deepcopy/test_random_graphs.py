@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from .parity import Plain, having, same_outcome
+from tests.support.parity import Plain, having, same_outcome
 
 
 class Stateful(Plain):

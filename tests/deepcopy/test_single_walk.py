@@ -12,8 +12,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 
 import fastclone
-
-from .parity import Hook, Plain, each, having, patched, same_copy, same_result
+from tests.support.parity import Hook, Plain, each, having, patched, same_copy, same_result
 
 
 class Summing(Plain):

@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 import fastclone
-
-from .parity import Hook, assert_same, same_result
+from tests.support.parity import Hook, assert_same, same_result
 
 MIB = 1 << 20
 

@@ -10,8 +10,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fastclone
-
-from .parity import COPIERS, each, having, same_copy, same_error, same_outcome
+from tests.support.parity import COPIERS, each, having, same_copy, same_error, same_outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

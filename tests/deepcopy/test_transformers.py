@@ -5,8 +5,7 @@ import torch
 
 import fastclone
 from tests.support.cases import TOKENS, tiny_lm
-
-from .parity import same_copy
+from tests.support.parity import same_copy
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

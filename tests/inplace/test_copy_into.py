@@ -6,8 +6,7 @@ from torch import nn
 
 import fastclone
 from fastclone import CloneError, copy_into, ema_update
-
-from .common import Holder, assert_same, normed, param, refused, tensors, values
+from tests.support.updates import Holder, assert_same, normed, param, refused, tensors, values
 
 WRITERS = pytest.mark.parametrize(
     "write", [copy_into, lambda t, s: ema_update(t, s, decay=0.5)], ids=["copy", "ema"]

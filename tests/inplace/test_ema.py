@@ -8,8 +8,7 @@ from torch import nn
 
 import fastclone
 from fastclone import ema_update
-
-from .common import Counted, Holder, assert_same, blend, normed, param, values
+from tests.support.updates import Counted, Holder, assert_same, blend, normed, param, values
 
 INF = torch.inf
 

@@ -8,8 +8,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import fastclone
-
-from .common import assert_same, normed, train, values
+from tests.support.updates import assert_same, normed, train, values
 
 
 def twice(job, usual, ours):

@@ -9,10 +9,10 @@ from torch.nn.utils import parametrizations, prune
 
 import fastclone
 from fastclone import copy_into, ema_update
+from tests.support.updates import Holder, assert_same, blend, normed, refused, tied, values
 
 from ..support import cases, jit
 from ..support.distributed import fake_group, scoped_group
-from .common import Holder, assert_same, blend, normed, refused, tied, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

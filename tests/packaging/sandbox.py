@@ -11,7 +11,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
-LOADER = ("_build", "_build_error", "_cache", "_forks", "_native", "_recipe")
 COMMAND_LINE = ("__main__", "_info", "_version")
 PRELUDE = "import os, sys\nfrom fastclone._native import load\n"
 ANSWER = "print(load().answer)"
@@ -67,7 +66,10 @@ class Sandbox:
         self._processes = []
 
         shutil.copytree(HERE / "stand_in/csrc", self.sources)
-        for name in (*LOADER, *COMMAND_LINE):
+        shutil.copytree(REPOSITORY / "fastclone/_native", self.package / "_native")
+        write(self.package / "_internals/__init__.py", "")
+        shutil.copy(REPOSITORY / "fastclone/_internals/forks.py", self.package / "_internals")
+        for name in COMMAND_LINE:
             shutil.copy(REPOSITORY / f"fastclone/{name}.py", self.package)
         write(self.package / "__init__.py", "")
         write(self.package / "_patch.py", "is_patched = lambda: False")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.packaging
 
 # Announces that this process found no binary and is about to wait for the lock.
 WAITER = """
-    from fastclone import _build
+    from fastclone._native import build as _build
     acquire = _build._acquire
     _build._acquire = lambda lock: open(f"waiting-{os.getpid()}", "w").close() or acquire(lock)
     print(getattr(load(), "answer", None))
@@ -32,7 +32,7 @@ def test_first_use_says_so_in_one_line_and_later_ones_import_no_build_code(box):
     assert len(err.splitlines()) == 1
     assert "compiling" in err
 
-    code = "print(load().__name__, load() is load(), 'fastclone._build' in sys.modules)"
+    code = "print(load().__name__, load() is load(), 'fastclone._native.build' in sys.modules)"
     assert box.run(code, CXX="missing") == ("fastclone._C True False", "")
 
 
@@ -51,7 +51,7 @@ def test_changed_sources_recipe_and_flags_rebuild(box):
     edit(box.sources / "answer.h", "42", "NUMBER + 1")
     assert box.run(FASTCLONE_CXXFLAGS="-DNUMBER=1")[0] == "2"
     assert box.run(FASTCLONE_CXXFLAGS="'-DNUMBER=3 * 2'")[0] == "7"
-    edit(box.package / "_recipe.py", "-O3", "-O1")
+    edit(box.package / "_native/compiler.py", "-O3", "-O1")
     box.run(FASTCLONE_CXXFLAGS="-DNUMBER=1")
     assert box.builds == 4
 
@@ -70,7 +70,9 @@ def test_a_corrupt_binary_is_rebuilt(box, damage):
 
 def test_a_whole_binary_that_does_not_load_is_replaced(box):
     box.run()
-    foreign = box.run("from fastclone._cache import file_name; print(file_name(b'other'))")[0]
+    foreign = box.run("from fastclone._native.cache import file_name; print(file_name(b'other'))")[
+        0
+    ]
     box.binary().rename(box.binary().with_name(foreign)).write_bytes(b"other")
     assert box.run()[0] == "42"
     assert box.binary().name != foreign
@@ -90,7 +92,9 @@ def test_a_stopped_builder_is_waited_for_only_so_long(box):
     builder = box.start_held_build()
     builder.send_signal(signal.SIGSTOP)
     box.release()
-    code = "from fastclone import _build; _build.PATIENCE = 0.3; print(load().answer)"
+    code = (
+        "from fastclone._native import build as _build; _build.PATIENCE = 0.3; print(load().answer)"
+    )
     assert box.run(code)[0] == "42"
     builder.send_signal(signal.SIGCONT)
     assert finish(builder)[0] == "42"
@@ -132,7 +136,7 @@ def test_threads_all_get_the_one_module(box):
 
 def test_a_call_from_inside_the_load_gets_none(box):
     code = """
-        from fastclone import _cache
+        from fastclone._native import cache as _cache
         key = _cache.key
         _cache.key = lambda: print(load()) or key()
         print(load().answer)
@@ -243,7 +247,9 @@ def test_builds_in_an_awkward_path_with_no_ninja_on_path(tmp_path, ninja):
         (tools / tool).symlink_to(shutil.which(tool))
     if not ninja:
         write(box.site / "ninja.py", "raise ImportError")
-    code = "from fastclone._recipe import _ninja; print(load().answer, _ninja() is not None)"
+    code = (
+        "from fastclone._native.compiler import _ninja; print(load().answer, _ninja() is not None)"
+    )
     assert box.run(code, PATH=tools)[0] == f"42 {ninja}"
 
 

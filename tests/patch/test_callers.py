@@ -7,8 +7,8 @@ from torch.optim import swa_utils
 
 import fastclone
 from fastclone import _native
-from tests.deepcopy.parity import assert_same
 from tests.support.cases import TOKENS, Net, X, tiny_lm
+from tests.support.parity import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastclone
-from tests.deepcopy.parity import Plain, assert_same
 from tests.support.cases import Net, X
+from tests.support.parity import Plain, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

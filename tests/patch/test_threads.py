@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fastclone
-from tests.deepcopy.parity import Hook, assert_same
+from tests.support.parity import Hook, assert_same
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ OWN_NEW = {"ASAN_OPTIONS": "alloc_dealloc_mismatch=0"}
 
 # The tests that work the walker and the bindings hardest.
 PYTHON_TESTS = [
-    "tests/deepcopy/test_memo.py",
-    "tests/deepcopy/test_protocol.py",
+    "tests/protocol/test_memo.py",
+    "tests/protocol/test_protocol.py",
     "tests/deepcopy/test_tensors.py",
     "tests/robustness/test_properties.py",
     "tests/robustness/test_interruptions.py",

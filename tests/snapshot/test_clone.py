@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 import fastclone
-from fastclone import Snapshot, _images
+from fastclone import Snapshot
+from fastclone._pipeline import store as _images
+from tests.support.snapshots import large
+from tests.support.updates import Holder, assert_same, normed, train, values
 
-from ..inplace.common import Holder, assert_same, normed, train, values
 from ..support import cases, oracle
-from .common import large
 
 OPTIONS = [
     {},

@@ -14,9 +14,15 @@ from torch import nn
 
 import fastclone
 from fastclone import Snapshot, _native
-
-from ..inplace.common import assert_same, normed, values
-from .common import held, image_descriptors, is_mapped, large, on_linux, private_bytes
+from tests.support.snapshots import (
+    held,
+    image_descriptors,
+    is_mapped,
+    large,
+    on_linux,
+    private_bytes,
+)
+from tests.support.updates import assert_same, normed, values
 
 resource = pytest.importorskip("resource")
 pytestmark = on_linux

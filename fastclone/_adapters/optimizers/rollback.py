@@ -1,0 +1,340 @@
+"""Plans the rollback of optimizers in place, with all that a wrapper around one keeps.
+
+`load_state_dict` would not do. It replaces the groups and the state, which a wrapper shares with
+the optimizer inside it and a captured step has the addresses of, and it leaves out whatever the
+class forgot. So the live objects are paired with the snapshot's, and each is refilled.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._graph import closures as _callables
+from ..._graph import objects as _graph
+from ..._graph.objects import is_a, item_name, join
+from ..._internals import classes as stock
+from ..._internals import handles, memory
+from ..._restore.dropped import Filler
+from ..._restore.plan import Plan
+from ..._update.pairing import Problem, shape_complaint
+from .. import generators as _generators
+from . import state as optimizers
+
+_REFILLABLE = (dict, list, set, deque)
+_CODE = tuple(cls for cls in _callables.CARRIERS if cls not in (tuple, frozenset))
+
+
+def is_restored_by_parts(obj: Any) -> bool:
+    """An optimizer, or something else that steps one and has no other way back."""
+    if isinstance(obj, Optimizer):
+        return True
+    if not optimizers.steps_an_optimizer(obj):
+        return False
+    if optimizers.is_wrapper(obj) and hasattr(obj, "param_groups"):
+        return True
+    return not (hasattr(obj, "load_state_dict") or _holds_a_module(obj))
+
+
+def prefers_its_loader(obj: Any) -> bool:
+    has_own = getattr(type(obj), "load_state_dict", None) is not Optimizer.load_state_dict
+    return has_own and not optimizers.steps_an_optimizer(obj)
+
+
+class _Parameter(NamedTuple):
+    saved: Tensor
+    live: Tensor
+    # The snapshot's.
+    group: dict[str, Any]
+
+
+class _Refill(NamedTuple):
+    path: str
+    live: Any
+    # What it will hold: the snapshot's objects, yet to be linked or copied.
+    contents: Any
+    # Live entries that stay.
+    kept: dict[Any, Any]
+    # The one that it is the state of, if any.
+    parameter: _Parameter | None
+
+
+class Rollback:
+    def __init__(self, plan: Plan, add_member: Callable[[str, Any, Any], None]) -> None:
+        """`add_member` plans the restore of what has a way of its own, such as a module."""
+        self._plan, self._add_member = plan, add_member
+        self._filler = Filler(plan.contents.holes)
+        # By the `id` of each of the snapshot's objects, the live one that is restored from it.
+        self.links: dict[int, Any] = {}
+        self._taken: set[int] = set()
+        self._parameters: dict[int, _Parameter] = {}
+        # By `id`, the paths of the parameters that a wrapper keeps, such as float32 masters.
+        self._kept_parameters: dict[int, str] = {}
+        self._refills: list[_Refill] = []
+
+    def add(self, path: str, live: Any, saved: Any) -> None:
+        if id(saved) in self.links:
+            return
+        self._link(live, saved)
+        ours, theirs = _graph.attributes(live), _graph.attributes(saved)
+        # First what tells which parameter is which.
+        for name, value in theirs.items():
+            if optimizers.is_or_lists_optimizer(value):
+                self._pair(join(path, name), ours.get(name), value)
+        if "param_groups" in theirs and not self._pair_groups(path, live, saved):
+            return
+        if optimizers.steps_an_optimizer(live):
+            self._note_hidden_parameters(path, live, saved)
+        self._pair_attributes(path, live, saved)
+
+    def finish(self) -> None:
+        """Call it once the whole group is in the plan."""
+        plan = self._plan
+        # Optimizers that are restored without their model leave its weights alone.
+        for key, path in self._kept_parameters.items() if plan.has_module() else ():
+            plan.update.add_tensor(path, self._parameters[key].live, self._parameters[key].saved)
+        unlinked = []
+        for refill in self._refills:
+            if (contents := self._linked(refill.contents)) is None:
+                unlinked.append(refill)
+            else:
+                plan.later(_refill, refill.live, contents, refill.kept)
+        if unlinked:
+            named = {f"{refill.path}#{n}": refill.contents for n, refill in enumerate(unlinked)}
+            thawed = plan.thaw("", named, self._filler, plan.counterparts | self.links)
+            for refill, contents in zip(unlinked, thawed.values(), strict=True):
+                plan.later(_refill, refill.live, self._suited(refill, contents), refill.kept)
+
+    def _link(self, live: Any, saved: Any) -> None:
+        self.links[id(saved)] = live
+        self._taken.add(id(live))
+
+    def _pair_groups(self, path: str, live: Any, saved: Any) -> bool:
+        ours, theirs = live.param_groups, saved.param_groups
+        if id(theirs) in self.links:
+            return True
+        if problems := _mismatches(path, ours, theirs):
+            self._plan.problems += problems
+            return False
+        for group, old in zip(ours, theirs, strict=True):
+            self._link(group["params"], old["params"])
+            for new, parameter in zip(group["params"], old["params"], strict=True):
+                if parameter is not None:
+                    self._link(new, parameter)
+                    self._parameters[id(parameter)] = _Parameter(parameter, new, old)
+        self._pair(join(path, "param_groups"), ours, theirs)
+        return True
+
+    def _note_hidden_parameters(self, path: str, live: Any, saved: Any) -> None:
+        """Those that an inner optimizer steps, but that are not in the wrapper's own groups."""
+        groups = getattr(live, "param_groups", ())
+        shown = {id(parameter) for group in groups for parameter in group["params"]}
+        for name, inner in _graph.attributes(saved).items() if shown else ():
+            for group in getattr(inner, "param_groups", ()) if is_a(inner, Optimizer) else ():
+                for key in self._parameters.keys() & map(id, group["params"]):
+                    if id(self.links[key]) not in shown:
+                        self._kept_parameters[key] = join(path, name)
+
+    def _pair(self, path: str, live: Any, saved: Any, parameter: _Parameter | None = None) -> None:
+        """Links `saved` to `live` if that can be restored in place. If not, it will be copied."""
+        if id(saved) in self._parameters and parameter is None:
+            self._kept_parameters[id(saved)] = path
+        if id(saved) in self.links or _graph.is_value(saved) or live is None:
+            return
+        if live is saved or is_a(saved, _CODE) or handles.is_opaque(type(saved)):
+            self._link(live, saved)
+        elif is_a(saved, Tensor):
+            if is_a(live, Tensor) and live.shape == saved.shape and id(live) not in self._taken:
+                self._link(live, saved)
+                self._plan.update.add_tensor(path, live, saved)
+        elif is_restored_by_parts(saved) or hasattr(saved, "load_state_dict"):
+            self._pair_member(path, live, saved)
+        elif type(live) is not type(saved) or id(live) in self._taken:
+            return
+        elif _generators.is_generator(saved):
+            self._pair_member(path, live, saved)
+        elif is_a(saved, tuple):
+            for position, sides in enumerate(zip(live, saved, strict=False)):
+                self._pair(join(path, str(position)), *sides, parameter)
+        elif is_a(saved, _REFILLABLE):
+            self._link(live, saved)
+            self._pair_items(path, live, saved, parameter)
+        elif _holds_a_module(saved) or _shares_its_attributes(live):
+            # Such as a trainer, or a library's global state: these only surround the optimizer.
+            self._link(live, saved)
+        elif _is_only_attributes(saved):
+            self._link(live, saved)
+            self._pair_attributes(path, live, saved)
+
+    def _pair_member(self, path: str, live: Any, saved: Any) -> None:
+        if is_restored_by_parts(saved) and type(live).__qualname__ == type(saved).__qualname__:
+            self._plan.restored[id(saved)] = saved, live
+            return self.add(path, live, saved)
+        # A module with none of the optimizer's parameters is its own, such as an average.
+        is_the_model = is_a(saved, nn.Module) and any(
+            id(parameter) in self._parameters for parameter in saved.parameters()
+        )
+        if not is_the_model:
+            self._add_member(path, live, saved)
+        self._link(live, saved)
+
+    def _pair_attributes(self, path: str, live: Any, saved: Any) -> None:
+        ours = _graph.attributes(live)
+        theirs = {n: v for n, v in _graph.attributes(saved).items() if not _is_machinery(n, v)}
+        # A class that chooses its own state may have left out what the live object needs.
+        is_complete = not stock.has_foreign_hook(type(saved), *stock.STATE_HOOKS)
+        is_complete = is_complete or optimizers.is_wrapper(saved)
+        lost = self._plan.dropped(saved, theirs)
+        lost.update(
+            name
+            for name, value in ours.items()
+            if _is_machinery(name, value)
+            or (name not in theirs and not (is_complete and _is_data(value)))
+        )
+        self._pair_entries(path, ours, theirs, lost, None)
+
+    def _pair_items(self, path: str, live: Any, saved: Any, parameter: _Parameter | None) -> None:
+        if is_a(saved, dict):
+            self._pair_entries(path, live, saved, self._plan.dropped(saved, saved), parameter)
+            return
+        items, ours = list(saved), dict(enumerate(live)) if not is_a(saved, set) else {}
+        for position, item in enumerate(items):
+            self._pair(join(path, str(position)), ours.get(position), item, parameter)
+            items[position] = self._filled(item, ours.get(position))
+        kept = {n: ours.get(n) for n in self._plan.dropped(saved, range(len(items)))}
+        self._refills.append(_Refill(path, live, items, kept, parameter))
+
+    def _pair_entries(
+        self,
+        path: str,
+        live: dict[Any, Any],
+        saved: dict[Any, Any],
+        lost: set[Any],
+        parameter: _Parameter | None,
+    ) -> None:
+        """The entries with the keys that are `lost` keep their live values."""
+        contents = {}
+        # The snapshot may have dropped a parameter, and with it the key of its state.
+        is_orphaned = None in saved and None not in live
+        orphans = (key for key in live if is_a(key, Tensor) and id(key) not in self._taken)
+        kept = {key: live[key] for key in orphans} if is_orphaned else {}
+        keys = {self.links.get(id(key), key) for key in lost}
+        for position, (key, value) in enumerate(saved.items()):
+            if key in lost or (key is None and is_orphaned):
+                continue
+            held = live.get(own_key := self.links.get(id(key), key))
+            owner = self._parameters.get(id(key))
+            if (
+                owner
+                and is_a(value, dict)
+                and not self._plan.dropped(value, value) <= {*(held or ())}
+            ):
+                # Without all of its entries, a parameter's state could not be stepped.
+                keys.add(own_key)
+                continue
+            if parameter and optimizers.is_counter(key, held) and _is_misplaced(held, parameter):
+                held = None
+            place = join(path, str(position) if owner else item_name(position, key))
+            self._pair(place, held, value, owner or parameter)
+            contents[key] = self._filled(value, held)
+        kept.update((key, live[key]) for key in keys if key in live)
+        self._refills.append(_Refill(path, live, contents, kept, parameter))
+
+    def _filled(self, saved: Any, live: Any) -> Any:
+        return saved if id(saved) in self.links else self._filler.filled(saved, live)
+
+    def _linked(self, contents: Any) -> Any:
+        """With the live objects in place of the snapshot's. None if any is yet to be copied."""
+        items = [*contents, *contents.values()] if type(contents) is dict else contents
+        links = self.links
+        if not all(id(item) in links or _graph.is_value(item) for item in items):
+            return None
+        items, half = [links.get(id(item), item) for item in items], len(contents)
+        return (
+            dict(zip(items[:half], items[half:], strict=True)) if type(contents) is dict else items
+        )
+
+    def _suited(self, refill: _Refill, contents: Any) -> Any:
+        """With each new tensor of a parameter's state where that parameter now needs it."""
+        if type(contents) is not dict:
+            return self._suited_to(refill.parameter, None, contents)
+        owners = (self._parameters.get(id(key), refill.parameter) for key in refill.contents)
+        entries = zip(owners, contents.items(), strict=True)
+        return {key: self._suited_to(owner, key, value) for owner, (key, value) in entries}
+
+    def _suited_to(self, owner: _Parameter | None, name: Any, state: Any) -> Any:
+        if owner is None or id(state) in self._taken:
+            return state
+        if type(state) is dict:
+            return {key: self._suited_to(owner, key, value) for key, value in state.items()}
+        if type(state) in (list, tuple):
+            return type(state)(self._suited_to(owner, None, item) for item in state)
+        if not is_a(state, Tensor):
+            return state
+        with memory.ordinary_tensors():
+            name = name if type(name) is str else None
+            return optimizers.suited(name, state, owner.saved, owner.live, owner.group)
+
+
+def _refill(live: Any, contents: Any, kept: dict[Any, Any]) -> None:
+    live.clear()
+    if is_a(live, (dict, set)):
+        live.update(contents)
+        live.update(kept)
+    else:
+        live.extend(kept.get(position, item) for position, item in enumerate(contents))
+
+
+def _is_misplaced(counter: Any, parameter: _Parameter) -> bool:
+    """Whether the restored group's settings want it beside the parameter, and it is not."""
+    return (
+        not optimizers.counts_on_host(parameter.group) and counter.device != parameter.live.device
+    )
+
+
+def _is_machinery(name: str, value: Any) -> bool:
+    """Hooks, and a scheduler's wrapper of `step`, stay as they are."""
+    return optimizers.is_hook_table(name) or is_a(value, _CODE)
+
+
+def _is_data(value: Any) -> bool:
+    return _graph.is_value(value) or is_a(value, (Tensor, *_graph.CONTAINERS))
+
+
+def _holds_a_module(obj: Any) -> bool:
+    return any(is_a(value, nn.Module) for value in _graph.attributes(obj).values())
+
+
+def _shares_its_attributes(obj: Any) -> bool:
+    own = _graph.attributes(obj)
+    return any(own is value for base in type(obj).__mro__ for value in vars(base).values())
+
+
+def _is_only_attributes(obj: Any) -> bool:
+    cls = type(obj)
+    is_namespace = stock.native_new(cls) is object.__new__ or is_a(obj, types.SimpleNamespace)
+    return is_namespace and not stock.slot_names(cls)
+
+
+def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -> list[Problem]:
+    sizes = [[len(group["params"]) for group in side] for side in (ours, saved)]
+    what = f"groups of {sizes[0]} parameters in the target, but {sizes[1]} in the snapshot"
+    way_out = "Restore into an optimizer with the same groups, or let drop= select it"
+    return [] if sizes[0] == sizes[1] else [(join(path, "param_groups"), f"{what}. {way_out}")]
+
+
+def _mismatches(path: str, ours: Any, saved: Any) -> list[Problem]:
+    if saved is None or any((group or {}).get("params") is None for group in saved):
+        what = "dropped, but needed to pair the state. Let drop= select the whole optimizer"
+        return [(join(path, "param_groups"), what)]
+    return group_mismatches(path, ours, saved) or [
+        (join(path, f"param_groups.{group}.params.{n}"), shape_complaint([new.shape], [old.shape]))
+        for group, (live, kept) in enumerate(zip(ours, saved, strict=True))
+        for n, (new, old) in enumerate(zip(live["params"], kept["params"], strict=True))
+        if old is not None and new.shape != old.shape
+    ]

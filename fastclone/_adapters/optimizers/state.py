@@ -1,0 +1,105 @@
+"""Optimizers: how to tell one, how they load, and which of their tensors are not weights."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..._internals import classes as stock
+
+_HOST_COUNTERS = ("step", "mu_product")
+_DEVICE_COUNTERS = ("eta", "mu")
+
+
+def is_optimizer_class(cls: type) -> bool:
+    """Not every wrapper derives from `Optimizer`."""
+    if issubclass(cls, (Optimizer, nn.Module, LRScheduler)):
+        return issubclass(cls, Optimizer)
+    return _defines(cls, "step") and (_defines(cls, "zero_grad") or _defines(cls, "param_groups"))
+
+
+def _defines(cls: type, name: str) -> bool:
+    return stock.class_attribute(cls, name) is not None
+
+
+def is_or_lists_optimizer(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value
+    listed = itertools.islice(items, 1) if type(value) in (dict, list, tuple) else [value]
+    return any(is_optimizer_class(type(item)) for item in listed)
+
+
+def steps_an_optimizer(obj: Any) -> bool:
+    """True for a wrapper, such as Lookahead or SAM, and for a scheduler."""
+    if not _defines(type(obj), "step") or issubclass(type(obj), (nn.Module, type)):
+        return False
+    return any(map(is_or_lists_optimizer, getattr(obj, "__dict__", {}).values()))
+
+
+def is_wrapper(obj: Any) -> bool:
+    return is_optimizer_class(type(obj)) and steps_an_optimizer(obj)
+
+
+def is_hook_table(name: str) -> bool:
+    return name.startswith("_optimizer_") and name.endswith("_hooks")
+
+
+def was_constructed(attributes: dict[str, Any]) -> bool:
+    """Whether `Optimizer.__init__` has run. If not, `__setstate__` would break the whole class."""
+    return "defaults" in attributes and any(map(is_hook_table, attributes))
+
+
+def has_stock_loader(obj: Any) -> bool:
+    """Whether it is an optimizer that takes a state dict as it is, with no chance to adapt it."""
+    return (
+        getattr(type(obj), "load_state_dict", None) is Optimizer.load_state_dict
+        and not obj._optimizer_load_state_dict_pre_hooks
+    )
+
+
+def is_state_dict(obj: Any) -> bool:
+    """Whether it has the form of an optimizer's, which wrappers such as accelerate's pass on."""
+    return isinstance(obj, dict) and "param_groups" in obj and isinstance(obj.get("state"), dict)
+
+
+def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
+    """Each tensor that must keep its type, and whether it stays on its device too."""
+    own = vars(optimizer)
+    state = own.get("state", {})
+    for group in own.get("param_groups", ()):
+        on_host = counts_on_host(group)
+        for setting in group.values():
+            for value in setting if type(setting) is tuple else (setting,):
+                if isinstance(value, Tensor):
+                    yield value, on_host and value.is_cpu
+        for parameter in group.get("params", ()):
+            entries = state.get(parameter)
+            for name, value in entries.items() if isinstance(entries, dict) else ():
+                if is_counter(name, value):
+                    yield value, on_host and value.is_cpu and name in _HOST_COUNTERS
+
+
+def counts_on_host(group: dict[str, Any]) -> bool:
+    """ASGD always keeps its counters beside the parameter, and others do when asked."""
+    is_asgd = "t0" in group and "lambd" in group
+    return not (group.get("capturable") or group.get("fused") or is_asgd)
+
+
+def suited(name: object, state: Tensor, old: Tensor, new: Tensor, group: dict[str, Any]) -> Tensor:
+    """An entry of the state of the parameter `old`, in the type and place that `new` needs."""
+    if is_counter(name, state):
+        stays = state.is_cpu and name in _HOST_COUNTERS and counts_on_host(group)
+        return state if stays else state.to(new.device)
+    if state.dim() == 0 and old.dim() > 0:
+        return state if state.is_cpu else state.to(new.device)
+    return state.to(new.device, new.dtype if state.dtype == old.dtype else state.dtype)
+
+
+def is_counter(name: object, value: object) -> bool:
+    """Whether this entry of a parameter's state counts steps, or follows from their number."""
+    is_scalar = isinstance(value, Tensor) and value.dim() <= 1 and value.numel() == 1
+    return is_scalar and name in _HOST_COUNTERS + _DEVICE_COUNTERS

@@ -1,0 +1,235 @@
+"""Callables and weak references: what they hold, and how to make one that holds something else."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import sys
+import traceback
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+from .._internals import classes as stock
+from .._internals import dynamo
+from .._internals import refcounts as references
+from . import objects as _graph
+from .objects import is_a
+
+_CACHED = type(functools.lru_cache(len))
+_BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
+METHODS = (types.MethodType, *_BUILTIN_METHODS)
+_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
+_FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
+
+# Stored in the source, these are rebuilt only if they hold part of it, and shared otherwise.
+CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, _CACHED)
+# The search for the source also passes through these.
+CARRIERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset)
+
+
+class Rebinder(Protocol):
+    memo: dict[Any, Any]
+
+    def rebind(self, x: Any) -> Any: ...
+    def remember(self, x: Any, y: Any) -> None: ...
+
+
+def is_carrier(obj: object) -> bool:
+    """A carrier ties nothing by itself, whichever side it belongs to: what it holds may."""
+    return is_a(obj, CARRIERS)
+
+
+def captures(x: Any) -> list[tuple[str, Any]]:
+    """What a carrier holds directly, each with the name that its code knows it by, if any."""
+    cls = type(x)
+    if cls is types.FunctionType:
+        return _function_captures(x)
+    if cls is types.CellType:
+        with contextlib.suppress(ValueError):
+            return [("", x.cell_contents)]
+    elif cls in _BUILTIN_METHODS:
+        return [("", x.__self__)]
+    elif cls is _CACHED:
+        return [("", value) for value in vars(x).values()]
+    elif issubclass(cls, (weakref.ref, *_PROXIES)):
+        return [("", _referent(x))]
+    elif issubclass(cls, functools.partial):
+        held = [x.func, *x.args, *x.keywords.values(), *_graph.attributes(x).values()]
+        return [("", value) for value in held]
+    elif issubclass(cls, CARRIERS):
+        return [("", part.value) for part in _graph.parts(x)]
+    return []
+
+
+def _function_captures(function: types.FunctionType) -> list[tuple[str, Any]]:
+    code = function.__code__
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    return [
+        *zip(code.co_freevars, function.__closure__ or (), strict=True),
+        *zip(positional, reversed(function.__defaults__ or ()), strict=False),
+        *(function.__kwdefaults__ or {}).items(),
+        *(("", value) for value in vars(function).values()),
+    ]
+
+
+def _referent(x: Any) -> Any:
+    if is_a(x, weakref.ref):
+        return weakref.ref.__call__(x)
+    try:
+        # A proxy has no way back but the `__self__` of a method looked up through it.
+        return x.__sizeof__.__self__
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """All that the carriers among `roots` hold, directly or through other carriers."""
+    stack = [root for root in roots if is_carrier(root)]
+    seen = set(map(id, stack))
+    while stack:
+        for _, held in captures(stack.pop()):
+            if type(held) not in _graph.SCALARS and id(held) not in seen:
+                seen.add(id(held))
+                yield held
+                if is_carrier(held) and (enters is None or enters(held)):
+                    stack.append(held)
+
+
+def private_cells(roots: list[Any]) -> set[int]:
+    """The `id` of each `nonlocal` variable that these callables assign and nothing else can see.
+
+    It is their state, as an attribute would be. One that a running function or an outside
+    closure holds too is outside the source, and only its reference count tells.
+    """
+    carriers = [root for root in roots if is_carrier(root)]
+    functions = {
+        id(f): f for f in (*carriers, *reachable(carriers)) if type(f) is types.FunctionType
+    }
+    holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
+    # The first has no holder, and so shows how many references the counting itself makes.
+    cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
+    if not (keys := list(map(id, cells[1:]))):
+        return set()
+
+    def seen_outside() -> set[int]:
+        unheld, *counts = map(sys.getrefcount, cells)
+        return {key for key, n in zip(keys, counts, strict=True) if n != unheld + holders[key]}
+
+    # A function that is still running holds the variables that it has made, and is no garbage.
+    stack = traceback.walk_stack(sys._getframe())
+    nested = {id(constant) for frame, _ in stack for constant in frame.f_code.co_consts}
+    doubtful = set(_assigned_cells(f for f in functions.values() if id(f.__code__) not in nested))
+    return set(keys) - references.past_garbage(seen_outside, doubtful)
+
+
+def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:
+    return {
+        id(cell): cell
+        for f in functions
+        if f.__closure__ and stock.is_users(f)
+        for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
+        if name in _assigned_names(f.__code__)
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_names(code: types.CodeType) -> frozenset[str]:
+    return frozenset(s.argval for s in dis.get_instructions(code) if s.opname == "STORE_DEREF")
+
+
+def rebuild(x: Any, binder: Rebinder) -> Any:
+    """A carrier like `x` that holds `binder.rebind` of whatever `x` holds."""
+    cls, rebind = type(x), binder.rebind
+    if cls is types.FunctionType:
+        return _rebuild_function(x, binder)
+    if cls is types.CellType:
+        cell = types.CellType()
+        binder.remember(x, cell)
+        for _, held in captures(x):
+            cell.cell_contents = rebind(held)
+        return cell
+    if cls is types.MethodType:
+        return bind(rebind(x.__func__), rebind(x.__self__))
+    if cls in _BUILTIN_METHODS:
+        return _rebuild_builtin_method(x, rebind(x.__self__))
+    if cls is _CACHED:
+        return _rebuild_cache(x, binder)
+    if issubclass(cls, functools.partial):
+        y: Any = functools.partial.__new__(cls, rebind(x.func))
+        binder.remember(x, y)
+        keywords, own = _rebind_values(x.keywords, binder), _rebind_values(vars(x), binder)
+        vars(functools.partial)["__setstate__"](y, (rebind(x.func), rebind(x.args), keywords, own))
+        return y
+    if issubclass(cls, tuple):
+        return _graph.tuple_like(x, [rebind(item) for item in x])
+    if issubclass(cls, frozenset):
+        return frozenset.__new__(cls, [rebind(item) for item in x])
+    return _rebuild_weak_reference(x, binder)
+
+
+def bind(function: Any, owner: Any) -> types.MethodType | None:
+    """A method goes with its owner, where that was dropped."""
+    return None if function is None or owner is None else types.MethodType(function, owner)
+
+
+def _rebind_values(mapping: dict[str, Any], binder: Rebinder) -> dict[str, Any]:
+    return {name: binder.rebind(value) for name, value in mapping.items()}
+
+
+def _rebuild_function(x: Any, binder: Rebinder) -> Any:
+    # Functions that share a cell still do, and a cell with nothing of the source's in it is
+    # shared with it. Cells come first, and one of them may lead back here and do the work.
+    cells = x.__closure__ and tuple(binder.rebind(cell) for cell in x.__closure__)
+    if (done := binder.memo.get(id(x))) is not None:
+        return done
+    y = types.FunctionType(x.__code__, x.__globals__, x.__name__, None, cells)
+    binder.remember(x, y)
+    y.__defaults__ = binder.rebind(x.__defaults__)
+    y.__kwdefaults__ = x.__kwdefaults__ and _rebind_values(x.__kwdefaults__, binder)
+    for field in _FUNCTION_FIELDS:
+        setattr(y, field, getattr(x, field))
+    if annotate := getattr(x, "__annotate__", None):
+        y.__annotate__ = annotate  # type: ignore[attr-defined]
+    else:
+        y.__annotations__ = dict(x.__annotations__)
+    vars(y).update(_rebind_values(vars(x), binder))
+    dynamo.restamp(x, y, vars(y))
+    return y
+
+
+def _rebuild_cache(x: Any, binder: Rebinder) -> Any:
+    """It starts empty: its entries were computed from the source."""
+    function = binder.rebind(x.__wrapped__)
+    # A recursive function leads back here, and does the work.
+    if (done := binder.memo.get(id(x))) is not None:
+        return done
+    y = functools.lru_cache(**x.cache_parameters())(function)
+    binder.remember(x, y)
+    vars(y).update(_rebind_values(vars(x), binder))
+    return y
+
+
+def _rebuild_builtin_method(x: Any, owner: Any) -> Any:
+    # Not by name alone: `super().append` is not the `append` of a subclass that overrides it.
+    for base in type(x.__self__).__mro__ if owner is not None else ():
+        method = vars(base).get(x.__name__)
+        if hasattr(method, "__get__") and method.__get__(x.__self__) == x:  # type: ignore[union-attr]
+            return method.__get__(owner)  # type: ignore[union-attr]
+    return getattr(owner, x.__name__, None)
+
+
+def _rebuild_weak_reference(x: Any, binder: Rebinder) -> Any:
+    cls, target = type(x), binder.rebind(_referent(x))
+    if target is None:
+        # Its referent was dropped.
+        return weakref.proxy(set()) if cls in _PROXIES else weakref.ref(set())
+    if cls in _PROXIES:
+        return weakref.proxy(target)
+    if issubclass(cls, weakref.WeakMethod):
+        return cls(types.MethodType(x().__func__, target))
+    callback = binder.rebind(x.__callback__)
+    return cls(target, callback, x.key) if cls is weakref.KeyedRef else cls(target, callback)

@@ -1,0 +1,88 @@
+"""Tensors that are made of other tensors: wrapper subclasses, quantized and sparse tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._adapters.fsdp.shards import is_dtensor
+from . import autograd, memory
+from . import classes as stock
+
+# Caches of C++ objects that belong to one wrapper.
+SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
+
+_COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors that hold a wrapper's data. A jagged tensor's offsets are its shape instead."""
+    if hasattr(type(wrapper), "__tensor_flatten__") and not wrapper.is_nested:
+        yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
+
+
+def hidden_tensors(obj: Any) -> Iterator[Tensor]:
+    """What C++ holds for `obj`: packed weights, per-channel scales, a sparse tensor's values."""
+    cls: type = type(obj)
+    if cls is torch.ScriptObject and obj._has_method("__getstate__"):
+        pending: list[Any] = [obj.__getstate__()]
+        while pending:
+            part = pending.pop()
+            pending += part if type(part) in (list, tuple) else ()
+            yield from [part] if isinstance(part, Tensor) else ()
+            yield from hidden_tensors(part)
+    elif issubclass(cls, Tensor) and not memory.is_wrapper(obj):
+        if obj.is_quantized and obj.qscheme() != torch.per_tensor_affine:
+            yield from (obj.q_per_channel_scales(), obj.q_per_channel_zero_points())
+        elif obj.is_sparse:
+            yield obj._values()
+        elif obj.layout in _COMPRESSED_LAYOUTS:
+            yield obj.detach().values()
+
+
+def holds_floats(tensor: Tensor) -> bool:
+    """False for a wrapper of quantized data, whatever type it shows."""
+    parts = inner_tensors(tensor) if memory.is_wrapper(tensor) else ()
+    inner = [part for _, part in parts if isinstance(part, Tensor)]
+    return autograd.can_train(tensor) and all(map(holds_floats, inner))
+
+
+def typed_parts(tensor: Any) -> list[Any]:
+    """The tensors under this one whose type is not the `dtype` option's to change."""
+    if memory.is_wrapper(tensor):
+        return [] if is_dtensor(type(tensor)) else [inner for _, inner in inner_tensors(tensor)]
+    with memory.unobserved():
+        return [tensor.grad] if autograd.has_own_grad_dtype(tensor) else []
+
+
+def replace_contents(wrapper: Tensor, other: Tensor) -> None:
+    """Gives a wrapper the data of another of its class, which is used up."""
+    memory.replace_all(wrapper, other)
+    for name in [name for name in vars(wrapper) if name.startswith(SIZE_CACHES)]:
+        delattr(wrapper, name)
+    for name in (*vars(other), *stock.slot_names(type(other))):
+        if hasattr(other, name) and not name.startswith(SIZE_CACHES):
+            setattr(wrapper, name, getattr(other, name))
+
+
+def copy_quantized(source: Any, device: torch.device, allocate: memory.Allocator | None) -> Tensor:
+    """A copy. `Tensor.clone` shares per-channel scales, and fails on types smaller than a byte."""
+    scheme: tuple[Any, ...]
+    if source.qscheme() == torch.per_tensor_affine:
+        scheme = (source.qscheme(), source.q_scale(), source.q_zero_point())
+    else:
+        scales = source.q_per_channel_scales().to(device, copy=True)
+        zero_points = source.q_per_channel_zero_points().to(device, copy=True)
+        scheme = (source.qscheme(), scales, zero_points, source.q_per_channel_axis())
+    data = memory.bytes_of(source.untyped_storage())
+    storage = memory.new_storage(len(data), device) if allocate is None else allocate(len(data))
+    memory.bytes_of(storage).copy_(data)
+    private: Any = torch
+    typed = private.TypedStorage(wrap_storage=storage, dtype=source.dtype, _internal=True)
+    copy: Tensor = private._utils._rebuild_qtensor(
+        typed, source.storage_offset(), source.shape, source.stride(), scheme, False, None
+    )
+    return copy

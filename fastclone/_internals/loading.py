@@ -1,0 +1,209 @@
+"""State that only a module's own saver and loader know: extra state, packed weights, resizing."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._adapters import script_parts as script
+from .._adapters.fsdp import shards as sharding
+from . import classes as stock
+from . import wrappers
+
+_SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
+_EXTRA_STATE = "_extra_state"
+
+
+def _overrides(cls: type, method: str) -> bool:
+    return getattr(cls, method) is not getattr(nn.Module, method)
+
+
+def _has_outside_state(cls: type) -> bool:
+    return any(_overrides(cls, method) for method in _SAVERS)
+
+
+def has_own_loader(cls: type) -> bool:
+    return _overrides(cls, "_load_from_state_dict")
+
+
+def _takes_over_loading(module: Any) -> bool:
+    return has_own_loader(type(module)) or bool(module._load_state_dict_pre_hooks)
+
+
+def can_load(module: Any) -> bool:
+    """Whether it has any way to take back what it saves beyond parameters and buffers."""
+    if script.is_scripted(module):
+        return False
+    return _takes_over_loading(module) or _overrides(type(module), "set_extra_state")
+
+
+def is_plain(cls: type) -> bool:
+    """Whether all of a module's state is in its three ordinary registries."""
+    return (
+        issubclass(cls, nn.Module)
+        and not script.is_script_class(cls)
+        and not wrappers.wraps_a_module(cls)
+        and not sharding.is_fsdp1(cls)
+        and not _has_outside_state(cls)
+    )
+
+
+class Registries(NamedTuple):
+    """Each is a mapping by name."""
+
+    parameters: Any
+    buffers: Any
+    submodules: Any
+
+
+def registries(module: Any) -> Registries:
+    holder = script.innermost(module) if script.is_scripted(module) else None
+    own = vars(module if holder is None else holder)
+    return Registries(*[own[name] for name in stock.REGISTRIES])
+
+
+def non_persistent(module: Any) -> Collection[str]:
+    """The names of the buffers that its state dict leaves out."""
+    names: Collection[str] = vars(module).get(stock.NON_PERSISTENT, ())
+    return names
+
+
+def is_persistent(module: Any, buffer: str) -> bool:
+    return buffer not in non_persistent(module)
+
+
+def put_non_persistent(module: Any, name: str, tensor: Tensor | None) -> None:
+    """Registers a buffer, past the class's own `__setattr__` and any registration hook."""
+    vars(module).pop(name, None)
+    module._buffers[name] = tensor
+    module._non_persistent_buffers_set.add(name)
+
+
+def remove_buffer(module: Any, name: str) -> None:
+    del module._buffers[name]
+    module._non_persistent_buffers_set.discard(name)
+
+
+def registers_buffers_late(cls: type) -> bool:
+    """Whether a method other than its constructor registers buffers."""
+    own = (base for base in stock.bases_of(cls) if base is not nn.Module)
+    members = (m for base in own for n, m in stock.namespace_of(base).items() if n != "__init__")
+    functions = (inspect.unwrap(m) for m in members if type(m) is types.FunctionType)
+    codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
+    return any(not {"register_buffer", "Buffer"}.isdisjoint(code.co_names) for code in codes)
+
+
+def outside_state(module: Any) -> dict[str, Any]:
+    """What its state dict has beyond its parameters and buffers."""
+    if script.is_scripted(module):
+        # Its state dict leaves packed weights out, so a copy of the rest would be wrong.
+        return {k: v for k, v in script.parts(module)[0].items() if _is_packed(v)}
+    if not _has_outside_state(type(module)):
+        return {}
+    saved: dict[str, Any] = {}
+    module._save_to_state_dict(saved, "", True)
+    parameters, buffers, _ = registries(module)
+    return {k: v for k, v in saved.items() if k not in parameters and k not in buffers}
+
+
+def _is_packed(obj: Any) -> bool:
+    if type(obj) is not torch.ScriptObject:
+        return False
+    packed: Any = obj
+    return str(packed._type().qualified_name()).endswith("ParamsBase")
+
+
+def version_of(module: Any) -> int:
+    return int(module._version)
+
+
+def saved_version(state_dict: Any, path: str) -> int | None:
+    version: int | None = getattr(state_dict, "_metadata", {}).get(path, {}).get("version")
+    return version
+
+
+def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
+    """A quantized module's loader takes weights of any shape, without a word."""
+    if not any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__):
+        return []
+    if isinstance(state, torch.ScriptObject):
+        packed: Any = state
+        state = packed.__getstate__()
+    if isinstance(state, (tuple, list)):
+        return [shape for item in state for shape in packed_shapes(module, item)]
+    return [state.shape] if isinstance(state, Tensor) else []
+
+
+class _Outcome(NamedTuple):
+    unexpected: list[str]
+    errors: list[str]
+    # Keys that the loader made for its submodules, whose loaders `load_state_dict` would run next.
+    passed_on: set[str]
+
+
+class Load(NamedTuple):
+    """Entries for one module's loader, by their names in that module."""
+
+    module: Any
+    entries: dict[str, Any]
+    version: int
+
+    def run(self) -> None:
+        """Call it once the module's other tensors are written: the loader gets those back."""
+        if self.entries.keys() == {_EXTRA_STATE} and not _takes_over_loading(self.module):
+            # The stock loader would also rewrite tensors that are to be left alone.
+            self.module.set_extra_state(self.entries[_EXTRA_STATE])
+        elif errors := self._run_on(self.module).errors:
+            raise RuntimeError("\n".join(errors))
+
+    def rejected(self) -> list[str]:
+        """The entries that the loader does not take, found by trying them on a stand-in."""
+        stand_in = _stand_in(self.module)
+        try:
+            unexpected, errors, passed_on = self._run_on(stand_in)
+            if passed_on:
+                # It may supply defaults, whatever the entries are.
+                passed_on -= self._replace(entries={})._run_on(_stand_in(self.module)).passed_on
+        except Exception:
+            return list(self.entries)
+        loaded = {**stand_in._parameters, **stand_in._buffers}
+        misfits = [
+            name
+            for name, value in self.entries.items()
+            if name in unexpected
+            or (loaded.get(name) is not None and loaded[name].shape != value.shape)
+        ]
+        return misfits or (list(self.entries) if errors or passed_on else [])
+
+    def _run_on(self, module: Any) -> _Outcome:
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, "", False)
+        state.update(self.entries)
+        given = set(state)
+        unexpected: list[str] = []
+        errors: list[str] = []
+        metadata = {"version": self.version}
+        module._load_from_state_dict(state, "", metadata, True, [], unexpected, errors)
+        passed_on = {k for k in state.keys() - given if k.partition(".")[0] in module._modules}
+        return _Outcome(unexpected, errors, passed_on)
+
+
+def _stand_in(module: Any) -> Any:
+    """A module like this one, with parameters and buffers that a trial may overwrite."""
+    stand_in = object.__new__(type(module))
+    parameters, buffers, _ = registries(module)
+    vars(stand_in).update(
+        vars(module),
+        _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},
+        _buffers={k: b if b is None else b.clone() for k, b in buffers.items()},
+    )
+    return stand_in
+
+
+def _spare(parameter: Tensor) -> Tensor:
+    return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)

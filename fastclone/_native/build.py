@@ -1,0 +1,156 @@
+"""Building into the cache: once for processes that start together, and never by halves."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from . import cache as _cache
+from .compiler import Recipe
+from .error import BuildError
+
+# A builder that holds the lock for this many seconds is taken to be stopped, not slow.
+PATIENCE = 300.0
+
+
+def build(key: str) -> ModuleType:
+    """Builds and opens the binary for `key`, unless another process builds it meanwhile."""
+    recipe = Recipe()
+    with _writable_folder(key) as folder:
+        return _build_in(folder, recipe)
+
+
+def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
+    record = folder / "failure.json"
+    earlier_failure = _modified(record)
+    with _lock(folder / "lock") as alone:
+        if module := _cache.open_any(folder):
+            return module
+        if _modified(record) not in (earlier_failure, None):
+            # The build that we waited for failed; each waiter in turn need not repeat it.
+            with contextlib.suppress(ValueError):
+                raise BuildError(*json.loads(record.read_text()))
+        if alone:
+            _sweep(folder)
+        if sys.stderr is not None:
+            notice = f"fastclone: compiling once for torch {torch.__version__} (under a minute)"
+            print(f"{notice} into {folder.resolve().parent}", file=sys.stderr, flush=True)
+        try:
+            module = _compile_and_open(recipe, folder)
+        except BuildError as error:
+            record.write_text(json.dumps(error.args))
+            raise
+        record.unlink(missing_ok=True)
+        return module
+
+
+def _compile_and_open(recipe: Recipe, folder: Path) -> ModuleType:
+    # Not a TemporaryDirectory: a child forked meanwhile would remove it as it exits.
+    scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=folder))
+    try:
+        binary = recipe.run(scratch)
+        binary.chmod(0o755)
+        binary = binary.replace(folder / _cache.file_name(binary.read_bytes()))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        return _cache.open_binary(binary)
+    except ImportError as error:
+        raise BuildError(
+            f"the new binary does not load ({error})",
+            fix="set CXX to a compiler whose C++ library is no newer than this environment's",
+        ) from error
+
+
+def _sweep(folder: Path) -> None:
+    """Removes binaries that did not load, and what killed builds left."""
+    for scratch in folder.glob("scratch-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+    for binary in folder.glob("_C-*.so"):
+        binary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writable_folder(key: str) -> Iterator[Path]:
+    refusals = []
+    for root in _cache.roots():
+        with contextlib.ExitStack() as stack:
+            try:
+                _make_folder(root.path)
+                folder = _make_folder(stack.enter_context(root.entered()) / key)
+                fault = _fault_of(folder)
+            except OSError as error:
+                fault = error.strerror or str(error)
+            if fault is None:
+                yield folder
+                return
+        refusals.append(f"{root.path}: {fault}")
+    raise BuildError(
+        f"there is no folder to build in ({'; '.join(refusals)})",
+        fix="set FASTCLONE_CACHE_DIR to a folder that you can write and run programs from",
+    )
+
+
+def _make_folder(folder: Path) -> Path:
+    # `parents=True` would leave the folders above to the umask.
+    for part in reversed((folder, *folder.parents)):
+        if not part.is_dir():
+            part.mkdir(0o755, exist_ok=True)
+    return _cache.without_links(folder)
+
+
+def _fault_of(folder: Path) -> str | None:
+    if not _cache.is_private(folder):
+        return "other users can write there"
+    if not os.access(folder, os.W_OK):
+        return "read-only"
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        return "mounted noexec"
+    return None
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[bool]:
+    """Waits for other builders, and yields whether it got the lock.
+
+    The kernel drops a POSIX lock when its process dies, and no child inherits it. Going on without
+    it only wastes work, because a binary appears by a rename.
+    """
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        yield _acquire(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _acquire(descriptor: int) -> bool:
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                break  # a file system without locks
+            time.sleep(0.1)
+        else:
+            return True
+    return False
+
+
+def _modified(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None

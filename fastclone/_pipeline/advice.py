@@ -1,0 +1,58 @@
+"""Tells whether `clone` would succeed where `deepcopy` has failed, without copying anything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._adapters.fsdp import shards as sharding
+from .._graph import closures as _callables
+from .._graph import interface as registry
+from .._graph import objects as _graph
+from .._internals import classes as stock
+from .._internals import handles, memory
+
+
+def would_clone(root: object, culprit: object) -> bool:
+    """Whether `clone` has a rule for the culprit, and nothing else stands in its way."""
+    return _has_rule(culprit) and can_copy(root)
+
+
+def can_copy(root: object) -> bool:
+    """Whether nothing in it is sure to be refused."""
+    return not any(_is_refused(obj) for _, obj in _graph.walk(root, _enters))
+
+
+def _has_rule(obj: Any) -> bool:
+    cls = type(obj)
+    if issubclass(cls, Tensor):
+        return not memory.is_freed(obj) and not stock.has_foreign_hook(cls, "__deepcopy__")
+    if handles.is_handle(cls) or issubclass(cls, _callables.CAPTURING):
+        return True
+    return registry.find(cls) is not None or stock.skips_new(cls)
+
+
+def _enters(obj: Any) -> bool:
+    """Whether its parts are sure to be copied. Those behind a foreign hook may never be."""
+    cls = type(obj)
+    if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
+        return True
+    return not _has_rule(obj) and not stock.has_foreign_hook(cls, *stock.STATE_HOOKS)
+
+
+def _is_refused(obj: Any) -> bool:
+    cls = type(obj)
+    if sharding.obstacle(obj) is not None:
+        return True
+    if issubclass(cls, Tensor):
+        return memory.is_freed(obj)
+    if cls in stock.COPIERS or cls in stock.ATOMS or cls in stock.REDUCERS or _has_rule(obj):
+        return False
+    # Only the interpreter's and the standard library's reducers are tried: they change nothing.
+    if not stock.is_library(cls.__module__) or issubclass(cls, nn.Module):
+        return False
+    try:
+        return not hasattr(cls, "__deepcopy__") and obj.__reduce_ex__(4) is None
+    except Exception:
+        return True

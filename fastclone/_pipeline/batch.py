@@ -1,0 +1,87 @@
+"""Carries out orders for tensor copies: in one native call, and by torch's operators otherwise."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._internals import composite, memory
+from .._internals.memory import Allocator
+
+_NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
+
+
+class Order(NamedTuple):
+    """A compact copy of `source`'s elements, as a leaf of class Tensor or Parameter."""
+
+    source: Tensor
+    dtype: torch.dtype | None
+    device: torch.device | None
+    cls: type
+    requires_grad: bool
+
+
+Copier = Callable[[list[Order], Allocator | None], list[Tensor]]
+
+
+def batchable_storages(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's storage `id` if the native core can copy it now, and 0 otherwise."""
+    core = _native.usable_core()
+    if core is None:
+        return [0] * len(tensors)
+    ids: list[int] = core.storage_ids(tensors)
+    return ids
+
+
+def copy_orders(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
+    storages = batchable_storages([order.source for order in orders])
+    foreign = {d for d in {o.device for o in orders} if d and d.type not in _NATIVE_DESTINATIONS}
+    if foreign:
+        storages = [s * (o.device not in foreign) for s, o in zip(storages, orders, strict=True)]
+    batch = [order for order, storage in zip(orders, storages, strict=True) if storage]
+    core = _native.load()
+    copies: list[Tensor] = core.copy_tensors(batch, allocate) if core and batch else []
+    if len(copies) == len(orders):
+        return copies
+    positions = itertools.compress(itertools.count(), storages)
+    return with_the_rest(orders, dict(zip(positions, copies, strict=True)), allocate, _copy_each)
+
+
+def with_the_rest(
+    orders: list[Order],
+    done: dict[int, Tensor],
+    allocate: Allocator | None,
+    copier: Copier = copy_orders,
+) -> list[Tensor]:
+    """A copy for each order: the one in `done`, by its position, or else one from `copier`."""
+    rest = iter(copier([order for at, order in enumerate(orders) if at not in done], allocate))
+    return [done[at] if at in done else next(rest) for at in range(len(orders))]
+
+
+def _copy_each(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
+    return [_copy_by_operators(order, allocate) for order in orders]
+
+
+def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
+    plain = memory.as_plain(order.source)
+    source = memory.as_bits(plain)
+    dtype, device = order.dtype or source.dtype, order.device or source.device
+    allocate = allocate if device.type == "cpu" else None
+    if source.is_quantized:
+        data = composite.copy_quantized(source, device, allocate)
+    elif allocate is not None and memory.is_strided(source):
+        layout = torch.empty_like(source, dtype=dtype, device="meta")
+        storage = allocate(layout.untyped_storage().nbytes())
+        data = memory.view_of(storage, dtype, 0, layout.shape, layout.stride()).copy_(source)
+    elif (dtype, device) == (source.dtype, source.device):
+        data = source.clone()
+    else:
+        data = source.to(device, dtype, copy=True)
+    if memory.is_packed(plain.dtype):
+        data = data.view(plain.dtype)
+    return memory.as_class(order.cls, data, order.requires_grad)

@@ -1,0 +1,303 @@
+"""The rebuild under `clone`'s rules, where they differ from the copy protocol's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import traceback
+import types
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .._adapters.optimizers import copying as optimizers
+from .._errors import Refusal
+from .._graph import backrefs as _leaks
+from .._graph import closures as _callables
+from .._graph import interface as registry
+from .._graph import objects as _graph
+from .._graph.objects import is_a
+from .._internals import autograd, composite, dynamo, handles, memory
+from .._internals import classes as stock
+from .._protocol.copier import MISSING, Call, Rebuild, fill_attributes
+from . import tensors as _tensors
+from .batch import copy_orders
+from .index import CAPTURING_ATOMS, Index
+from .options import Options
+from .share import Selection
+from .tensors import TensorStage
+from .user_hooks.memo import RoutedMemo
+
+if TYPE_CHECKING:
+    from .. import _C
+
+
+@dataclasses.dataclass
+class Context:
+    """What the replicas of one call have in common."""
+
+    index: Index
+    options: Options
+    selection: Selection
+    stage: TensorStage
+
+
+class Policy(Rebuild):
+    atoms = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
+
+    def __init__(
+        self,
+        walker: _C.Walker | None,
+        memo: dict[Any, Any],
+        context: Context,
+        table: dict[int, Tensor],
+        survey: Callable[[object, dict[Any, Any]], list[Tensor]],
+    ) -> None:
+        super().__init__(walker, memo)
+        self.index, self.options = context.index, context.options
+        self.selection, self.stage = context.selection, context.stage
+        # Asked before any callable is rebuilt, which would add to the holders of its cells.
+        self._private_cells = self.index.private_cells
+        # The data of each tensor's copy, by the source's `id`.
+        self._table = table
+        self._survey = survey
+        self._running_hooks: set[int] = set()
+        self._adapters: dict[type, registry.Adapter | None] = {}
+        self.ran_deepcopy_hook = False
+        self._has_users_hook = functools.cache(stock.has_users_hook)
+        self._skips_new = functools.cache(stock.skips_new)
+        # By `id`, the objects that were copied by a hook of their class's own.
+        self._hooked: dict[int, Any] = {}
+        # Each callable that the copy runs, after the part of the source that gives it a path.
+        self.callables: list[tuple[Any, Any]] = []
+
+    def hooked(self) -> list[tuple[Any, Any]]:
+        """Each object whose class's own hook has run, and what came of it."""
+        return [(x, self.memo.get(key, x)) for key, x in self._hooked.items()]
+
+    def resume_survey(self, state: object) -> None:
+        if tensors := self._survey(state, self.memo):
+            self._prepare(tensors)
+
+    def _prepare(self, tensors: list[Tensor]) -> None:
+        with torch.no_grad():
+            self.stage.prepare(tensors, [self._table])
+
+    def call_for(self, x: Any) -> Call:
+        cls = type(x)
+        if issubclass(cls, Tensor):
+            is_ours = id(x) in self.selection.aliased or not stock.has_foreign_hook(
+                cls, "__deepcopy__"
+            )
+            return (self.copy_tensor, x) if is_ours else super().call_for(x)
+        if issubclass(cls, _callables.CAPTURING):
+            return self.copy_callable, x
+        if handles.is_handle(cls):
+            return lambda x: x, x
+        if issubclass(cls, functools.partial) and self._calls_dropped(x):
+            return lambda x: None, x
+        if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
+            return self.copy_own_namespace, x
+        if cls not in self._adapters:
+            self._adapters[cls] = registry.find(cls)
+        if (adapter := self._adapters[cls]) is not None:
+            return functools.partial(adapter, self), x
+        if call := _leaks.call_of(cls):
+            self.callables.append((x, call))
+        return super().call_for(x)
+
+    # The copy protocol, with hooks looked up past any `__getattr__` that forwards them.
+
+    def find_hook(self, x: Any) -> Any:
+        return x.__deepcopy__ if _has(x, "__deepcopy__") else None
+
+    def call_for_hook(self, x: Any, hook: Callable[[Any], Any]) -> Call:
+        return functools.partial(self.run_hook, x), hook
+
+    def run_hook(self, x: Any, hook: Callable[[Any], Any]) -> Any:
+        self.ran_deepcopy_hook = True
+        self._hooked[id(x)] = x
+        self._running_hooks.add(id(x))
+        routed = RoutedMemo(self)
+        try:
+            return hook(routed)
+        finally:
+            # `copy` files what it keeps alive under the memo's `id`, which another object may get.
+            if (kept := self.memo.pop(id(routed), None)) is not None:
+                self.remember(kept, kept)
+            self._running_hooks.discard(id(x))
+
+    def route(self, key: Any) -> Any:
+        """The copy of the object with this `id`, if it is ours to make, for a foreign hook."""
+        if key in self._running_hooks or (x := self.index.members.get(key)) is None:
+            return MISSING
+        self.resume_survey(x)
+        return self.copy(x)
+
+    def note_state_hook(self, x: Any) -> None:
+        cls: type = type(x)
+        if self._has_users_hook(cls):
+            self._hooked[id(x)] = x
+
+    def reduce(self, x: Any) -> Any:
+        self.note_state_hook(x)
+        try:
+            if _forwards_getstate(x):
+                return object.__new__, (type(x),), _graph.attributes(x) or None
+            recipe = super().reduce(x)
+            cls: type = type(x)
+            if recipe[0] is stock.CALL_NEW and len(recipe[1]) == 1 and self._skips_new(cls):
+                return stock.native_new(cls), *recipe[1:]
+            return recipe
+        except Exception as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            origin = str(frame.f_globals.get("__name__"))
+            if origin != Rebuild.__module__ and not stock.is_library(origin):
+                raise
+            raise Refusal(str(error)) from error
+
+    def set_state(self, x: Any, y: Any, state: Any) -> None:
+        self.note_state_hook(x)
+        if _has(y, "__setstate__"):
+            y.__setstate__(state)
+        else:
+            fill_attributes(y, state)
+        if is_a(y, nn.Module):
+            vars(y).update({k: self.copy(v) for k, v in stock.unsaved(_graph.attributes(x))})
+
+    def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
+        """Copies attributes and slots as they are, past all of the class's hooks."""
+        y = self.memo[id(x)] = object.__new__(type(x)) if into is None else into
+        own = {name: value for name, value in _graph.attributes(x).items() if name not in without}
+        slots = [(slot, value) for slot, value in _graph.slots(x) if slot.__name__ not in without]
+        self.resume_survey([own, slots])
+        copy_part, attributes = self.copy, _graph.attributes(y)
+        attributes.update({name: copy_part(value) for name, value in own.items()})
+        for slot, value in slots:
+            slot.__set__(y, copy_part(value))
+        dynamo.restamp(x, y, attributes)
+        return y
+
+    def copy_own_namespace(self, x: Any) -> Any:
+        """For `self.__dict__ = self`, of which the copy protocol keeps only the items."""
+        y = self.copy_reduced(x)
+        if type(y) is type(x) and _graph.attributes(y) is not y:
+            object.__setattr__(y, "__dict__", y)
+        return y
+
+    def copy_unconverted(self, state: Any) -> Any:
+        """Copies state that only its owner understands, with no option applied."""
+        index = Index(state, {})
+        context = Context(index, Options(), Selection(), TensorStage(index, Options(), copy_orders))
+        return Policy(None, {}, context, {}, self._survey).copy(state)
+
+    # Callables.
+
+    def copy_callable(self, x: Any) -> Any:
+        y = self.rebind(x)
+        self.callables.append((x, y))
+        return y
+
+    def copy_method(self, x: types.MethodType) -> Any:
+        y = _callables.bind(self.rebind(x.__func__), self.copy(x.__self__))
+        self.callables.append((x, y))
+        return y
+
+    def is_copied(self, obj: Any) -> bool:
+        if id(obj) in self.memo:
+            return self.memo[id(obj)] is not obj
+        is_immutable = _callables.is_carrier(obj) and not is_a(obj, functools.partial)
+        if is_immutable or _graph.is_value(obj) or handles.is_handle(type(obj)):
+            return False
+        return id(obj) in self.index.members
+
+    def is_dropped(self, obj: Any) -> bool:
+        return self.memo.get(id(obj), obj) is None
+
+    def _calls_dropped(self, x: Any) -> bool:
+        """A partial goes with its function, as a method goes with its owner."""
+        if is_a(x, functools.partial):
+            inner = [x.func]
+        elif is_a(x, _callables.METHODS):
+            inner = [held for _, held in _callables.captures(x) if held is not None]
+        else:
+            return False
+        return any(self.is_dropped(part) or self._calls_dropped(part) for part in inner)
+
+    def rebind(self, x: Any) -> Any:
+        """What a callable in the copy holds in place of `x`: only the source's parts are copied."""
+        if type(x) in _graph.SCALARS:
+            return x
+        if id(x) in self.memo or self.is_copied(x):
+            self.resume_survey(x)
+            return self.copy(x)
+        if is_a(x, functools.partial) and self._calls_dropped(x):
+            return None
+        held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
+        private = self._private_cells
+        if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
+            return x
+        y = _callables.rebuild(x, self)
+        if id(x) not in self.memo:
+            self.remember(x, y)
+        return self.memo[id(x)]
+
+    # Tensors.
+
+    def copy_tensor(self, x: Any) -> Any:
+        if (shard := self.index.shards.get(id(x))) is not None:
+            return self.copy(shard)
+        if id(x) not in self._table:
+            if reason := _tensors.why_uncopyable(x, self.options):
+                raise Refusal(reason)
+            self._prepare([x])
+        y: Any = self._table.get(id(x))
+        if y is None:
+            with torch.no_grad():
+                y = registry.for_wrapper(type(x))(self, x)
+            y = self._table[id(x)] = y.requires_grad_(self.stage.requires_grad(x))
+        self.memo[id(x)] = y
+        self._copy_tensor_attributes(x, y)
+        with memory.unobserved():
+            grad, is_leaf = self.stage.gradient(x), autograd.is_leaf(x)
+            if autograd.has_own_grad_dtype(x):
+                y.grad_dtype = x.grad_dtype
+        if grad is not None:
+            y.grad = self.copy(grad)
+        # A detached activation has left the backward pass that its hooks were for.
+        if is_leaf and (hooks := autograd.gradient_hooks(x)) is not None:
+            autograd.set_gradient_hooks(y, self.copy(hooks))
+        if (hooks := autograd.post_accumulate_hooks(x)) is not None:
+            kept = optimizers.copy_post_accumulate_hooks(self, x, hooks)
+            autograd.set_post_accumulate_hooks(y, kept)
+        return y
+
+    def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
+        """Copies attributes and slots, except those that a wrapper's copy has made for itself."""
+        made = _graph.attributes(y)
+        for name, value in list(_graph.attributes(x).items()):
+            if made.get(name, value) is value and not name.startswith(composite.SIZE_CACHES):
+                made[name] = self.copy(value)
+        filled = dict(_graph.slots(y))
+        for slot, value in _graph.slots(x):
+            if filled.get(slot, value) is value:
+                slot.__set__(y, self.copy(value))
+
+
+def _has(obj: Any, name: str) -> bool:
+    return stock.class_attribute(type(obj), name) is not None or name in _graph.attributes(obj)
+
+
+def _forwards_getstate(x: Any) -> bool:
+    """Before Python 3.11 `object` has no `__getstate__`, so a wrapper's comes from its inside."""
+    cls = type(x)
+    return (
+        not _has(x, "__getstate__")
+        and _has(x, "__getattr__")
+        and cls not in stock.REDUCERS
+        and all(stock.is_from_object(cls, h) for h in ("__new__", "__reduce_ex__", "__reduce__"))
+        and not stock.slot_names(cls)
+    )

@@ -1,0 +1,153 @@
+"""The drops that the memo cannot make, which are written into the finished copy by their place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from .._errors import CloneError, where
+from .._graph import objects as _graph
+from .._graph.objects import is_a
+from .._internals import classes as stock
+from .._internals import forks as _forks
+from .._internals import hooks
+from .._select import Match
+from .index import everything_in
+from .share import has_weights
+from .user_hooks.ownership import is_like
+
+# What code raises when it finds None in place of a part.
+_SYMPTOMS = (AttributeError, LookupError, TypeError)
+
+
+def finish(
+    drops: list[Match], source: Any, copy: Any, hooked: list[tuple[Any, Any]], memo: dict[Any, Any]
+) -> Any:
+    """`copy`, with None for each constant, and each attribute that its object's hook has reset.
+
+    `hooked` has each object whose class's own hook has run, and what came of it.
+    """
+    if copy is None:
+        return None
+    blanker = _Blanker(source, drops, memo, is_hooked=bool(hooked))
+    owners = {
+        id(old): (old, new)
+        for old, new in hooked
+        if is_like(old, new) and not is_a(old, _graph.CONTAINERS)
+    }
+    constants: list[Match] = []
+    attributes: dict[tuple[int, int], list[Match]] = defaultdict(list)
+    for match in (match for match in drops if match.value is not None):
+        if match.is_constant:
+            constants.append(match)
+        elif match.holders and match.holders[-1] in owners and not match.names[-1].isdigit():
+            attributes[match.holders[-1], len(match.names) - 1].append(match)
+    for (owner, depth), matches in attributes.items():
+        blanker.blanked(*owners[owner], matches, depth)
+    if constants:
+        copy = blanker.blanked(source, copy, constants, 0)
+    hooks.remove_dropped(everything_in(copy).values())
+    return copy
+
+
+def blame(drops: list[Match], error: Exception, path: str, culprit: Any) -> CloneError | None:
+    """Explains a failure in torch's code for `culprit`, if that has lost a part to `drop`."""
+    if not isinstance(error, _SYMPTOMS) or stock.has_users_hook(type(culprit)):
+        return None
+    if not (lost := next((match for match in drops if id(culprit) in match.holders), None)):
+        return None
+    return _refusal(lost.path, f"{where(path, culprit)} cannot do without it ({error}), so ")
+
+
+class _Blanker:
+    def __init__(
+        self, source: Any, drops: list[Match], memo: dict[Any, Any], is_hooked: bool
+    ) -> None:
+        self._source, self._memo, self._is_hooked = source, memo, is_hooked
+        self._places = {match.names for match in drops}
+
+    def blanked(self, source: Any, copy: Any, matches: list[Match], depth: int) -> Any:
+        """`copy`, which lies `depth` names along each path, with None at the end of each.
+
+        A tuple on the way is made anew.
+        """
+        if any(len(match.names) == depth for match in matches):
+            return None
+        by_name: dict[str, list[Match]] = defaultdict(list)
+        for match in matches:
+            by_name[match.names[depth]].append(match)
+        olds, news = _graph.named_parts(source), _graph.named_parts(copy)
+        origins = self._origins(source) if self._is_hooked else {}
+        changes = {}
+        for name, group in by_name.items():
+            if name not in news and any(len(match.names) == depth + 1 for match in group):
+                if self._is_writable(source, copy, name):
+                    _add_blank(source, copy, name)
+            elif (part := news.get(name)) is not None:
+                group = [match for match in group if self._applies(match, depth, part, origins)]
+                if (
+                    group
+                    and (new := self.blanked(olds.get(name), part, group, depth + 1)) is not part
+                ):
+                    changes[name] = new
+        items = {n: v for n, v in changes.items() if is_a(copy, tuple) and n.isdigit()}
+        others = {name: value for name, value in changes.items() if name not in items}
+        refused = [name for name in others if not self._is_writable(source, copy, name)]
+        if type(copy) is torch.Size:
+            refused += items
+        if refused := refused or _graph.replace(copy, others):
+            raise _refusal(by_name[refused[0]][0].path)
+        return _graph.tuple_with(copy, items) if items else copy
+
+    def _applies(self, match: Match, depth: int, part: Any, origins: dict[int, list[str]]) -> bool:
+        """Whether to go on into `part`, which stands where the path leads in the copy."""
+        before, name, rest = match.names[:depth], match.names[depth], match.names[depth + 1 :]
+        if not rest and has_weights(part):
+            # The hook that made them may have tied them, so `Selection.check_applied` refuses.
+            return False
+        former = origins.get(id(part), []) if name.isdigit() else []
+        if not former or any((*before, n, *rest) in self._places for n in former):
+            return True
+        # A hook has moved an item that was not selected to this place.
+        if _graph.follow(part, rest) is not None:
+            raise _refusal(match.path)
+        return False
+
+    def _origins(self, source: Any) -> dict[int, list[str]]:
+        """By the `id` of its copy, the names of each part of `source`."""
+        origins = defaultdict(list)
+        for name, item, _ in _graph.parts(source):
+            origins[id(self._memo.get(id(item), item))].append(name)
+        return origins
+
+    def _is_writable(self, source: Any, copy: Any, name: str) -> bool:
+        """A hook may have given the copy the source's own objects, or the dicts inside them."""
+        if not self._is_hooked:
+            return copy is not source
+        own = _graph.attributes(copy)
+        registry = _graph.registry_of(copy, name) or _graph.registry_of(source, name)
+        written = (copy, own, own.get(registry, own) if registry else own)
+        return self._originals.keys().isdisjoint(map(id, written))
+
+    @_forks.cached_property
+    def _originals(self) -> dict[int, Any]:
+        objects = everything_in(self._source)
+        return objects | {id(own): own for own in map(_graph.attributes, objects.values())}
+
+
+def _refusal(path: str, reason: str = "") -> CloneError:
+    return CloneError(f"cannot drop {path!r} alone: {reason}let drop= select what holds it.", path)
+
+
+def _add_blank(source: Any, copy: Any, name: str) -> None:
+    """Gives `copy` a None for an attribute of `source` that a hook has left out."""
+    own = _graph.attributes(copy)
+    if (registry := _graph.registry_of(source, name)) in own:
+        own[registry][name] = None
+    elif name in _graph.attributes(source):
+        own[name] = None
+    elif type(copy) is type(source):
+        for slot in (slot for slot, _ in _graph.slots(source) if slot.__name__ == name):
+            slot.__set__(copy, None)

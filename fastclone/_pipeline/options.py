@@ -1,0 +1,85 @@
+"""The options of `clone`, checked before anything is copied."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._internals import memory
+
+Device = torch.device | str | int
+
+
+class Options(NamedTuple):
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    requires_grad: bool | None = None
+    grads: bool = False
+    # Supplies CPU storages, where ordinary ones will not do.
+    allocate: memory.Allocator | None = None
+
+    @property
+    def converts(self) -> bool:
+        return self.device is not None or self.dtype is not None
+
+    def changes(self, tensor: torch.Tensor) -> bool:
+        return self.casts(tensor) or self.moves(tensor)
+
+    def casts(self, tensor: torch.Tensor) -> bool:
+        with memory.unobserved():
+            is_float = tensor.is_floating_point() and not memory.is_packed(tensor.dtype)
+            return is_float and self.dtype not in (None, tensor.dtype)
+
+    def moves(self, tensor: torch.Tensor) -> bool:
+        with memory.unobserved():
+            return self.device not in (None, tensor.device)
+
+
+def checked_options(
+    *,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool | None = None,
+    grads: bool = False,
+    pin_memory: bool = False,
+    share_memory: bool = False,
+    **unknown: Any,
+) -> Options:
+    if unknown:
+        raise TypeError(f"{next(iter(unknown))!r} is not an option of clone")
+    check_flags(grads=grads, pin_memory=pin_memory, share_memory=share_memory)
+    if requires_grad is not None:
+        check_flags(requires_grad=requires_grad)
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    if dtype is not None and (not dtype.is_floating_point or memory.is_packed(dtype)):
+        raise ValueError(f"dtype must be a floating type that torch can cast to, not {dtype}")
+    if pin_memory and share_memory:
+        raise ValueError("pin_memory and share_memory conflict: memory cannot be both")
+    target = None if device is None else checked_device(device)
+    if (pin_memory or share_memory) and target is not None and target.type != "cpu":
+        option = "pin_memory" if pin_memory else "share_memory"
+        raise ValueError(f"{option} is for CPU tensors, so it conflicts with device={device!r}")
+    if pin_memory and not torch.accelerator.is_available():
+        raise RuntimeError("pin_memory needs an accelerator, and torch has found none")
+    allocate = memory.new_pinned_storage if pin_memory else None
+    return Options(
+        target, dtype, requires_grad, grads, memory.new_shared_storage if share_memory else allocate
+    )
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def checked_device(device: Device) -> torch.device:
+    """With its index filled in, and its backend started."""
+    if isinstance(device, bool) or not isinstance(device, Device):
+        raise TypeError(f"device must be a torch.device, a string or an index, not {device!r}")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device={device!r} cannot be used: {error}") from error

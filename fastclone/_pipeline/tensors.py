@@ -1,0 +1,288 @@
+"""The tensor stage of `clone`: decides what to copy for each tensor, and has it copied at once."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._adapters.optimizers import state as optimizers
+from .._errors import Refusal
+from .._graph import objects as _graph
+from .._graph import overlap as _overlap
+from .._internals import autograd, composite, functional, memory
+from .._internals import forks as _forks
+from . import ties as _arrays
+from .batch import Copier, Order, batchable_storages
+from .index import Index
+from .options import Options
+
+# Tied views keep their whole storage, offsets and all, unless it is mostly someone else's.
+_LEAST_SAVING = 4096
+_ALIGNMENT = 64
+
+Destination = tuple[torch.dtype | None, torch.device | None]
+# Turns the copy that an order gave into the copies of the tensors that it was for.
+_Finish = Callable[[Tensor], Iterable[tuple[Tensor, Tensor]]]
+
+
+class Destinations:
+    """The type and device that the options give each tensor. None leaves it as it is."""
+
+    def __init__(self, index: Index, options: Options) -> None:
+        self._index, self._options = index, options
+
+    def of(self, tensor: Tensor) -> Destination:
+        options = self._options
+        if not options.converts:
+            return None, None
+        stays = self._exempt.get(id(tensor))
+        casts = stays is None and options.casts(tensor)
+        return options.dtype if casts else None, None if stays else options.device
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        wanted = self._options.requires_grad
+        if wanted is not None and self._index.is_parameter(tensor) and autograd.can_train(tensor):
+            return wanted
+        return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
+
+    @_forks.cached_property
+    def _exempt(self) -> dict[int, bool]:
+        """The tensors that keep their type, and whether each keeps its device too."""
+        exempt: dict[int, bool] = {}
+        for optimizer in self._index.of_type(torch.optim.Optimizer):
+            exempt.update((id(t), stays) for t, stays in optimizers.counters(optimizer))
+        for tensor in self._index.tensors:
+            if id(tensor) in self._index.adorned:
+                exempt.update((id(t), False) for t in composite.typed_parts(tensor))
+        return exempt
+
+
+class TensorStage:
+    """Makes the data of each tensor's copy, for any number of replicas."""
+
+    def __init__(self, index: Index, options: Options, copier: Copier) -> None:
+        self._index, self._options, self._copier = index, options, copier
+        destinations = Destinations(index, options)
+        self.destination, self.requires_grad = destinations.of, destinations.requires_grad
+        # By `id`, what stands for a tensor or an array that lies in another storage's memory.
+        self._joint = _arrays.joint_views(index.tensors, index.arrays)
+        tensors = index.tensors
+        if self._joint:
+            tensors = [
+                *tensors,
+                *(self._joint[id(a)] for a in index.arrays if id(a) in self._joint),
+            ]
+        storages = self._storage_ids(tensors)
+        counts = Counter(storages)
+        self._views: dict[int, list[Tensor]] = defaultdict(list)
+        if len(counts) < len(storages):
+            for tensor, storage in zip(tensors, storages, strict=True):
+                if storage and counts[storage] > 1:
+                    self._views[storage].append(tensor)
+        # Keeps each `id` in a replica's table its own.
+        self._sources: list[Tensor] = []
+
+    def _storage_ids(self, tensors: list[Tensor]) -> list[int]:
+        return storage_ids([self._joint.get(id(t), t) for t in tensors] if self._joint else tensors)
+
+    def span_of(self, array: Any) -> Tensor | None:
+        """The bytes of an array that is to stay tied to a tensor, which no option changes."""
+        if (span := self._joint.get(id(array))) is None:
+            return None
+        tied = self._views[memory.storage_id(span)]
+        return None if any(self.converts(view) for view in tied) else span
+
+    def prepare(self, tensors: list[Tensor], tables: list[dict[int, Tensor]]) -> None:
+        """Enters a copy of each tensor, and of those tied to it, in every table."""
+        wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
+        tensors = list(wanted.values())
+        storages = self._storage_ids(tensors)
+        counts = Counter(storages)
+        with memory.unobserved():
+            hollow = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
+        lone, orders, ties = [], [], defaultdict(list)
+        special: list[tuple[Order, _Finish]] = []
+        for tensor, storage in zip(tensors, storages, strict=True):
+            cls = type(tensor)
+            if storage and (storage in self._views or counts[storage] > 1):
+                ties[storage].append(tensor)
+            elif (not storage or id(tensor) in hollow) and not self._can_copy(tensor):
+                continue
+            elif cls is nn.Parameter or (cls is Tensor and not (storage and 0 in tensor.stride())):
+                lone.append(tensor)
+                orders.append(
+                    Order(tensor, *self.destination(tensor), cls, self.requires_grad(tensor))
+                )
+            else:
+                special.append(self._plan_lone(tensor))
+        for storage, views in ties.items():
+            known = self._views.get(storage, ())
+            views += (v for v in known if id(v) not in wanted and id(v) not in tables[0])
+            special += self._plan_ties(views)
+            self._sources += views
+        self._sources += tensors
+        orders += (order for order, _ in special)
+        if not orders:
+            return
+        copies = self._copier(orders * len(tables), self._options.allocate)
+        keys = list(map(id, lone))
+        for replica, table in enumerate(tables):
+            own = copies[replica * len(orders) : (replica + 1) * len(orders)]
+            table.update(zip(keys, own, strict=False))
+            for (_, finish), data in zip(special, own[len(lone) :], strict=True):
+                table.update((id(source), copy) for source, copy in finish(data))
+
+    def converts(self, tensor: Tensor) -> bool:
+        dtype, device = self.destination(tensor)
+        return dtype is not None or (device is not None and self._options.moves(tensor))
+
+    def convert_wrapper(self, source: Tensor, wrapper: Tensor) -> Tensor:
+        """`wrapper`, which has the data of `source`, where the options want that."""
+        dtype, device = self.destination(source)
+        if device is not None and wrapper.device != device:
+            wrapper = wrapper.to(device)
+        if dtype is not None and wrapper.dtype != dtype:
+            wrapper = wrapper.to(dtype)
+        if type(wrapper) is not type(source):
+            raise Refusal(f"its class's own operators made a {type(wrapper).__qualname__} of it")
+        return wrapper
+
+    def gradient(self, tensor: Tensor) -> Tensor | None:
+        """The gradient that the copy should have a copy of."""
+        wanted = self._options.grads or not self._index.is_parameter(tensor)
+        return autograd.gradient(tensor) if wanted else None
+
+    def _with_gradients(self, tensors: list[Tensor]) -> Iterator[Tensor]:
+        yield from tensors
+        for tensor in tensors if self._index.adorned else ():
+            if id(tensor) in self._index.adorned and (grad := self.gradient(tensor)) is not None:
+                yield grad
+
+    def _can_copy(self, tensor: Tensor) -> bool:
+        """The rebuild deals with the others when it reaches them, and so knows their paths."""
+        return not memory.is_wrapper(tensor) and why_uncopyable(tensor, self._options) is None
+
+    def dress(self, source: Tensor, data: Tensor) -> Tensor:
+        """A leaf of the source's class over `data`."""
+        with memory.unobserved():
+            return memory.as_class(type(source), data, self.requires_grad(source))
+
+    def alias(self, source: Tensor) -> Tensor:
+        """A new leaf over the source's own memory."""
+        if memory.is_wrapper(source):
+            return source.detach().requires_grad_(self.requires_grad(source))
+        return self.dress(source, memory.as_plain(source))
+
+    def _plan_lone(self, tensor: Tensor) -> tuple[Order, _Finish]:
+        """For a subclass, and for an expanded tensor, which copies each element once."""
+        elements, shape = memory.as_plain(tensor), None
+        if memory.is_strided(elements) and not isinstance(tensor, nn.Parameter):
+            shape, strides = elements.shape, elements.stride()
+            sizes = [min(n, 1) if s == 0 else n for n, s in zip(shape, strides, strict=True)]
+            elements = elements.as_strided(sizes, strides)
+
+        def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            if shape is not None and shape != data.shape:
+                strides = data.expand(shape).stride()
+                data = memory.view_of(data.untyped_storage(), data.dtype, 0, shape, strides)
+            yield tensor, self.dress(tensor, data)
+
+        return Order(elements, *self.destination(tensor), Tensor, False), finish
+
+    def _plan_ties(self, views: list[Tensor]) -> Iterator[tuple[Order, _Finish]]:
+        """Views stay tied unless the options send them to different types or devices."""
+        groups: dict[Any, list[Tensor]] = defaultdict(list)
+        for view in filter(self._can_copy, views):
+            dtype, device = self.destination(view)
+            groups[dtype and memory.as_plain(view).dtype, dtype, device].append(view)
+        for (old_dtype, dtype, device), group in groups.items():
+            if memory.is_functional(group[0]):
+                yield from self._plan_recorded_views(group, (dtype, device))
+            else:
+                yield self._plan_span(group, old_dtype or torch.uint8, (dtype, device))
+
+    def _plan_recorded_views(
+        self, views: list[Tensor], destination: Destination
+    ) -> Iterator[tuple[Order, _Finish]]:
+        whole = next(filter(functional.is_whole, views), None)
+        if whole is None and len(views) > 1:
+            raise Refusal(
+                f"on {views[0].device}, there is no telling how it is tied to the other views of "
+                "its storage",
+                "Replace it by its .clone() first, or select it with share= or drop=.",
+                culprit=views[0],
+            )
+
+        def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            for view in views:
+                yield (
+                    view,
+                    self.dress(view, data if whole is None else functional.view_like(view, data)),
+                )
+
+        source = memory.as_plain(views[0] if whole is None else whole)
+        yield Order(source, *destination, Tensor, False), finish
+
+    def _plan_span(
+        self, views: list[Tensor], unit: torch.dtype, destination: Destination
+    ) -> tuple[Order, _Finish]:
+        plain = [memory.as_plain(self._joint.get(id(view), view)) for view in views]
+        extents = [memory.extent_in_storage(view) for view in plain if view.numel()]
+        start = min((extent.start for extent in extents), default=0) // _ALIGNMENT * _ALIGNMENT
+        end = max((extent.end for extent in extents), default=0)
+        storage = plain[0].untyped_storage()
+        whole = storage.nbytes()
+        if whole - (end - start) < max(_LEAST_SAVING, end - start):
+            start, end = 0, whole
+        length = (end - start) // unit.itemsize
+        span = memory.view_of(storage, unit, start // unit.itemsize, [length], [1])
+
+        def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            for source, old in zip(views, plain, strict=True):
+                offset = max(0, int(old.storage_offset()) - start // old.element_size())
+                dtype = destination[0] or old.dtype
+                new = memory.view_of(data.untyped_storage(), dtype, offset, old.shape, old.stride())
+                yield source, self.dress(source, memory.with_signs_of(old, new))
+
+        return Order(span, *destination, Tensor, False), finish
+
+
+def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
+    if memory.is_freed(tensor):
+        return "its storage was freed or shrunk"
+    with memory.unobserved():
+        if tensor.is_meta and options.device is not None and options.device.type != "meta":
+            return f"it is on the meta device, so it has no data to put on {options.device}"
+    return None
+
+
+def views_within(shared: Iterable[Any], views: list[Any]) -> list[Any]:
+    """The tensors and arrays whose every element belongs to some shared tensor."""
+    outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
+    tensors = [view for view in views if _graph.is_a(view, Tensor)]
+    storages = set(storage_ids(outer)) - {0}
+    candidates = [t for t, s in zip(tensors, storage_ids(tensors), strict=True) if s in storages]
+    candidates += (view for view in views if not _graph.is_a(view, Tensor))
+    coverage = _overlap.Coverage(outer if candidates else ())
+    return list(filter(coverage.holds, candidates))
+
+
+def storage_ids(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's storage `id`, or 0 for one that is not a readable view of a storage."""
+    storages = batchable_storages(tensors)
+    if all(storages):
+        return storages
+    return [
+        storage or (memory.storage_id(t) if _is_readable_view(t) else 0)
+        for t, storage in zip(tensors, storages, strict=True)
+    ]
+
+
+def _is_readable_view(tensor: Tensor) -> bool:
+    if memory.is_functional(tensor):
+        return _overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
+    return memory.is_strided(tensor) and not memory.is_freed(tensor)

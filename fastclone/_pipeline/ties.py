@@ -1,0 +1,80 @@
+"""Ties that no storage shows: a tensor and a NumPy array, or two storages, in the same memory."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._errors import Refusal
+from .._graph import overlap as _overlap
+from .._graph.objects import is_a
+from .._internals import memory
+from .._internals.memory import Extent
+
+
+def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
+    """By `id`, a stand-in for each of these that shares memory with a tensor of another storage.
+
+    The stand-ins for one piece of memory view one storage. An array's holds the bytes it spans.
+    """
+    core = _native.load()
+    # A tensor that lends its memory through DLPack has no mark of it.
+    if core and not core.may_share_memory(tensors) and all(map(_is_numpys_own, arrays)):
+        return {}
+    with memory.unobserved():
+        on_host = [
+            t for t in tensors if t.is_cpu and memory.is_strided(t) and not memory.is_freed(t)
+        ]
+        by_storage: dict[int, list[Any]] = {id(array): [array] for array in arrays}
+        for tensor in on_host:
+            by_storage.setdefault(memory.storage_id(tensor), []).append(tensor)
+        found = {}
+        for group in _overlap.groups(((views[0], views) for views in by_storage.values()), _bounds):
+            members = [member for _, views in group for member in views]
+            if any(is_a(member, Tensor) for member in members):
+                found.update(_on_one_storage(members))
+        return found
+
+
+def _is_numpys_own(array: Any) -> bool:
+    while _overlap.is_array(array.base):
+        array = array.base
+    return array.base is None
+
+
+def _bounds(obj: Any) -> Extent:
+    if not is_a(obj, Tensor):
+        return _overlap.extent(obj)
+    start = memory.address_of(obj)
+    return Extent(start, start + obj.untyped_storage().nbytes())
+
+
+def _on_one_storage(members: list[Any]) -> dict[int, Tensor]:
+    starts, ends = zip(*map(_bounds, members), strict=True)
+    storage, found = memory.storage_over(Extent(min(starts), max(ends))), {}
+    for member in members:
+        start, end = _overlap.extent(member)
+        if start == end:
+            continue
+        offset = start - min(starts)
+        if not is_a(member, Tensor):
+            found[id(member)] = memory.view_of(storage, torch.uint8, offset, [end - start], [1])
+        elif offset % member.itemsize:
+            raise Refusal("it lies at an odd offset in an array's memory", culprit=member)
+        else:
+            layout = member.dtype, offset // member.itemsize, member.shape, member.stride()
+            found[id(member)] = memory.with_signs_of(member, memory.view_of(storage, *layout))
+    return found
+
+
+def array_over(span: Tensor, like: Any) -> Any:
+    """An array laid out as `like` is, over the copy of the bytes that it spans."""
+    numpy = sys.modules["numpy"]
+    offset = like.__array_interface__["data"][0] - _overlap.extent(like).start
+    array = numpy.ndarray(like.shape, like.dtype, span.numpy(), offset, like.strides)
+    array.flags.writeable = like.flags.writeable
+    return array

@@ -1,0 +1,189 @@
+"""Strays: the tensors in a copy that a hook put there, which `clone`'s rules have not reached."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ..._adapters import script_parts as script
+from ..._errors import Refusal, show, warn_caller
+from ..._graph import objects as _graph
+from ..._graph.objects import is_a
+from ..._internals import autograd, composite, memory
+from .. import tensors as _tensors
+from ..batch import Copier
+from ..cloner import Context
+from ..index import everything_in
+from ..options import Options
+from ..tensors import TensorStage
+from . import ownership as _ownership
+from .ownership import Rebuilt, Scope
+
+_MOST_PATHS = 5
+
+
+def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
+    """Detaches the strays from the source, and applies the options to them.
+
+    Returns the paths of those that it had to leave, because they are inside an outside object.
+    """
+    options, shared = context.options, context.selection.shared
+    # Read anew: a hook may have added to the source, or linked to the inside of what is shared.
+    originals = functools.cache(lambda: everything_in(rebuilt.source))
+
+    def is_tied(tensor: Tensor) -> bool:
+        leaves = map(id, autograd.leaves_behind(tensor))
+        return any(key in originals() and key not in shared for key in leaves)
+
+    def survey(root: Any, stops: dict[int, Any]) -> tuple[list[Tensor], TensorStage]:
+        index, tensors = _ownership.tensors_under(root, stops)
+        return [t for t in tensors if not memory.is_freed(t)], TensorStage(index, options, copier)
+
+    @functools.cache
+    def placed() -> set[int]:
+        """Storages that are already where they should be. A view of one must stay on it."""
+        tensors = [obj for obj in rebuilt.known.values() if is_a(obj, Tensor)]
+        return set(_tensors.storage_ids(tensors)) - {0}
+
+    def relocates(tensor: Tensor) -> bool:
+        if options.allocate is None or memory.is_wrapper(tensor) or not _on_cpu(tensor):
+            return False
+        return _tensors.storage_ids([tensor])[0] not in placed()
+
+    def unsettled(strays: list[Tensor], stage: TensorStage) -> set[int]:
+        return {id(t) for t in strays if _changes(t, stage) or relocates(t) or is_tied(t)}
+
+    if not unsettled(*survey(rebuilt.result, rebuilt.known)):
+        return []
+    scope = _ownership.scope_of(rebuilt, originals())
+    strays, stage = survey(scope.roots, scope.stops)
+    held = list(_ownership.own_parts(scope))
+    within_reach = {id(obj) for _, part in held for obj in _unpacked(part.value)}
+    left = unsettled([t for t in strays if id(t) in scope.outside], stage)
+    untouched = scope.outside - (left & within_reach)
+    strays = [t for t in strays if id(t) not in untouched]
+    own = {id(t): t for t in strays if id(t) not in scope.outside}
+
+    # History that was recorded for another type or device cannot be run backwards.
+    changed = {key for key, tensor in own.items() if _changes(tensor, stage)}
+    for tensor in [t for t in own.values() if not _is_leaf(t)]:
+        behind = map(id, (tensor, *autograd.leaves_behind(tensor)))
+        if is_tied(tensor) or not changed.isdisjoint(behind):
+            _detach(tensor)
+
+    replacements: dict[int, Tensor] = {}
+    for tensor, new in _converted(strays, relocates, stage, options):
+        if id(tensor) in own:
+            _overwrite(tensor, new, stage)
+        else:
+            replacements[id(tensor)] = _replacement(tensor, new, stage)
+    _put_in_place(held, replacements)
+    return _paths(rebuilt.result, left, scope) if left else []
+
+
+def warn(paths: list[str]) -> None:
+    more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+    warn_caller(
+        f"clone has left {', '.join(map(show, paths[:_MOST_PATHS]))}{more} unchanged, with no "
+        "option applied and no history cut: a copy hook attached an object that something outside "
+        "the copy holds too. Let the hook copy that object, or change it yourself."
+    )
+
+
+def _paths(result: Any, tensors: set[int], scope: Scope) -> list[str]:
+    """What only a callable holds has no path, and stays shared as in any other callable."""
+    index, _ = _ownership.tensors_under(scope.roots, scope.stops)
+    if tensors.isdisjoint(map(id, index.tensors)):
+        return []
+    return [path for path, obj in _graph.walk(result) if id(obj) in tensors]
+
+
+def _changes(tensor: Tensor, stage: TensorStage) -> bool:
+    with memory.unobserved():
+        return stage.converts(tensor) or (
+            autograd.is_leaf(tensor) and stage.requires_grad(tensor) != tensor.requires_grad
+        )
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    with memory.unobserved():
+        return autograd.is_leaf(tensor)
+
+
+def _detach(tensor: Tensor) -> None:
+    if memory.is_wrapper(tensor):
+        memory.replace_all(tensor, tensor.detach())
+    else:
+        memory.replace_all(tensor, memory.as_class(type(tensor), memory.as_plain(tensor), False))
+
+
+def _converted(
+    strays: list[Tensor], relocates: Callable[[Tensor], bool], stage: TensorStage, options: Options
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Each stray, and a converted copy if it needs one."""
+    # Wrappers go first, while the tensors in them are still where they claim to be.
+    for wrapper in filter(memory.is_wrapper, strays):
+        needs_copy = stage.converts(wrapper)
+        yield wrapper, stage.convert_wrapper(wrapper, wrapper.detach()) if needs_copy else None
+    plain = [tensor for tensor in strays if not memory.is_wrapper(tensor)]
+    moving = []
+    for tensor in plain:
+        if reason := _tensors.why_uncopyable(tensor, options):
+            raise Refusal(reason, "Leave device= out, or select it with drop=.")
+        if relocates(tensor) or stage.converts(tensor):
+            moving.append(tensor)
+    table: dict[int, Tensor] = {}
+    stage.prepare(moving, [table])
+    yield from ((tensor, table.get(id(tensor))) for tensor in plain)
+
+
+def _overwrite(tensor: Tensor, new: Tensor | None, stage: TensorStage) -> None:
+    """In place, so that whatever the hook has linked to it follows."""
+    with memory.unobserved():
+        requires_grad = stage.requires_grad(tensor)
+        if new is not None and memory.is_wrapper(tensor):
+            composite.replace_contents(tensor, new)
+        elif new is not None:
+            memory.replace_data(tensor, memory.as_plain(new))
+        if autograd.is_leaf(tensor):
+            tensor.requires_grad_(requires_grad)
+
+
+def _replacement(tensor: Tensor, new: Tensor | None, stage: TensorStage) -> Tensor:
+    """What the copy holds in place of a tensor that is not its own to change."""
+    with memory.unobserved():
+        requires_grad = stage.requires_grad(tensor)
+    new = stage.alias(tensor) if new is None else new.requires_grad_(requires_grad)
+    for name, value in _graph.attributes(tensor).items():
+        _graph.attributes(new).setdefault(name, value)
+    return new
+
+
+def _on_cpu(tensor: Tensor) -> bool:
+    with memory.unobserved():
+        return tensor.is_cpu
+
+
+def _put_in_place(held: list[tuple[Any, _graph.Part]], replacements: dict[int, Tensor]) -> None:
+    for holder, (name, value, _) in held:
+        replaced = _replaced(value, replacements)
+        if script.is_scripted(holder) and is_a(value, Tensor):
+            # C++ holds the tensor's insides, which a move to the meta device has exchanged.
+            script.put(holder, name, replaced)
+        if replaced is not value:
+            _graph.replace(holder, {name: replaced})
+
+
+def _unpacked(value: Any) -> list[Any]:
+    return [obj for item in value for obj in _unpacked(item)] if is_a(value, tuple) else [value]
+
+
+def _replaced(value: Any, replacements: dict[int, Tensor]) -> Any:
+    if not is_a(value, tuple):
+        return replacements.get(id(value), value)
+    items = [_replaced(item, replacements) for item in value]
+    is_same = all(new is old for new, old in zip(items, value, strict=True))
+    return value if is_same else _graph.tuple_like(value, items)

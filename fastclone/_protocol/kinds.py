@@ -1,0 +1,127 @@
+"""Sorts classes by how `copy.deepcopy` treats them, for the native survey and walker.
+
+A kind is a promise about what the copy protocol would do, so anything in doubt is opaque.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from .._internals import classes as stock
+from . import copier as _rebuild
+
+if TYPE_CHECKING:
+    from .. import _C
+
+Kind = Literal[
+    "atom",  # its own copy
+    "constant",  # likewise, but every version of Python lets the memo replace it
+    "list",
+    "tuple",
+    "dict",
+    "ordered dict",
+    "set",
+    "tensor",
+    "parameter",
+    "object",  # a blank instance, then a copy of `__dict__`
+    "module",  # likewise, through Module's `__getstate__` and the class's `__setstate__`
+    "transparent",  # rebuilt from its reducer, which is certain to copy its attributes and items
+    "special",  # as certain, but by a rule of its own in the general path
+    "hooked",  # has a `__deepcopy__` or a reducer of its own; the survey stops here
+    "opaque",  # left to the general path; the survey stops here
+]
+
+_EXACT: dict[type, Kind] = {
+    **dict.fromkeys(stock.ATOMS, "atom"),
+    torch.dtype: "constant",
+    list: "list",
+    tuple: "tuple",
+    dict: "dict",
+    OrderedDict: "ordered dict",
+    set: "set",
+    defaultdict: "transparent",
+    types.MethodType: "special",
+    types.SimpleNamespace: "transparent",
+}
+_RECONSTRUCTION_HOOKS = (
+    "__new__",
+    "__getattribute__",
+    "__class__",
+    "__dict__",
+    "__reduce_ex__",
+    "__reduce__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+)
+
+
+class _Ordinary:
+    pass
+
+
+def classify(cls: type) -> Kind:
+    """Runs no user code."""
+    if cls in _EXACT:
+        return _EXACT[cls]
+    if issubclass(cls, type):
+        return "constant"
+    if cls is torch.Tensor or cls is nn.Parameter:
+        if not stock.copies_as_torch_does(cls):
+            return "opaque"
+        return "tensor" if cls is torch.Tensor else "parameter"
+    if issubclass(cls, torch.Tensor):
+        return "opaque"
+    copier = stock.class_attribute(cls, "__deepcopy__")
+    if stock.is_parametrized_copier(copier):
+        return "special" if _is_ordinary_class(cls) else "opaque"
+    if copier is not None or not _is_ordinary_class(cls):
+        return "hooked"
+    if all(stock.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
+        return "object"
+    if not stock.has_module_hook(cls, "__getattr__") or not stock.hands_over_its_attributes(cls):
+        return "hooked"
+    return "module" if stock.has_module_hook(cls, "__getstate__") else "transparent"
+
+
+def _is_ordinary_class(cls: type) -> bool:
+    """Whether its instances are a `__dict__` and nothing else, and are made as `object`'s are."""
+    sizes = ("__basicsize__", "__itemsize__", "__dictoffset__")
+    return (
+        all(vars(type)[size].__get__(cls) == getattr(_Ordinary, size) for size in sizes)
+        and all(_is_usual_hook(cls, hook) for hook in _RECONSTRUCTION_HOOKS)
+        and not any(stock.namespace_of(base).get("__slots__") for base in stock.bases_of(cls))
+        and not stock.namespace_of(cls).get("__abstractmethods__")
+    )
+
+
+def _is_usual_hook(cls: type, hook: str) -> bool:
+    if hook == "__dict__":
+        return type(stock.class_attribute(cls, hook)) is types.GetSetDescriptorType
+    return stock.is_from_object(cls, hook)
+
+
+class Helpers(NamedTuple):
+    """What the native rules ask of Python."""
+
+    classify: Callable[[type], Kind]
+    backfilled_fields: Callable[[type], tuple[str, ...] | None] = stock.backfilled_fields
+    unusual_field: str = stock.COMPILED_CALL
+    copyreg_table: dict[type, Any] = stock.REDUCERS
+    copy_table: dict[type, Any] = stock.COPIERS
+    getattr: Callable[[Any, str, None], Any] = getattr
+    guard_hook: Callable[[Any], Any] = _rebuild.guard_hook
+    read_recipe: Callable[[Any], Any] = _rebuild.read_recipe
+    set_state: Callable[[Any, Any, Any], None] = _rebuild.set_state
+    append: Callable[[Any, Any], None] = _rebuild.append
+    frame_copying: Callable[[Any], types.FrameType] = _rebuild.frame_copying
+
+
+def native_rules(core: Any, classifier: Callable[[type], Kind]) -> _C.Rules:
+    rules: _C.Rules = core.Rules(Helpers(classifier))
+    return rules

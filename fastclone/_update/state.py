@@ -1,0 +1,172 @@
+"""One side of an in-place update: the state of a module or of a state dict, by name."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._adapters.fsdp import shards as sharding
+from .._errors import CloneError, where
+from .._graph.objects import Holes, join
+from .._internals import classes as stock
+from .._internals import loading, wrappers
+
+
+def lineage(name: str) -> Iterator[str]:
+    """The name, then each path above it up to the root's."""
+    yield name
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+class State:
+    """One side's state by name, with wrappers looked through and every name of a tie listed."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self.values: dict[str, Any] = {}
+        # The names of its holes.
+        self.dropped: set[str] = set()
+        # A state dict leaves the rest empty.
+        self.parameters: dict[str, Any] = {}
+        self.modules: dict[str, Any] = {}
+        # The names of the buffers that state dicts leave out, be they None or not.
+        self.non_persistent: set[str] = set()
+        # For what only a module's own saver and loader know, the path of that module.
+        self.outside: dict[str, str] = {}
+
+    def owner_of(self, name: str) -> str:
+        return self.outside.get(name, name.rpartition(".")[0])
+
+
+class ModuleState(State):
+    def __init__(self, root: nn.Module, holes: Holes) -> None:
+        super().__init__(root)
+        self._holes = holes
+        self.fsdp_modules = sharding.enclosing(root)
+        self._add_modules(root)
+        if shards := sharding.shards_of_gathered(self.fsdp_modules):
+            for table in (self.values, self.parameters):
+                table.update({name: shards.get(id(t), t) for name, t in table.items()})
+        if sharding.any_partitioned(self.values.values()):
+            for name, value in self.values.items():
+                _refuse_hidden_shards(name, value)
+
+    def _add_modules(self, root: nn.Module) -> None:
+        """Written for speed: it runs in every update that is not between twins."""
+        values, parameters, modules = self.values, self.parameters, self.modules
+        is_ordinary = _Verdicts()
+        of_attributes = operator.itemgetter(*stock.REGISTRIES)
+        seen: set[int] = set()
+        stack: list[tuple[str, Any]] = [("", root)]
+        while stack:
+            path, module = stack.pop()
+            if id(module) in seen and self._is_above(module, path):
+                continue
+            seen.add(id(module))
+            outside = None
+            if is_ordinary[type(module)] and id(module) not in self._holes:
+                own_parameters, buffers, children = of_attributes(module.__dict__)
+            else:
+                module, outside = self._look_into(path, module)
+                own_parameters, buffers, children = loading.registries(module)
+                seen.add(id(module))
+            modules[path] = module
+            prefix = path and path + "."
+            for name, tensor in own_parameters.items():
+                if tensor is not None:
+                    name = prefix + name
+                    values[name] = parameters[name] = tensor
+            if buffers:
+                values.update((prefix + n, b) for n, b in buffers.items() if b is not None)
+                unsaved = loading.non_persistent(module)
+                self.non_persistent.update(prefix + n for n in unsaved if n in buffers)
+            if outside:
+                values.update((prefix + name, value) for name, value in outside.items())
+                self.outside.update((prefix + name, path) for name in outside)
+            if children:
+                stack += [(prefix + n, c) for n, c in children.items() if c is not None][::-1]
+
+    def _is_above(self, module: nn.Module, path: str) -> bool:
+        inner = wrappers.unwrap(module)
+        return any(self.modules.get(above) is inner for above in lineage(path))
+
+    def _look_into(self, path: str, module: Any) -> tuple[Any, dict[str, Any]]:
+        """The module inside any wrappers, and its state beyond parameters and buffers."""
+        module = wrappers.unwrap(module)
+        _refuse_hidden_shards(path, module)
+        if sharding.is_fsdp2(type(module)):
+            self.fsdp_modules.append(module)
+        lost = sorted(self._holes.get(id(module), ()))
+        self.dropped.update(join(path, name) for name in lost)
+        try:
+            return module, loading.outside_state(module)
+        except Exception as error:
+            if not lost:
+                raise
+            name = join(path, lost[0])
+            raise CloneError(
+                f"cannot restore {where(path, module)}: it cannot give its state without {name!r}, "
+                "which was dropped. Let drop= select the whole module.",
+                name,
+            ) from error
+
+
+class _Verdicts(dict[type, bool]):
+    """Whether a class's modules need no more than a look at their registries."""
+
+    def __missing__(self, cls: type) -> bool:
+        self[cls] = loading.is_plain(cls) and not sharding.is_fsdp2(cls)
+        return self[cls]
+
+
+def _refuse_hidden_shards(path: str, obj: object) -> None:
+    if advice := sharding.obstacle(obj):
+        raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
+
+
+class SavedState(State):
+    """A state dict, under the names that the target has for its entries."""
+
+    def __init__(self, saved: Mapping[str, Any], target: ModuleState, holes: Holes) -> None:
+        super().__init__(saved)
+        self.values = dict(saved)
+        known = target.values.keys()
+        if id(saved) not in holes and self.values.keys() <= known:
+            return
+        for key in saved:
+            if not isinstance(key, str):
+                raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
+        # Marks each hole through the renaming.
+        hole = object()
+        self.values.update((key, hole) for key in holes.get(id(saved), ()))
+        self._rename({key: wrappers.without_wrappers(key) for key in saved})
+        if not self.values.keys() <= known:
+            self._rename(wrappers.without_parallel_wrappers(self.values, known))
+        if not self.values.keys() <= known:
+            self._rename(_names_by_saved_key(target))
+        self.dropped = {name for name, value in self.values.items() if value is hole}
+
+    def _rename(self, names: dict[str, str]) -> None:
+        """No entry displaces another: the one that would is left to be reported."""
+        renamed: dict[str, Any] = {}
+        for key, value in self.values.items():
+            name = names.get(key, key)
+            is_taken = name in renamed or (name in self.values and names.get(name, name) == name)
+            renamed[key if is_taken else name] = value
+        self.values = renamed
+
+
+def _names_by_saved_key(target: ModuleState) -> dict[str, str]:
+    """The target's own state dict shows what its hooks call each tensor."""
+    names = {id(value): name for name, value in target.values.items()}
+    keys = {
+        wrappers.without_wrappers(key): names[id(value)]
+        for key, value in target.root.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor) and id(value) in names
+    }
+    return {key: name for key, name in keys.items() if key not in target.values}
