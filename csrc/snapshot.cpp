@@ -4,7 +4,7 @@
 
 namespace fastclone {
 
-Image::Image(const std::vector<Request>& requests) {
+SealedTensors::SealedTensors(const std::vector<Request>& requests) {
   for (const Request& request : requests) {
     const at::Tensor& source = request.source;
     TORCH_CHECK(is_readable(source) && source.numel() > 0, "only tensors with data can be frozen");
@@ -27,7 +27,8 @@ Image::Image(const std::vector<Request>& requests) {
   file_->seal();
 }
 
-std::optional<std::vector<at::Tensor>> Image::map(const std::vector<Layout>& layouts) const {
+std::optional<std::vector<at::Tensor>> SealedTensors::map(
+    const std::vector<Layout>& layouts) const {
   TORCH_CHECK(layouts.size() == layouts_.size(), "every frozen tensor needs one layout");
   for (size_t i = 0; i < layouts.size(); ++i) {
     TORCH_CHECK(layouts[i].nbytes() <= blocks_.all()[i].nbytes, "a layout exceeds its storage");

@@ -11,7 +11,7 @@
 
 namespace fastclone {
 
-class Image {
+class SealedTensors {
  public:
   struct Request {
     at::Tensor source;
@@ -20,7 +20,7 @@ class Image {
 
   // Holds the compacted elements of each request, on the CPU. Throws std::system_error where the
   // system cannot supply the file.
-  explicit Image(const std::vector<Request>& requests);
+  explicit SealedTensors(const std::vector<Request>& requests);
 
   // How each request's elements lie in the file.
   const std::vector<Layout>& layouts() const { return layouts_; }

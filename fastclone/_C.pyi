@@ -1,17 +1,17 @@
 """The native module, built from csrc/."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ._pipeline.batch import Order
-from ._protocol.kinds import Helpers
+# As `Request` in _pipeline/batch.py has it.
+_Request = tuple[Tensor, Any, Any, type, bool]
 
 class Rules:
     """Remembers `classify`'s answer for each class, until the class changes."""
 
-    def __init__(self, helpers: Helpers, /) -> None: ...
+    def __init__(self, helpers: tuple[Any, ...], /) -> None: ...
 
 class Survey:
     """Walks plain data without running user code. Each scan skips what earlier ones saw."""
@@ -41,15 +41,15 @@ class Walker:
 
     def close(self) -> None: ...
 
-class Image:
+class SealedTensors:
     """Frozen tensors. Raises OSError where the system has no sealed files in memory."""
 
-    def __init__(self, orders: list[Order], /) -> None: ...
-    def map(self, orders: list[Order], /) -> list[Tensor] | None:
-        """Copy-on-write copies, dressed as `orders` say. None if no mapping can be had."""
+    def __init__(self, requests: Sequence[_Request], /) -> None: ...
+    def map(self, requests: Sequence[_Request], /) -> list[Tensor] | None:
+        """Copy-on-write copies, dressed as `requests` say. None if no mapping can be had."""
 
-    def remap(self, orders: list[Order], /) -> list[Tensor] | None:
-        """Likewise, but each laid out as its order's source is."""
+    def remap(self, requests: Sequence[_Request], /) -> list[Tensor] | None:
+        """Likewise, but each laid out as its request's source is."""
 
 def bind_deepcopy(
     rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
@@ -60,7 +60,7 @@ def bind_deepcopy(
     """
 
 def copy_tensors(
-    orders: list[Order], allocate: Callable[[int], UntypedStorage] | None, /
+    requests: Sequence[_Request], allocate: Callable[[int], UntypedStorage] | None, /
 ) -> list[Tensor]: ...
 
 class Update:
@@ -81,7 +81,7 @@ class Update:
 
 _Sides = tuple[list[Any], list[Any]]
 
-def twins(
+def pair_by_position(
     target: object,
     source: object,
     registries: tuple[str, str, str, str],
@@ -91,7 +91,7 @@ def twins(
 ) -> tuple[_Sides, _Sides, _Sides, _Sides, bool] | None:
     """Both sides' parameters, buffers, marked modules and modules with non-persistent buffers.
 
-    None unless they have the same names in the same order.
+    None unless they have the same names in the same request.
     `judge` marks a class, or rules it out with None. The flag is false if a tensor is a subclass,
     has an unusual attribute, or holds 16-bit floats.
     """
@@ -99,15 +99,15 @@ def twins(
 def storage_ids(tensors: list[Tensor], /) -> list[int]:
     """0 for what is not an exact, ordinary tensor that lies inside its storage."""
 
-def may_share_memory(tensors: list[Tensor], /) -> bool:
-    """Whether any has borrowed its CPU memory, or lent it to NumPy."""
+def overlapping(objects: list[Any], /) -> list[Any]:
+    """The tensors and arrays, less those whose storage or buffer overlaps no other's."""
 
 def are_operators_observed() -> bool:
     """Whether a mode, a transform or the tracer expects to see each operator."""
 
 def huge_pages() -> str: ...
 def native_calls() -> int:
-    """How many batches, images and updates have run. For tests."""
+    """How many batches, seals and updates have run. For tests."""
 
 def force_fused(forced: bool, /) -> None:
     """Sends CPU tensors down the accelerator path. For tests."""

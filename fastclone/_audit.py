@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import types
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from ._adapters import script_parts as script
-from ._graph import backrefs as _leaks
-from ._graph import closures as _callables
-from ._graph import objects as _graph
-from ._graph import overlap as _overlap
-from ._graph.objects import is_a
-from ._internals import autograd, composite, handles, memory
-from ._internals import classes as stock
-from ._internals import forks as _forks
+from . import _graph
+from ._graph import ABSENT, Pair, backrefs, closures, interface, is_a, join, modules, overlap
+from ._internals import autograd, classes, composite, forks, memory, torch_nn
 from ._internals.dynamo import untraced
+from ._pipeline.index import Found, explore
 from ._select import Selector, select, selected_objects
 
 FindingKind = Literal["shared", "reference", "autograd", "untied", "missing"]
+
+# A part of the copy, and the kind, the rest of the path and the detail of a finding.
+_Tie = tuple[Any, FindingKind, str, str]
 
 _MOST_ROWS = 20
 
@@ -59,148 +58,202 @@ class Report:
 
 @untraced
 def audit(source: object, copy: object, *, share: Selector | None = None) -> Report:
-    """Lists what ties `copy` to `source`, and what it has lost. Values are not compared.
+    """Lists what ties a copy, made by anything, to its source, and what it has lost.
+
+    Values are not compared, so a trained copy can pass. The report has `.ok` and `.findings`, and
+    prints as a table. Each finding has a `.path`, a `.detail` and a `.kind`:
+
+    - `"shared"`: a module, a tensor or memory belongs to both;
+    - `"reference"`: a callable or a weak reference reaches the source;
+    - `"autograd"`: the copy's gradients flow into the source;
+    - `"untied"`: one object or piece of memory in the source is two in the copy;
+    - `"missing"`: the copy lacks an attribute, a hook or a member.
 
     Args:
-        share: selects, in `source`, the sharing that is intended.
+        source: the original.
+        copy: its copy.
+        share: selects in `source`, as for `clone`, the sharing that is intended.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> model.penalty = lambda weight=model.weight: weight.square().sum()
+        >>> fastclone.audit(model, fastclone.deepcopy(model))
+        kind       path     detail
+        reference  penalty  reaches the source's 'weight' through the variable 'weight'
+        >>> fastclone.audit(model, fastclone.clone(model)).ok
+        True
     """
     intended = selected_objects(select(source, share, "share"))
     with memory.unobserved():
-        found = _Audit(source, copy, intended).findings()
-        return Report(list(dict.fromkeys(found)))
+        return Report(list(dict.fromkeys(_Audit(source, copy, intended).findings())))
 
 
 class _Audit:
     def __init__(self, source: object, copy: object, intended: dict[int, Any]) -> None:
         self._source, self._copy, self._intended = source, copy, intended
-        walked = _graph.walk(source, lambda obj: id(obj) not in intended)
-        self._in_source = {id(obj): (path, obj) for path, obj in walked if id(obj) not in intended}
-        self._tables = {
-            id(table)
-            for _, obj in self._in_source.values()
-            if is_a(obj, nn.Module)
-            for name, table in _graph.attributes(obj).items()
-            if name in stock.MODULE_FIELDS and is_a(table, (dict, set))
-        }
-        self._in_copy = {id(obj): (path, obj) for path, obj in _graph.walk(copy, self._is_own)}
-        self._ties = _leaks.Source(
+        ours = explore(source, intended)
+        self._in_source = ours.objects()
+        for key in intended:
+            self._in_source.pop(key, None)
+        theirs = explore(copy, intended)
+        common = map(
+            self._in_source.__getitem__, self._in_source.keys() & map(id, theirs.everything)
+        )
+        # What is shared whole is one finding, not one for each part.
+        self._shared = _graph.by_id(obj for obj in common if is_a(obj, (nn.Module, Tensor)))
+        self._theirs = explore(copy, intended | self._shared) if self._shared else theirs
+        self._in_copy = self._theirs.objects()
+        # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
+        blocks = _blocks(ours), _blocks(self._theirs)
+        suspects = set(map(id, overlap.suspects([b for side in blocks for b, _ in side])))
+        self._our_blocks, self._their_blocks = (
+            [(block, obj) for block, obj in side if id(block) in suspects] for side in blocks
+        )
+        self._ties = backrefs.Source(
             owns=lambda obj: id(obj) in self._in_source,
             copy_owns=lambda obj: id(obj) in self._in_copy or id(obj) in intended,
-            memory=self._source_memory,
+            memory=lambda: (b for b in blocks[0] if not self._coverage.holds(b[0])),
         )
 
-    def _source_memory(self) -> Iterator[tuple[Any, Any]]:
-        for _, obj in self._in_source.values():
-            yield from (
-                (block, obj) for block in _memory_of(obj) if not self._coverage.holds(block)
-            )
+    @forks.cached_property
+    def _coverage(self) -> overlap.Coverage:
+        return overlap.Coverage(obj for obj in self._intended.values() if is_a(obj, Tensor))
 
-    @_forks.cached_property
-    def _coverage(self) -> _overlap.Coverage:
-        return _overlap.Coverage(obj for obj in self._intended.values() if is_a(obj, Tensor))
+    @forks.cached_property
+    def _source_paths(self) -> dict[int, str]:
+        walked = _graph.walk(self._source, lambda obj: id(obj) not in self._intended)
+        return {id(obj): path for path, obj in walked}
 
-    @_forks.cached_property
-    def _intended_memory(self) -> _overlap.Atlas[bool]:
-        shared = (
-            obj for obj in self._intended.values() if is_a(obj, Tensor) or _overlap.is_array(obj)
-        )
-        blocks = (b for obj in shared for _, inner in _graph.walk(obj) for b in _memory_of(inner))
-        return _overlap.Atlas((block, True) for block in blocks)
-
-    def _path_of(self, part: Any) -> str:
-        return self._in_source[id(part)][0]
-
-    def _is_own(self, obj: Any) -> bool:
-        """What is shared whole is one finding, not one for each part."""
-        is_shared_part = is_a(obj, (nn.Module, Tensor)) and id(obj) in self._in_source
-        return id(obj) not in self._intended and not is_shared_part
+    def _name(self, part: Any) -> str:
+        path = self._source_paths.get(id(part))
+        return f"the source's {path!r}" if path else "the source"
 
     def findings(self) -> Iterator[Finding]:
-        for key, (path, obj) in self._in_copy.items():
-            if key not in self._intended:
-                yield from self._sharing(path, obj)
-                for start in _callables_of(obj):
-                    yield from self._reference(path, start)
-        for path, hook in self._hooks_of_intended():
-            yield from self._reference(path, hook)
+        found: dict[int, list[tuple[FindingKind, str, str]]] = defaultdict(list)
+        for obj, kind, rest, detail in itertools.chain(self._sharing(), self._references()):
+            found[id(obj)].append((kind, rest, detail))
+        # Paths take longer to find than all the rest, so they wait for a finding.
+        for path, obj in (
+            _graph.walk(self._copy, lambda o: id(o) not in self._shared) if found else ()
+        ):
+            for kind, rest, detail in found.pop(id(obj), ()):
+                yield Finding(kind, join(path, rest) if rest else path, detail)
         yield from _missing_members(self._source, self._copy)
-        yield from self._structure()
+        yield from _lost_structure(self._source, self._copy, {id(o) for _, o in self._our_blocks})
 
-    def _sharing(self, path: str, obj: Any) -> Iterator[Finding]:
-        is_sources = id(obj) in self._in_source
-        if is_sources and (is_a(obj, (nn.Module, Tensor)) or id(obj) in self._tables):
-            yield Finding("shared", path, f"the source's own {type(obj).__qualname__}")
-        else:
-            blocks = (b for b in _memory_of(obj) if self._intended_memory.find(b) is None)
-            parts = map(self._ties.part_under, blocks)
-            if (part := next((p for p in parts if p is not None), None)) is not None:
-                other = self._path_of(part)
-                yield Finding("shared", path, f"lies in the memory of the source's {other!r}")
-        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) and not is_sources else ()
-        if (leaf := next((t for t in leaves if id(t) in self._in_source), None)) is not None:
-            name = self._path_of(leaf)
-            yield Finding("autograd", path, f"its gradient flows to the source's {name!r}")
+    def _sharing(self) -> Iterator[_Tie]:
+        common = _graph.by_id(self._in_copy[key] for key in self._in_copy.keys() & self._in_source)
+        has_table = any(is_a(obj, (dict, set)) for obj in common.values())
+        holders = (obj for obj in self._in_source.values() if has_table and is_a(obj, nn.Module))
+        tables = {id(vars(module).get(n)) for module in holders for n in torch_nn.MODULE_FIELDS}
+        for key, obj in common.items():
+            if key in self._shared or (key in tables and is_a(obj, (dict, set))):
+                yield obj, "shared", "", f"the source's own {type(obj).__qualname__}"
+        for block, obj in self._their_blocks:
+            is_intended = self._intended_memory.find(block)
+            if not is_intended and (part := self._ties.part_under(block)) is not None:
+                yield obj, "shared", "", f"lies in the memory of {self._name(part)}"
+        for tensor in itertools.filterfalse(autograd.is_leaf, self._theirs.tensors):
+            leaves = (t for t in autograd.leaves_behind(tensor) if id(t) in self._in_source)
+            for leaf in itertools.islice(leaves, 1):
+                yield tensor, "autograd", "", f"its gradient flows to {self._name(leaf)}"
 
-    def _hooks_of_intended(self) -> Iterator[tuple[str, Any]]:
-        """What is shared on purpose may still run a hook on the rest of the source."""
-        for top_path, top in self._in_copy.values():
-            if id(top) in self._intended:
-                for path, obj in _graph.walk(top, lambda obj: id(obj) in self._intended):
-                    for name, hook in _leaks.run_by(obj) if id(obj) in self._intended else ():
-                        if id(hook) not in self._intended:
-                            yield ".".join(filter(None, (top_path, path, name))), hook
+    @forks.cached_property
+    def _intended_memory(self) -> overlap.Atlas[bool]:
+        shared = [o for o in self._intended.values() if is_a(o, Tensor) or overlap.is_array(o)]
+        return overlap.Atlas((block, True) for block, _ in _blocks(explore(shared, {})))
 
-    def _reference(self, path: str, start: Any) -> Iterator[Finding]:
-        for part, through in self._ties.routes_from(start)[:1]:
-            what = f"the source's {name!r}" if (name := self._path_of(part)) else "the source"
-            how = f" through {through}" if through else ""
-            yield Finding("reference", path, f"reaches {what}{how}")
+    def _references(self) -> Iterator[_Tie]:
+        own = (*self._theirs.others, *self._theirs.annotated.values())
+        starts = [(obj, "", start) for obj in own for start in _callables_of(obj)]
+        # What is shared on purpose may still run a hook on the rest of the source.
+        for obj in self._intended.values():
+            starts += (
+                (obj, *found)
+                for found in backrefs.run_by(obj)
+                if id(found[1]) not in self._intended
+            )
+        for obj, rest, start in starts:
+            for part, through in self._ties.routes_from(start)[:1]:
+                how = f" through {through}" if through else ""
+                yield obj, "reference", rest, f"reaches {self._name(part)}{how}"
 
-    def _structure(self) -> Iterator[Finding]:
-        """Walks the two in step, for what the copy lacks and for ties that have come apart."""
-        partners: dict[int, tuple[str, Any, Any]] = {}
-        queue = deque([("", self._source, self._copy)])
-        # Positions say nothing where the keys are objects, so those wait for their keys' partners.
-        keyed: list[tuple[str, Any, Any]] = []
-        while queue or keyed:
-            if not queue:
-                queue += _values_by_partner(*keyed.pop(), partners)
-                continue
-            path, old, new = queue.popleft()
+
+def _blocks(found: Found) -> list[tuple[Any, Any]]:
+    """Each tensor and array with memory, and the part that it is or belongs to."""
+    holders = (*found.others, *found.tensors)
+    hidden = [(block, obj) for obj in holders for block in composite.hidden_tensors(obj)]
+    own = [*found.tensors, *found.arrays, *filter(overlap.is_array, found.others)]
+    return [*zip(own, own, strict=True), *hidden]
+
+
+def _lost_structure(source: Any, copy: Any, overlapping: set[int]) -> Iterator[Finding]:
+    """What the copy lacks, and ties that have come apart. Only `overlapping` parts can have."""
+    partners: dict[int, Pair] = {}
+    array = classes.loaded_class("numpy.ndarray")
+    leaves = _graph.SCALARS | {array}
+
+    def enters(old: Any, new: Any) -> bool:
+        if old is new or partners[id(old)].new is not new or is_a(old, (set, frozenset)):
+            return False
+        # A replay buffer has many of these.
+        is_record = type(old) is tuple and leaves.issuperset(map(type, old))
+        return not is_record or not overlapping.isdisjoint(map(id, old))
+
+    for pair in _graph.walk_pairs(source, copy, enters, _parts_to_compare):
+        old, new = pair.old, pair.new
+        if new is ABSENT:
+            if pair.holders and _is_owed(pair.holders.old, pair):
+                yield Finding("missing", pair.path, "not in the copy")
+        elif (first := partners.setdefault(id(old), pair)) is not pair:
             # None is what `drop` leaves.
-            if new is None or _graph.is_value(old):
-                continue
-            if id(old) in partners:
-                first, _, partner = partners[id(old)]
-                if partner is not new and is_a(old, (nn.Module, Tensor)):
-                    yield Finding("untied", path, f"one object with {first!r} in the source")
-                continue
-            partners[id(old)] = path, old, new
-            if old is new or is_a(old, (set, frozenset)):
-                continue
-            if is_a(old, dict) and is_a(new, dict):
-                keyed.append((path, old, new))
-                if _graph.attributes(old) is old and _graph.attributes(new) is not new:
-                    yield Finding("untied", path, "its items are its attributes in the source")
-            if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(old):
-                yield Finding("shared", path, "its class, which torch edits for one module alone")
-            theirs = _graph.named_parts(new)
-            for part in _graph.parts(old):
-                is_registry = part.name in stock.REGISTRIES and not part.public
-                if is_registry or part.name.startswith(("keys().", "values().")):
-                    continue
-                if part.name in theirs:
-                    queue.append((_graph.join(path, part.name), part.value, theirs[part.name]))
-                elif _is_owed(old, part):
-                    yield Finding("missing", _graph.join(path, part.name), "not in the copy")
-            yield from _missing_hooks(path, old, new)
-        yield from _untied_views([pair for pair in partners.values() if pair[1] is not pair[2]])
+            if first.new is None:
+                partners[id(old)] = pair
+            elif new is not None and first.new is not new and is_a(old, (nn.Module, Tensor)):
+                yield Finding("untied", pair.path, f"one object with {first.path!r} in the source")
+        elif new is not None and new is not old and is_a(old, (nn.Module, Tensor, dict)):
+            yield from _differences(pair)
+    copied = (partners.get(key) for key in overlapping)
+    yield from _untied_views([(p.path, p.old, p.new) for p in copied if p and p.old is not p.new])
+
+
+def _parts_to_compare(obj: Any) -> list[_graph.Part]:
+    """Without a module's registries, which would name its parameters twice, or its empty tables."""
+    found = _graph.parts(obj)
+    if not is_a(obj, nn.Module):
+        return found
+    return [
+        (name, value, is_public)
+        for name, value, is_public in found
+        if is_public
+        or (name not in torch_nn.REGISTRIES and not (is_a(value, (dict, set)) and not value))
+    ]
+
+
+def _differences(pair: Pair) -> Iterator[Finding]:
+    old, new = pair.old, pair.new
+    if _graph.attributes(old) is old and is_a(new, dict) and _graph.attributes(new) is not new:
+        yield Finding("untied", pair.path, "its items are its attributes in the source")
+    if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(type(old)):
+        yield Finding("shared", pair.path, "its class, which torch edits for one module alone")
+    is_activation = is_a(old, Tensor) and not autograd.is_leaf(old)
+    tables = [] if is_activation else [found for found in modules.hook_tables(old) if found[0]]
+    if tables and not (
+        is_a(old, nn.Module) and classes.has_foreign_hook(type(old), *classes.STATE_HOOKS)
+    ):
+        theirs = dict(modules.hook_tables(new))
+        for name, before in tables:
+            if (count := len(theirs.get(name, ()))) < len(before):
+                kind = name.strip("_").replace("_", " ")
+                yield Finding(
+                    "missing", pair.path, f"has {count} of the source's {len(before)} {kind}"
+                )
 
 
 def _callables_of(obj: Any) -> list[Any]:
-    if _callables.is_carrier(obj) and not is_a(obj, (tuple, frozenset)):
+    if closures.is_holder(obj) and not is_a(obj, (tuple, frozenset)):
         return [obj]
-    if call := _leaks.call_of(type(obj)):
+    if call := backrefs.call_of(type(obj)):
         return [call]
     return list((autograd.post_accumulate_hooks(obj) or {}).values()) if is_a(obj, Tensor) else []
 
@@ -220,58 +273,40 @@ def _missing_members(source: Any, copy: Any) -> Iterator[Finding]:
                 yield Finding("missing", name, "not in the copy")
 
 
-def _values_by_partner(
-    path: str, old: Any, new: Any, partners: dict[int, tuple[str, Any, Any]]
-) -> Iterator[tuple[str, Any, Any]]:
-    theirs = {id(key): value for key, value in dict.items(new)}
-    for position, (key, value) in enumerate(dict.items(old)):
-        if id(key) in partners:
-            mate = theirs.get(id(partners[id(key)][2]))
-            yield _graph.join(path, f"values().{position}"), value, mate
+@classes.per_class
+def _has_own_class(cls: type) -> bool:
+    return torch_nn.is_parametrized(cls) or classes.derives_from(cls, "torch.fx.GraphModule")
 
 
-def _memory_of(obj: Any) -> list[Any]:
-    return list(filter(_overlap.has_memory, (obj, *composite.hidden_tensors(obj))))
-
-
-def _has_own_class(module: object) -> bool:
-    cls = type(module)
-    return stock.is_parametrized(cls) or handles.derives_from(cls, "torch.fx", "GraphModule")
-
-
-def _is_owed(holder: Any, part: _graph.Part) -> bool:
+def _is_owed(holder: Any, part: Pair) -> bool:
     """Whether a copy is the worse for lacking this. What a class's own hook drops is its affair."""
-    if part.value is None or not is_a(holder, (nn.Module, Tensor)):
+    if (
+        part.old is None
+        or part.name in torch_nn.HOOK_TABLES
+        or not is_a(holder, (nn.Module, Tensor))
+    ):
         return False
     if is_a(holder, Tensor):
-        return part.public and not part.name.startswith(composite.SIZE_CACHES)
-    if script.is_scripted(holder) and callable(part.value) and not is_a(part.value, nn.Module):
-        return type(part.value) is types.FunctionType
-    return not stock.has_foreign_hook(type(holder), *stock.STATE_HOOKS, "__setstate__")
-
-
-def _missing_hooks(path: str, old: Any, new: Any) -> Iterator[Finding]:
-    if is_a(old, Tensor) and is_a(new, Tensor) and autograd.is_leaf(old):
-        before, after = autograd.gradient_hooks(old), autograd.gradient_hooks(new)
-        tables = [(autograd.GRADIENT_HOOKS, before, after or ())]
-    elif is_a(old, nn.Module) and not stock.has_foreign_hook(type(old), *stock.STATE_HOOKS):
-        ours, theirs = _graph.attributes(old), _graph.attributes(new)
-        tables = [(name, ours.get(name), theirs.get(name) or ()) for name in stock.HOOK_TABLES]
-    else:
-        return
-    for name, before, after in tables:
-        if before and len(after) < len(before):
-            kind = name.strip("_").replace("_", " ")
-            yield Finding("missing", path, f"has {len(after)} of the source's {len(before)} {kind}")
+        return part.is_public and not part.name.startswith(composite.SIZE_CACHES)
+    # A wrapper caches the methods of what it hides.
+    if (
+        interface.hidden_parts.find(type(holder))
+        and callable(part.old)
+        and not is_a(part.old, nn.Module)
+    ):
+        return type(part.old) is types.FunctionType
+    return part.is_public and not classes.has_foreign_hook(
+        type(holder), *classes.STATE_HOOKS, "__setstate__"
+    )
 
 
 def _untied_views(pairs: list[tuple[str, Any, Any]]) -> Iterator[Finding]:
     views = [
         (old, (path, new))
         for path, old, new in pairs
-        if _overlap.has_memory(old) and _overlap.has_memory(new)
+        if overlap.has_memory(old) and overlap.has_memory(new)
     ]
-    for group in _overlap.groups(views):
+    for group in overlap.groups(views):
         first, (first_path, first_copy) = next((v for v in group if is_a(v[0], Tensor)), group[0])
         if not (is_a(first, Tensor) and is_a(first_copy, Tensor)):
             continue
@@ -290,6 +325,6 @@ def _has_come_apart(tensor: Tensor, copy: Tensor, old: Any, new: Any) -> bool:
     else:
         could_stay = (tensor.dtype, tensor.device) == (copy.dtype, copy.device)
     shifts = {
-        _overlap.extent(b).start - _overlap.extent(a).start for a, b in ((tensor, copy), (old, new))
+        overlap.extent(b).start - overlap.extent(a).start for a, b in ((tensor, copy), (old, new))
     }
     return could_stay and len(shifts) > 1

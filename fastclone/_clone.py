@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ._graph import objects as _graph
+from . import _graph
+from ._graph import is_a
 from ._internals.dynamo import untraced
 from ._pipeline.index import Index
-from ._pipeline.options import Device, Options, check_flags, checked_options
+from ._pipeline.options import Device, Options, check_flags, check_module, checked_options
 from ._pipeline.share import resolve
-from ._pipeline.steps import Pipeline
+from ._pipeline.steps import run_steps
 from ._select import Selector
 
 _T = TypeVar("_T")
@@ -35,29 +36,47 @@ def clone(
 ) -> _T:
     """A copy that computes what `x` computes, and that neither affects it nor is affected by it.
 
+    It equals `copy.deepcopy`, except where that refuses or leaves the copy tied to its source: it
+    rebuilds closures and hooks around the copy, keeps tied views tied, detaches cached activations,
+    and copies compiled, scripted, quantized and sharded models.
+
+    `share` and `drop` take a selector, which is any of these or an iterable of them:
+
+    - a path as `named_parameters()` spells it, in which `*` crosses dots: `"encoder.*.weight"`,
+      `"dataset"`, or `"0.weight"` inside a tuple. Either name of a tie matches;
+    - a type, for all of its instances: `nn.Embedding`;
+    - a module, a tensor or a callable part itself: `model.encoder`;
+    - a function `(path, obj) -> bool`, such as `fastclone.frozen`.
+
     Args:
-        device: where every copied tensor is written. `"meta"` copies the structure alone.
-        dtype: the type that floating tensors are cast to as they are copied.
-        requires_grad: set on the copy's floating and complex parameters.
+        x: a module, an optimizer, a tuple of these, or any other object.
+        device: where every copied tensor is written, except what torch itself keeps on the CPU,
+            such as step counts. `"meta"` copies the structure alone.
+        dtype: the type that floating tensors are cast to as they are copied. Step counts and
+            packed weights keep theirs.
+        requires_grad: set on the copy's floating and complex parameters. A shared one that this
+            would change becomes a new Parameter over the same memory.
         grads: whether to copy the parameters' gradients too.
-        share: selects what is the same object in the source and the copy.
+        share: selects what is the same object in both. Editing, merging or casting it changes both.
         drop: selects what is None in the copy.
         pin_memory: puts CPU tensors in pinned memory.
         share_memory: puts CPU tensors in shared memory.
 
     Raises:
         CloneError: if some part cannot be copied. It names the part and the way out.
+        ValueError: if a path or an object matches nothing, or if options conflict.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))
+        >>> fastclone.clone(model, dtype=torch.bfloat16)[1].weight.dtype
+        torch.bfloat16
+        >>> tuned = fastclone.clone(model, share=nn.Embedding, drop="1.bias")
+        >>> tuned[0] is model[0], tuned[1] is model[1], tuned[1].bias
+        (True, False, None)
     """
-    options = checked_options(
-        device=device,
-        dtype=dtype,
-        requires_grad=requires_grad,
-        grads=grads,
-        pin_memory=pin_memory,
-        share_memory=share_memory,
-    )
-    copy: _T = Pipeline(x, options, resolve(x, share, drop, options)).run()[0]
-    return copy
+    options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
+    (replica,), _ = run_steps(x, options, resolve(x, share, drop, options))
+    return replica.result  # type: ignore[no-any-return]
 
 
 @untraced
@@ -65,19 +84,37 @@ def clones(
     module: nn.Module,
     n: int,
     *,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool | None = None,
+    grads: bool = False,
     share: Selector | None = None,
     drop: Selector | None = None,
-    **options: Any,
+    pin_memory: bool = False,
+    share_memory: bool = False,
 ) -> nn.ModuleList:
-    """`n` independent clones, each with the weights of `module`. Takes the options of `clone`."""
-    _check_module(module)
+    """`n` clones, independent of the source and of each other, such as a Transformer's layers.
+
+    It takes the options of `clone`.
+
+    Args:
+        module: what to copy. Every clone starts with its weights.
+        n: how many.
+
+    Examples:
+        >>> stack = fastclone.clones(nn.Linear(4, 4), 3)
+        >>> len(stack), torch.equal(stack[0].weight, stack[2].weight)
+        (3, True)
+    """
+    check_module(module)
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"n must be an integer, not {n!r}")
     if n < 0:
         raise ValueError(f"n must not be negative, but it is {n}")
-    checked = checked_options(**options)
-    selection = resolve(module, share, drop, checked)
-    return nn.ModuleList(Pipeline(module, checked, selection, operator.index(n)).run())
+    options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
+    selection = resolve(module, share, drop, options)
+    replicas = run_steps(module, options, selection, operator.index(n))[0] if n else []
+    return nn.ModuleList(replica.result for replica in replicas)
 
 
 @untraced
@@ -86,28 +123,31 @@ def shared_clone(
 ) -> _Module:
     """A replica with modules and state of its own, whose weights follow those of `module`.
 
+    It serves as a step of an unrolled recurrent net, a Siamese tower or a Hogwild worker.
+
     Args:
-        grads: if true, the replica has the source's own Parameter objects, so that gradients add
-            up. If false, it has new ones over the same memory.
+        module: what to replicate.
+        grads: if true, the replica has the source's own Parameter objects, so that the gradients of
+            all replicas add up. If false, it has new ones over the same memory.
         buffers: whether buffers are shared too.
-        share: selects what else is reused as it is.
+        share: selects, as for `clone`, what else is reused as it is.
+
+    Examples:
+        >>> cell = nn.RNNCell(2, 2)
+        >>> step = fastclone.shared_clone(cell)
+        >>> step is cell, step.weight_hh is cell.weight_hh
+        (False, True)
     """
-    _check_module(module)
+    check_module(module)
     check_flags(grads=grads, buffers=buffers)
     selection = resolve(module, share, None, Options())
-    index = Index(module, selection.seeds())
-    weights = {id(tensor): tensor for tensor in index.tensors if index.is_parameter(tensor)}
+    index = Index(module, selection.memo_entries())
+    weights = _graph.by_id(filter(index.is_parameter, index.tensors))
     if not grads and any(map(nn.parameter.is_lazy, weights.values())):
         raise ValueError("grads=False needs memory to share: run the lazy module once first")
     (selection.shared if grads else selection.aliased).update(weights)
-    if buffers:
-        modules = [obj for obj in index.members.values() if _graph.is_a(obj, nn.Module)]
-        found: list[Tensor] = [buffer for m in modules for buffer in m.buffers(recurse=False)]
-        selection.shared.update((id(buffer), buffer) for buffer in found)
-    replica: _Module = Pipeline(module, Options(), selection).run()[0]
-    return replica
-
-
-def _check_module(module: object) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__qualname__}")
+    for obj in index.members.values() if buffers else ():
+        if is_a(obj, nn.Module):
+            selection.shared.update(_graph.by_id(obj.buffers(recurse=False)))
+    (replica,), _ = run_steps(module, Options(), selection)
+    return replica.result  # type: ignore[no-any-return]

@@ -9,12 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import _native
-from ._internals import classes as stock
-from ._internals import dynamo
-from ._internals import forks as _forks
+from ._internals import dynamo, forks, stdlib
 from ._internals.dynamo import is_tracing
-from ._protocol import kinds as _kinds
-from ._protocol.copier import CONTAINERS, MISSING, Rebuild
+from ._protocol import kinds
+from ._protocol.copier import CONTAINERS, MISSING, Copier
 
 _T = TypeVar("_T")
 
@@ -23,7 +21,7 @@ _DECLINED: Any = object()
 
 # The standard library's function as it was, which `patch` does not reach.
 standard_deepcopy: Callable[..., Any] = types.FunctionType(
-    stock.DEEPCOPY.__code__, vars(copy), "deepcopy", stock.DEEPCOPY.__defaults__
+    stdlib.DEEPCOPY.__code__, vars(copy), "deepcopy", stdlib.DEEPCOPY.__defaults__
 )
 
 
@@ -32,8 +30,8 @@ def _load_and_copy(x: Any, memo: Any) -> Any:
     core = _native.load()
     if core is None:
         return _DECLINED
-    rules = _kinds.native_rules(core, _kinds.classify)
-    _native_deepcopy = core.bind_deepcopy(rules, Rebuild, _DECLINED)
+    rules = kinds.native_rules(core, kinds.classify)
+    _native_deepcopy = core.bind_deepcopy(rules, Copier, _DECLINED)
     return _native_deepcopy(x, memo)
 
 
@@ -41,7 +39,21 @@ _native_deepcopy: Callable[[Any, Any], Any] = _load_and_copy
 
 
 def deepcopy(x: _T, memo: dict[Any, Any] | None = None) -> _T:
-    """`copy.deepcopy`, with a model's tensors copied in one native call."""
+    """`copy.deepcopy`, with a model's tensors copied in one native call.
+
+    The result is the standard library's, quirks included. Where that raises, this raises the same
+    type, with a note that names the attribute path and says whether `clone` would succeed.
+
+    Args:
+        x: any object.
+        memo: read and written as `copy.deepcopy` does, so calls of the two can nest and share one.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> copy = fastclone.deepcopy(model)
+        >>> torch.equal(copy.weight, model.weight), copy.weight is model.weight
+        (True, False)
+    """
     y: Any = begin(x, memo)
     if type(y) is Step:
         with y as step:
@@ -56,10 +68,10 @@ def begin(x: Any, memo: dict[Any, Any] | None) -> Any:
     try:
         y = _native_deepcopy(x, memo)
         if y is _DECLINED:
-            rebuild = Rebuild(None, {} if memo is None else memo)
-            y = MISSING if type(x) in CONTAINERS else rebuild.recall(x)
+            copier = Copier(None, {} if memo is None else memo)
+            y = MISSING if type(x) in CONTAINERS else copier.recall(x)
             if y is MISSING:
-                y = Step(rebuild, x)
+                y = Step(copier, x)
     except Exception as error:
         _explain(error, x)
         raise
@@ -77,16 +89,16 @@ class Step:
     nesting. This way there are no more than in the standard library.
     """
 
-    __slots__ = ("_rebuild", "_x", "argument", "function")
+    __slots__ = ("_copier", "_x", "argument", "function")
 
-    def __init__(self, rebuild: Rebuild, x: Any) -> None:
-        self._rebuild, self._x = rebuild, x
-        call = (rebuild.copy_unknown, x) if type(x) in CONTAINERS else rebuild.call_for(x)
+    def __init__(self, copier: Copier, x: Any) -> None:
+        self._copier, self._x = copier, x
+        call = (copier.copy_unknown, x) if type(x) in CONTAINERS else copier.call_for(x)
         self.function, self.argument = call
 
     def finish(self, y: Any) -> Any:
         if y is not self._x and type(self._x) not in CONTAINERS:
-            self._rebuild.remember(self._x, y)
+            self._copier.remember(self._x, y)
         return y
 
     def __enter__(self) -> Step:
@@ -101,8 +113,8 @@ def _explain(error: Exception, root: object) -> None:
     if isinstance(error, RecursionError):
         return
     with contextlib.suppress(Exception):
-        with _forks.importing:
-            from . import _errors
+        with forks.importing:
+            from . import _adapters, _errors  # noqa: F401
             from ._pipeline.advice import would_clone
             from ._protocol.error_path import locate
 

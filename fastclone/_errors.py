@@ -6,13 +6,26 @@ import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 _NOTE_PREFIX = "fastclone: "
 
 
 class CloneError(RuntimeError):
-    """A copy that cannot be made. `path` names the culprit as a selector would."""
+    """A copy that cannot be made. `path` names the culprit as a selector would.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> model.batches = (row for row in torch.ones(3, 2))
+        >>> try:
+        ...     fastclone.clone(model)
+        ... except fastclone.CloneError as error:
+        ...     print(error.path, fastclone.clone(model, drop=error.path).batches)
+        batches None
+    """
 
     __module__ = "fastclone"
 
@@ -29,6 +42,19 @@ class Refusal(TypeError):
         # Needed only where it is not the object being rebuilt.
         self.culprit = culprit
         self.way_out = way_out
+
+
+def unknown_torch(missing: str) -> Refusal:
+    return Refusal(
+        f"in torch {torch.__version__} it has no {missing}",
+        "Upgrade fastclone, or build a second model and load a state dict into it.",
+    )
+
+
+def require_fields(obj: object, fields: Iterable[str]) -> None:
+    """An adapter that meets a torch which it does not understand must not go on."""
+    if unknown := sorted(set(fields) - vars(obj).keys()):
+        raise unknown_torch(", ".join(unknown))
 
 
 def show(path: str) -> str:

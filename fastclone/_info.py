@@ -47,7 +47,12 @@ class Info:
 
 
 def info() -> Info:
-    """Reports versions and whether the native core is in use, loading it as a copy would."""
+    """Reports versions and whether the native core is in use, loading it as a copy would.
+
+    Examples:
+        >>> fastclone.info().threads == torch.get_num_threads()
+        True
+    """
     module = _native.load()
     return Info(
         version=__version__,

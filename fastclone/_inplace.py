@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
+from . import _adapters  # noqa: F401
 from ._internals.dynamo import untraced
-from ._restore.group import restore
+from ._restore.group import restore_group
 from ._select import Selector
 from ._snapshot import Snapshot, contents_of
 from ._update.run import Update
@@ -24,17 +25,23 @@ def copy_into(target: _Target, source: _Source, *, skip: Selector | None = None)
     """Overwrites the parameters and buffers of `target`, matched by name, and returns it.
 
     Args:
+        target: a module.
         source: a module, a state dict or a Snapshot.
-        skip: selects what is left alone.
+        skip: selects, as for `clone`, what is left alone.
 
     Raises:
         CloneError: listing every mismatch. The target is then unchanged.
+
+    Examples:
+        >>> model, target = nn.Linear(2, 2), nn.Linear(2, 2)
+        >>> torch.equal(fastclone.copy_into(target, model).weight, model.weight)
+        True
     """
     if isinstance(source, Snapshot) and not isinstance(target, nn.Module) and skip is None:
-        restore(target, contents_of(source))
+        restore_group(target, contents_of(source))
     elif isinstance(source, Snapshot):
         _check_sides(target, contents_of(source).value)
-        restore(target, contents_of(source), skip)
+        restore_group(target, contents_of(source), skip)
     else:
         _update(target, source, skip=skip)
     return target
@@ -52,8 +59,17 @@ def ema_update(
     """Sets `target = decay * target + (1 - decay) * source`, under the rules of `copy_into`.
 
     Args:
+        target: the average.
+        source: what it moves towards.
+        skip: selects, as for `clone`, what is left alone.
         decay: between 0, which copies, and 1.
         buffers: whether they are copied, averaged (if they hold floats) or left as they are.
+
+    Examples:
+        >>> model, average = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+        >>> _ = nn.init.constant_(model.bias, 4)
+        >>> fastclone.ema_update(average, model, decay=0.75).bias.item()
+        1.0
     """
     is_number = isinstance(decay, numbers.Real) or (isinstance(decay, Tensor) and decay.dim() == 0)
     if not is_number or isinstance(decay, bool):
@@ -71,7 +87,7 @@ def _update(target: Any, source: Any, **settings: Any) -> None:
         contents = contents_of(source)
         source, settings = (
             contents.value,
-            {**settings, "holes": contents.holes, "thaw": contents.thaw},
+            {**settings, "dropped_places": contents.dropped_places, "copy_out": contents.copy_out},
         )
     _check_sides(target, source)
     update = Update(target, **settings)

@@ -13,9 +13,7 @@ import types
 
 from . import _native
 from ._deepcopy import Step, begin, standard_deepcopy
-from ._internals import classes as stock
-from ._internals import dynamo
-from ._internals import forks as _forks
+from ._internals import dynamo, forks, stdlib
 
 # `fastclone.deepcopy`, for the namespace of `copy`: calling it would cost a frame at each level of
 # nesting. Copying an atom takes the standard library less than a call.
@@ -30,7 +28,7 @@ def deepcopy({parameters}):
     return y
 """
 
-_function = stock.DEEPCOPY
+_function = stdlib.DEEPCOPY
 
 
 @functools.cache
@@ -38,7 +36,7 @@ def _trampoline() -> types.CodeType:
     original = standard_deepcopy.__code__
     parameters = ", ".join(original.co_varnames[: original.co_argcount])
     tree = ast.parse(
-        _TRAMPOLINE.format(parameters=parameters, atoms_skip_the_memo=stock.ATOMS_SKIP_THE_MEMO)
+        _TRAMPOLINE.format(parameters=parameters, atoms_skip_the_memo=stdlib.ATOMS_SKIP_THE_MEMO)
     )
     # Tracebacks show the text of copy.py: this way, always the function's own `def`.
     line = original.co_firstlineno
@@ -48,7 +46,7 @@ def _trampoline() -> types.CodeType:
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
     dynamo.never_compile(code)
     # These stay after `unpatch`, for calls that are still running in other threads.
-    vars(copy).update(_fastclone_atoms=stock.ATOMS, _fastclone_begin=begin, _fastclone_Step=Step)
+    vars(copy).update(_fastclone_atoms=stdlib.ATOMS, _fastclone_begin=begin, _fastclone_Step=Step)
     return code
 
 
@@ -77,14 +75,14 @@ class _Block:
         self._tally[0] += 1
 
     def __enter__(self) -> None:
-        with _forks.importing:
+        with forks.importing:
             self._tally[0] -= 1
             self._tally = [1]
             _switch.open_blocks += 1
             _function.__code__ = _trampoline()
 
     def __exit__(self, *exception: object) -> None:
-        with _forks.importing:
+        with forks.importing:
             _switch.open_blocks -= 1
             if not _switch.open_blocks:
                 stays = _switch.lasting_calls[0] > 0
@@ -94,18 +92,32 @@ class _Block:
 def patch() -> _Block:
     """Sends every `copy.deepcopy` in the process through `fastclone.deepcopy`.
 
-    It takes effect at once. In a `with` statement, it lasts until that block, and any that overlap
-    it on any thread, have ended.
+    It takes effect at once, also where a library has imported the name earlier, and lasts until
+    `unpatch`. In a `with` statement, it lasts until that block, and any that overlap it on any
+    thread, have ended.
+
+    Examples:
+        >>> with fastclone.patch():
+        ...     average = torch.optim.swa_utils.AveragedModel(nn.Linear(2, 2))
+        >>> fastclone.info().patched
+        False
     """
     _native.load()
-    with _forks.importing:
+    with forks.importing:
         _function.__code__ = _trampoline()
         return _Block()
 
 
 def unpatch() -> None:
-    """Gives `copy.deepcopy` its own code back."""
-    with _forks.importing:
+    """Gives `copy.deepcopy` its own code back.
+
+    Examples:
+        >>> _ = fastclone.patch()
+        >>> fastclone.unpatch()
+        >>> fastclone.info().patched
+        False
+    """
+    with forks.importing:
         if not _switch.open_blocks:
             _switch.lasting_calls = [0]
         if is_patched():

@@ -3,96 +3,40 @@
 from __future__ import annotations
 
 import difflib
-import enum
-import functools
 import inspect
-import re
-import types
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
 
-from torch import ScriptObject, Tensor, nn
+from torch import Tensor, nn
 
-from ._adapters import script_parts as script
-from ._graph import objects as _graph
-from ._graph.objects import is_a
-from ._internals import classes as stock
-from ._internals import loading, wrappers
+from . import _graph
+from ._graph import is_a, join, modules, paths
+from ._graph.paths import Place
+from ._internals import torch_nn, wrappers
 
 Selector: TypeAlias = (
     "str | type | nn.Module | Tensor | Callable[[str, Any], bool] | Iterable[Selector]"
 )
 
-# An object is searched under this many of its names. Submodules are searched under all of theirs,
-# but references in every direction could give an object more paths than there is time for.
-_MOST_ALIASES = 8
-# Never bookkeeping, whatever its name.
-_STATE = (nn.Module, Tensor, ScriptObject)
 _MEMBERS = (nn.Module, Tensor, *_graph.CONTAINERS)
 
 
 def frozen(path: str, obj: object) -> bool:
-    """Selects the parameters that need no gradient.
+    """Selects the parameters that need no gradient. Pass it to `share=`, `drop=` or `skip=`.
 
     Passed itself, it also selects those of a loaded TorchScript module, which are plain Tensors.
+
+    Args:
+        path: where `obj` lies, as `named_parameters()` spells it.
+        obj: any part of the object that is being searched.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+        >>> copy = fastclone.clone(model, share=fastclone.frozen)
+        >>> copy[0].weight is model[0].weight, copy[1].weight is model[1].weight
+        (True, False)
     """
     return isinstance(obj, nn.Parameter) and not obj.requires_grad
-
-
-class Match(NamedTuple):
-    path: str
-    names: tuple[str, ...]
-    value: Any
-    # The `id` of each object on the way to it, from the root on.
-    holders: tuple[int, ...]
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether its place is what is meant: a number or `F.relu` may be in many others."""
-        value = self.value
-        if type(value) is types.BuiltinFunctionType:
-            return value.__self__ is None or is_a(value.__self__, (type, types.ModuleType))
-        if type(value) is types.FunctionType:
-            return not (value.__closure__ or stock.is_users(value))
-        return _graph.is_value(value) or is_a(value, enum.Enum)
-
-
-def select(
-    root: object, selector: Selector | None, option: str, also: Sequence[object] = ()
-) -> list[Match]:
-    """Raises if a path or an object matches nothing, in `root` or in what is `also` searched."""
-    selectors = list(flatten(selector, option))
-    if not selectors:
-        return []
-    enters = _worth_entering(selectors)
-    places = list(_places(root, enters))
-    everywhere = places + [place for other in also for place in _places(other, enters)]
-    named = [place for place in everywhere if place.names]
-    by_identity: dict[int, list[Match]] = {}
-    for place in everywhere:
-        by_identity.setdefault(id(place.value), []).append(place)
-    matches: list[Match] = []
-    for one in selectors:
-        if isinstance(one, str):
-            found = _match_path(named, one) or _match_private_path(root, one)
-            matches += found or _refuse_path([root, *also], one, option)
-        elif is_a(one, type):
-            matches += (place for place in places if _is_instance(place.value, one))
-        elif one is frozen:
-            is_parameter = script.parameter_test(place.value for place in places)
-            matches += (p for p in places if is_parameter(p.value) and not p.value.requires_grad)
-        elif not is_a(one, (nn.Module, Tensor)) and (id(one) not in by_identity or _takes_two(one)):
-            matches += (place for place in places[1:] if one(place.path, place.value))
-        elif id(one) in by_identity:
-            matches += by_identity[id(one)]
-        else:
-            alike = [place.path for place in places[1:] if type(place.value) is type(one)]
-            raise ValueError(
-                f"{option} names a {type(one).__qualname__} that is not part of this object."
-                + _suggestion(alike[:3])
-            )
-    return matches
 
 
 def flatten(selector: Any, option: str) -> Iterator[Any]:
@@ -109,9 +53,51 @@ def flatten(selector: Any, option: str) -> Iterator[Any]:
         )
 
 
-def _is_instance(obj: object, cls: type) -> bool:
+def select(
+    root: object, selector: Selector | None, option: str, also: Sequence[object] = ()
+) -> list[Place]:
+    """Raises if a path or an object matches nothing, in `root` or in what is `also` searched."""
+    selectors = list(flatten(selector, option))
+    if not selectors:
+        return []
+    patterns = paths.Patterns(one for one in selectors if isinstance(one, str))
+    kinds = tuple(one for one in selectors if is_a(one, type))
+    others = [one for one in selectors if not isinstance(one, str) and not is_a(one, type)]
+    enters = None if others else _worth_entering(patterns, kinds)
+    own = paths.places(root, enters)
+    everywhere = own + [place for other in also for place in paths.places(other, enters)]
+    matches = [place for place in own if _is_instance(place.value, kinds)] if kinds else []
+    for pattern, found in patterns.match(everywhere).items():
+        matches += found or _private_place(root, pattern) or _refuse([root, *also], pattern, option)
+    by_identity: dict[int, list[Place]] = {id(one): [] for one in others if one is not frozen}
+    for place in everywhere if by_identity else ():
+        if id(place.value) in by_identity:
+            by_identity[id(place.value)].append(place)
+    for one in others:
+        if one is frozen:
+            matches += _frozen_places(own)
+        elif not is_a(one, (nn.Module, Tensor)) and (not by_identity[id(one)] or _takes_two(one)):
+            matches += (place for place in own[1:] if one(place.path, place.value))
+        elif not by_identity[id(one)]:
+            alike = [place.path for place in own[1:] if type(place.value) is type(one)]
+            what = f"{option} names a {type(one).__qualname__} that is not part of this object."
+            raise ValueError(what + _suggestion(alike[:3]))
+        else:
+            matches += by_identity[id(one)]
+    return matches
+
+
+def _frozen_places(places: list[Place]) -> list[Place]:
+    found = [p for p in places if issubclass(type(p.value), Tensor) and not p.value.requires_grad]
+    plain = (place for place in found if type(place.value) is not nn.Parameter)
+    is_parameter = modules.parameter_test(p.holder.value for p in plain if p.holder)
+    return [p for p in found if type(p.value) is nn.Parameter or is_parameter(p.value)]
+
+
+def _is_instance(obj: object, kinds: tuple[type, ...]) -> bool:
     # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
-    return isinstance(obj, cls) if is_a(obj, Tensor) else is_a(obj, cls)
+    cls = type(obj)
+    return issubclass(cls, kinds) or (issubclass(cls, Tensor) and isinstance(obj, kinds))
 
 
 def _takes_two(function: Any) -> bool:
@@ -124,118 +110,66 @@ def _takes_two(function: Any) -> bool:
     return sum(p.kind in positional and p.default is p.empty for p in parameters) == 2
 
 
-def _spellings(path: str) -> tuple[str, str]:
-    return path, wrappers.without_wrappers(path)
-
-
-def _worth_entering(selectors: list[Any]) -> Callable[[Match], bool]:
+def _worth_entering(
+    patterns: paths.Patterns, kinds: tuple[type, ...]
+) -> Callable[[str, Any], bool] | None:
     """Spares the search a dataset that no path leads into, or that is selected by its type."""
-    patterns = {one for one in selectors if isinstance(one, str)}
-    classes = tuple(one for one in selectors if is_a(one, type))
-    if not all(isinstance(one, str) or is_a(one, type) for one in selectors):
-        return lambda _: True
-    stems = {pattern.partition("*")[0] for pattern in patterns}
-    above = {
-        "",
-        *(stem[:end] for stem in stems for end, letter in enumerate(stem) if letter == "."),
-    }
-    open_ended = tuple(pattern.partition("*")[0] for pattern in patterns if "*" in pattern)
 
-    def enters(place: Match) -> bool:
-        obj, paths = place.value, _spellings(place.path)
-        if is_a(obj, nn.Module) and (classes or not patterns.isdisjoint(paths)):
-            # What a wrapper wraps has the wrapper's path too.
+    def enters(path: str, obj: Any) -> bool:
+        if kinds and (is_a(obj, _MEMBERS) or not is_a(obj, kinds)):
             return True
-        if classes and (is_a(obj, (Tensor, *_graph.CONTAINERS)) or not is_a(obj, classes)):
-            return True
-        return any(path in above or path.startswith(open_ended) for path in paths)
+        # What a wrapper wraps has the wrapper's path too.
+        return patterns.lead_below(path, or_to=wrappers.wraps_a_module(type(obj)))
 
-    return enters
-
-
-def _match_path(places: list[Match], pattern: str) -> list[Match]:
-    fits = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL).fullmatch
-    return [p for p in places if fits(p.path) or fits(wrappers.without_wrappers(p.path))]
+    return None if patterns.lead_everywhere else enters
 
 
-def _match_private_path(root: object, path: str) -> list[Match]:
+def _private_place(root: object, path: str) -> list[Place]:
     """A path from an error, a warning or `audit` may lead through bookkeeping, to a hook."""
-    if "*" in path or path.rpartition(".")[2] in stock.MODULE_FIELDS:
+    if "*" in path or path.rpartition(".")[2] in torch_nn.MODULE_FIELDS:
         return []
-    places = _places(root, _worth_entering([path]), private_path=path)
-    return [place for place in places if place.names and place.path == path]
+    pending = [Place("", root, "", None)]
+    for place in pending:
+        for name, value, _ in _graph.parts(place.value):
+            if f"{path}.".startswith(f"{join(place.path, name)}."):
+                pending.append(Place(join(place.path, name), value, name, place))
+    return [place for place in pending[1:] if place.path == path]
 
 
-def _refuse_path(roots: list[object], pattern: str, option: str) -> NoReturn:
-    paths = [place.path for root in roots for place in _places(root) if place.names]
-    near = difflib.get_close_matches(pattern, paths, cutoff=0.5)
+def _refuse(roots: list[object], pattern: str, option: str) -> NoReturn:
+    known = [place.path for root in roots for place in paths.places(root)[1:]]
+    near = difflib.get_close_matches(pattern, known, cutoff=0.5)
     raise ValueError(f"{option}={pattern!r} matches nothing.{_suggestion(near)}")
 
 
-def _suggestion(paths: list[str]) -> str:
-    return f" Did you mean {' or '.join(map(repr, paths))}?" if paths else ""
+def _suggestion(near: list[str]) -> str:
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def _places(
-    root: object, enters: Callable[[Match], bool] = lambda _: True, private_path: str = ""
-) -> Iterator[Match]:
-    """The root, then every public part under each of its names, and those along `private_path`.
-
-    No path passes an object twice.
-    """
-    entries: Counter[int] = Counter()
-    bookkeeping = functools.cache(stock.bookkeeping)
-    stack = [(Match("", (), root, ()), False)]
-    while stack:
-        place, is_submodule = stack.pop()
-        yield place
-        obj = place.value
-        if type(obj) in _graph.SCALARS or not enters(place):
-            continue
-        entries[id(obj)] += 1
-        if entries[id(obj)] > _MOST_ALIASES and not is_submodule:
-            continue
-        holders = (*place.holders, id(obj))
-        is_module = is_a(obj, nn.Module)
-        cls: type = type(obj)
-        children = _graph.attributes(obj).get(stock.SUBMODULES) if is_module else None
-        for name, value, public in reversed(_graph.parts(obj)):
-            if is_module and public and name.startswith("_") and not is_a(value, _STATE):
-                public = name not in bookkeeping(cls)
-            if (public or private_path) and id(value) not in holders:
-                path = _graph.join(place.path, name)
-                if public or f"{private_path}.".startswith(f"{path}."):
-                    part = Match(path, (*place.names, name), value, holders)
-                    stack.append((part, type(children) is dict and name in children))
-
-
-def contents(obj: object, holders: Iterable[int] = ()) -> Iterator[Any]:
+def contents(obj: object, holders: Container[int] = ()) -> Iterator[Any]:
     """The object and all that is selected with it, short of a reference back to its `holders`."""
-    seen, stack = {id(obj), *holders}, [obj]
-    while stack:
-        yield (part := stack.pop())
-        members = {id(member): member for member in _members(part) if id(member) not in seen}
-        seen.update(members)
-        stack += reversed(members.values())
+    return _graph.reach([obj], lambda part: (m for m in _members(part) if id(m) not in holders))
 
 
 def _members(obj: object) -> list[Any]:
     """A module's own containers are left out: they are how it refers to what it does not own."""
     if is_a(obj, nn.Module):
-        parameters, buffers, submodules = loading.registries(obj)
+        parameters, buffers, submodules = modules.registries(obj)
         held = (*parameters.values(), *buffers.values(), *_graph.attributes(obj).values())
         children = [child for _, child in submodules.items() if child is not None]
-        return [value for value in held if is_a(value, Tensor)] + children
+        return [value for value in held if issubclass(type(value), Tensor)] + children
     items = _graph.values_of(obj) if is_a(obj, _graph.CONTAINERS) else ()
     return [
         item for item in items if issubclass(type(item), _MEMBERS) and not _graph.is_value(item)
     ]
 
 
-def selected_objects(matches: Iterable[Match]) -> dict[int, Any]:
+def selected_objects(matches: Iterable[Place]) -> dict[int, Any]:
     """By `id`, with their contents."""
     found: dict[int, Any] = {}
     for match in matches:
-        if id(match.value) not in found and not _graph.is_value(match.value):
-            found.update((id(obj), obj) for obj in contents(match.value, match.holders))
+        if issubclass(type(value := match.value), Tensor):
+            found[id(value)] = value
+        elif id(value) not in found and not _graph.is_value(value):
+            found.update(_graph.by_id(contents(value, match.holders)))
     return found

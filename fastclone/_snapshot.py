@@ -7,17 +7,18 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ._graph import objects as _graph
+from . import _graph
+from ._graph import interface
 from ._internals import memory
 from ._internals.dynamo import untraced
 from ._internals.handles import Opaque
 from ._pipeline.index import Index
 from ._pipeline.options import Device, Options, checked_device, checked_options
 from ._pipeline.share import Selection, resolve
-from ._pipeline.steps import Pipeline
+from ._pipeline.steps import run_steps
 from ._pipeline.store import Store
-from ._restore import dropped as _holes
-from ._restore.group import restore
+from ._restore.dropped import find_dropped
+from ._restore.group import restore_group
 from ._restore.plan import Contents
 from ._select import Selector
 
@@ -31,14 +32,14 @@ class _Kept:
     store: Store
     # What the template shares with the original, as its copies must too.
     selection: Selection
-    holes: _graph.Holes
+    dropped_places: _graph.DroppedPlaces
     # Copy hooks run again for each clone, and must find the mode that they first ran in.
     grad_mode: bool
     holders: dict[int, list[tuple[str, str]]] | None
     # Of the template, from its first clone on.
     index: Index | None = None
 
-    def thaw(
+    def copy_out(
         self, part: Any, device: Device | None = None, *, stand_ins: dict[int, Any] | None = None
     ) -> Any:
         options = Options(device=None if device is None else checked_device(device), grads=True)
@@ -49,27 +50,50 @@ class _Kept:
         is_whole = part is self.template and not stand_ins
         index = self.index if is_whole else None
         with torch.set_grad_enabled(self.grad_mode):
-            pipeline = Pipeline(part, options, selection, copier=self.store.thaw, index=index)
-            (copy,) = pipeline.run(warn=False)
+            (replica,), index = run_steps(
+                part, options, selection, 1, self.store.copy_out, index, False
+            )
         if is_whole:
-            self.index = pipeline.index
-        return copy
+            self.index = index
+        return replica.result
 
 
 class Snapshot(Opaque, Generic[_T]):
-    """Freezes `x`. It takes the options of `clone`.
+    """Freezes `x`, to roll back to or to make cheap copies from.
 
-    `device`, `pin_memory` and `share_memory` say only where the snapshot is kept. Copies of CPU
-    tensors on Linux share its pages until they write to them.
+    It takes the options of `clone`, but `device`, `pin_memory` and `share_memory` say only where
+    the snapshot is kept. The last two mean on the CPU. It cannot be pickled.
+
+    Args:
+        x: a model, an optimizer, a scheduler, a tuple or a dict of these, or any other object.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> good = fastclone.Snapshot((model, optimizer))
+        >>> _ = nn.init.constant_(model.weight, torch.nan)
+        >>> _ = good.restore((model, optimizer))
+        >>> bool(model.weight.isfinite().all())
+        True
     """
 
     __module__ = "fastclone"
 
     @untraced
     def __init__(
-        self, x: _T, *, share: Selector | None = None, drop: Selector | None = None, **options: Any
+        self,
+        x: _T,
+        *,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        requires_grad: bool | None = None,
+        grads: bool = False,
+        share: Selector | None = None,
+        drop: Selector | None = None,
+        pin_memory: bool = False,
+        share_memory: bool = False,
     ) -> None:
-        checked = checked_options(**options)
+        checked = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
         if checked.device is not None and checked.device.type == "meta":
             raise ValueError("device='meta' would keep no values in the snapshot")
         if checked.allocate is not None and any(map(memory.is_off_host, Index(x, {}).tensors)):
@@ -77,19 +101,16 @@ class Snapshot(Opaque, Generic[_T]):
         # What is shared stays where it is, wherever the rest is kept.
         selection = resolve(x, share, drop, checked._replace(device=None))
         store = Store()
-        pipeline = Pipeline(x, checked, selection, copier=store.freeze)
-        (template,) = pipeline.run()
-        aliases = (pipeline.tables[0][key] for key in selection.aliased)
-        inherited = Selection(selection.shared, {id(alias): alias for alias in aliases})
-        holes = _holes.find(x, template) if selection.drops else {}
-        has_optimizer = pipeline.index and any(pipeline.index.of_type(torch.optim.Optimizer))
+        (replica,), index = run_steps(x, checked, selection, copier=store.copy_in)
+        aliases = _graph.by_id(replica.tensors[key] for key in selection.aliased)
+        has_members = any(interface.follows_module.find(type(obj)) for obj in index.others)
         self._kept: _Kept | None = _Kept(
-            template,
-            store,
-            inherited,
-            holes,
-            torch.is_grad_enabled(),
-            {} if has_optimizer else None,
+            template=replica.result,
+            store=store,
+            selection=Selection(selection.shared, aliases),
+            dropped_places=find_dropped(x, replica.result) if selection.drops else {},
+            grad_mode=torch.is_grad_enabled(),
+            holders={} if has_members else None,
         )
 
     @property
@@ -100,19 +121,59 @@ class Snapshot(Opaque, Generic[_T]):
 
     @untraced
     def clone(self, *, device: Device | None = None) -> _T:
-        """What `clone` would have given when the snapshot was taken, on `device` if given."""
+        """What `clone` would have given when the snapshot was taken.
+
+        For CPU tensors on Linux it copies no data: the kernel copies a page when it is first
+        written. Elsewhere, and under 1 MiB in all, it copies at once.
+
+        Args:
+            device: where the copy goes, if not to the devices that the original had.
+
+        Examples:
+            >>> start = fastclone.Snapshot(nn.Linear(2, 2))
+            >>> a, b = start.clone(), start.clone()
+            >>> torch.equal(a.weight, b.weight), a.weight is b.weight
+            (True, False)
+        """
         kept = self._open()
-        result: _T = kept.thaw(kept.template, device)
+        result: _T = kept.copy_out(kept.template, device)
         return result
 
     @untraced
     def restore(self, target: _Target) -> _Target:
-        """Rolls back a model, an optimizer, a scheduler or a tuple of them, in place."""
-        restore(target, contents_of(self))
+        """Rolls `target` back in place, so that the same steps give the same weights again.
+
+        Modules are written as by `copy_into`. Optimizers and schedulers are rolled back too, also
+        inside a wrapper or a module, and so are the random generators of torch, NumPy and Python
+        that are in the group. Gradients, training mode and what was dropped stay as they are.
+
+        Args:
+            target: what the snapshot was taken of, or something built like it.
+
+        Raises:
+            CloneError: listing every mismatch. The target is then unchanged.
+
+        Examples:
+            >>> run = {"model": nn.Linear(2, 2), "step": 1}
+            >>> snapshot = fastclone.Snapshot(run)
+            >>> run["step"] = 2
+            >>> snapshot.restore(run)["step"]
+            1
+        """
+        restore_group(target, contents_of(self))
         return target
 
     def close(self) -> None:
-        """Lets go of the frozen state. Copies that were made from it live on."""
+        """Lets go of the frozen state, as the end of a `with` block does. Its copies live on.
+
+        Examples:
+            >>> with fastclone.Snapshot(nn.Linear(2, 2)) as snapshot:
+            ...     snapshot.nbytes
+            24
+            >>> snapshot.close()
+            >>> snapshot.nbytes
+            0
+        """
         self._kept = None
 
     def _open(self) -> _Kept:
@@ -143,4 +204,4 @@ class Snapshot(Opaque, Generic[_T]):
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     kept = snapshot._open()
-    return Contents(kept.template, kept.holes, kept.thaw, kept.holders)
+    return Contents(kept.template, kept.dropped_places, kept.copy_out, kept.holders)

@@ -7,55 +7,74 @@ import re
 
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE = ROOT / "fastclone"
-FILES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
+FILES = [path for path in PACKAGE.rglob("*.py*") if path.suffix in (".py", ".pyi")]
 
 
-def run_time_nodes(node):
-    """Those inside functions too, but none that is for type checking only."""
-    yield node
-    is_typing = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in node.orelse if is_typing else ast.iter_child_nodes(node):
-        yield from run_time_nodes(child)
+def file_of(path):
+    candidates = path / "__init__.py", path.with_suffix(".py"), path.with_suffix(".pyi")
+    return next((file for file in candidates if file.exists()), None)
 
 
 def imported_files(path):
-    for node in run_time_nodes(ast.parse(path.read_text())):
+    """Inside functions too, and those that are for type checking only."""
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            names = [base / alias.name for alias in node.names] if base.is_dir() else [base]
-            yield from (name.with_suffix(".py") for name in names)
+            yield from (file_of(base / alias.name) or file_of(base) for alias in node.names)
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            assert "fastclone" not in ast.unparse(node), f"{path} must import relatively"
+
+
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].partition(".")[0]
 
 
 def documented_rows():
-    """The row of each file in the table, which may name a whole folder."""
     text = (ROOT / "docs" / "architecture.md").read_text()
     table = text.partition("| `fastclone/` |")[2].partition("\n\n")[0]
     return {
-        path: row
+        name.rstrip("/"): row
         for row, line in enumerate(table.splitlines()[2:])
         for name in re.findall("`(.+?)`", line.split("|")[1])
-        for path in FILES
-        if path.parent == PACKAGE / name or path == PACKAGE / f"{name}.py"
     }
 
 
 def test_imports_have_no_cycle():
     graph = {path: set(imported_files(path)) for path in FILES}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index(PACKAGE / "_build.py") < order.index(PACKAGE / "_native.py")
-    assert PACKAGE / "_build.py" in graph[PACKAGE / "_native.py"]
+    assert order.index(PACKAGE / "_native/build.py") < order.index(PACKAGE / "_native/__init__.py")
+    assert PACKAGE / "_C.pyi" in graph[PACKAGE / "_protocol/copier.py"]
 
 
 def test_imports_run_down_the_documented_table():
     rows = documented_rows()
-    assert set(FILES) - rows.keys() == set()
+    assert set(map(layer_of, FILES)) == rows.keys()
     imports = [(path, other) for path in FILES for other in imported_files(path)]
-    assert [(path.name, other.name) for path, other in imports if rows[other] < rows[path]] == []
+    assert [pair for pair in imports if rows[layer_of(pair[1])] < rows[layer_of(pair[0])]] == []
+
+
+def test_only_settle_is_imported_from_the_code_for_user_hooks():
+    fenced = PACKAGE / "_pipeline/user_hooks"
+    entered = {
+        other
+        for path in FILES
+        for other in imported_files(path)
+        if other.parent == fenced != path.parent
+    }
+    assert entered == {fenced / "settle.py"}
+
+
+def test_the_layers_know_nothing_of_fsdp_or_torchscript():
+    names = re.compile(r"fsdp|FSDP|torch\.jit|ScriptModule|DTensor")
+    layers = [path for path in FILES if layer_of(path) != "_adapters"]
+    nodes = ((path, node) for path in layers for node in ast.walk(ast.parse(path.read_text())))
+    code = ((path, ast.unparse(n)) for path, n in nodes if isinstance(n, (ast.Name, ast.Attribute)))
+    assert [(path.name, text) for path, text in code if names.search(text)] == []
 
 
 def unguarded(node, is_late=False):
     """The line of each use of what could leave a lock held in a forked child."""
-    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "_forks.importing":
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "forks.importing":
         return
     if is_late and isinstance(node, (ast.Import, ast.ImportFrom)):
         yield node.lineno
@@ -68,6 +87,6 @@ def unguarded(node, is_late=False):
 
 
 def test_late_imports_and_cached_properties_are_safe_to_fork_in():
-    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "_forks.py"}
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "_internals/forks.py"}
     assert [(p.name, line) for p in paths for line in unguarded(ast.parse(p.read_text()))] == []
     assert list(unguarded(ast.parse("def late():\n    import os"))) == [2]

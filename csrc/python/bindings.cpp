@@ -7,10 +7,11 @@
 
 #include <system_error>
 
+#include "../overlap.h"
 #include "../snapshot.h"
 #include "../update.h"
 #include "bridge.h"
-#include "twins.h"
+#include "by_position.h"
 #include "walker.h"
 
 namespace fastclone::python {
@@ -67,15 +68,15 @@ const at::Tensor& exact_tensor(py::handle object) {
   return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : undefined;
 }
 
-// Described in fastclone/_orders.py.
-struct Order {
-  explicit Order(py::handle order) : fields(order.cast<py::tuple>()) {}
+// Described in fastclone/_pipeline/batch.py.
+struct Request {
+  explicit Request(py::handle request) : fields(request.cast<py::tuple>()) {}
 
   const at::Tensor& source() const { return exact_tensor(fields[0]); }
   auto dtype() const { return fields[1].cast<std::optional<at::ScalarType>>(); }
   auto device() const { return fields[2].cast<std::optional<at::Device>>(); }
 
-  Ref dress(at::Tensor copy) const {
+  Ref as_leaf(at::Tensor copy) const {
     auto* type = reinterpret_cast<PyTypeObject*>(py::object(fields[3]).ptr());
     if (!THPVariable_CheckTypeExact(type)) throw py::type_error("not Tensor or Parameter");
     if (fields[4].cast<bool>()) copy.set_requires_grad(true);
@@ -102,31 +103,32 @@ auto without_gil_if(bool is_slow, Work work) {
   return std::move(*result);
 }
 
-py::list copy_tensors(const py::list& orders, const py::object& allocate) {
+py::list copy_tensors(const py::list& asked, const py::object& allocate) {
   CpuAllocator allocator;
   if (!allocate.is_none()) {
     allocator = [&](size_t nbytes) { return allocate(nbytes).cast<at::Storage>(); };
   }
   Batch batch(allocator);
   std::vector<Ref> copies;
-  copies.reserve(orders.size());
-  for (py::handle item : orders) {
-    const Order order(item);
-    copies.push_back(order.dress(batch.add(order.source(), order.dtype(), order.device())));
+  copies.reserve(asked.size());
+  for (py::handle item : asked) {
+    const Request request(item);
+    copies.push_back(
+        request.as_leaf(batch.add(request.source(), request.dtype(), request.device())));
   }
   complete(batch);
   return to_list(std::move(copies));
 }
 
-py::object map_image(const Image& image, const std::vector<Layout>& layouts,
-                     const py::list& orders) {
-  auto tensors = image.map(layouts);
+py::object map_sealed(const SealedTensors& sealed, const std::vector<Layout>& layouts,
+                      const py::list& asked) {
+  auto tensors = sealed.map(layouts);
   if (!tensors) return py::none();
-  if (tensors->size() != orders.size()) throw py::value_error("every tensor needs one order");
+  if (tensors->size() != asked.size()) throw py::value_error("every tensor needs one request");
   std::vector<Ref> copies;
-  copies.reserve(orders.size());
+  copies.reserve(asked.size());
   for (at::Tensor& tensor : *tensors) {
-    copies.push_back(Order(orders[copies.size()]).dress(std::move(tensor)));
+    copies.push_back(Request(asked[copies.size()]).as_leaf(std::move(tensor)));
   }
   return to_list(std::move(copies));
 }
@@ -148,14 +150,38 @@ void run_update(const Update& plan) {
   without_gil_if(plan.is_slow(), [&] { return plan.run(), true; });
 }
 
-py::object twins(py::handle target, py::handle source, const py::tuple& registries,
-                 const py::tuple& unusual_attributes, py::handle judge) {
-  TwinRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()},
-                  registries[3].ptr(),
-                  {},
-                  judge.ptr()};
+// Nothing if there is no telling where its memory lies.
+std::optional<Range> range_of(py::handle object) {
+  if (THPVariable_Check(object.ptr())) return storage_range(unwrap(object.ptr()));
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_STRIDES) != 0)
+    return PyErr_Clear(), std::nullopt;
+  const char* first = static_cast<const char*>(view.buf);
+  Range range{first, first + (view.len ? view.itemsize : 0)};
+  for (int dim = 0; dim < view.ndim && view.len; ++dim) {
+    (view.strides[dim] < 0 ? range.begin : range.end) += (view.shape[dim] - 1) * view.strides[dim];
+  }
+  PyBuffer_Release(&view);
+  return range;
+}
+
+py::list overlapping(const py::list& objects) {
+  std::vector<std::optional<Range>> ranges;
+  ranges.reserve(objects.size());
+  for (py::handle object : objects) ranges.push_back(range_of(object));
+  py::list found;
+  for (const size_t index : may_overlap(ranges)) found.append(objects[index]);
+  return found;
+}
+
+py::object pair_modules(py::handle target, py::handle source, const py::tuple& registries,
+                        const py::tuple& unusual_attributes, py::handle judge) {
+  PairingRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()},
+                     registries[3].ptr(),
+                     {},
+                     judge.ptr()};
   for (py::handle name : unusual_attributes) rules.unusual_attributes.push_back(name.ptr());
-  std::optional<Twins> found = pair_twins(target.ptr(), source.ptr(), rules);
+  std::optional<Pairs> found = pair_by_position(target.ptr(), source.ptr(), rules);
   if (!found) return py::none();
   const auto both = [](Sides& sides) {
     return py::make_tuple(to_list(std::move(sides[0])), to_list(std::move(sides[1])));
@@ -240,7 +266,7 @@ void bind_graph(py::module_& module) {
       .def("offer", [](Walker& walker, const py::list& sources,
                        const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
-  module.def("twins", twins);
+  module.def("pair_by_position", pair_modules);
   module.def("bind_deepcopy", bind_deepcopy);
 }
 
@@ -251,13 +277,7 @@ void bind_tensors(py::module_& module) {
       .def_property_readonly("is_simple", &Update::is_simple)
       .def_property_readonly("leftovers", &Update::leftovers)
       .def("run", run_update);
-  module.def("may_share_memory", [](const py::list& objects) {
-    return std::any_of(objects.begin(), objects.end(), [](py::handle object) {
-      if (!THPVariable_Check(object.ptr())) return false;
-      const at::Tensor& tensor = unwrap(object.ptr());
-      return tensor.is_cpu() && tensor.has_storage() && !tensor.storage().resizable();
-    });
-  });
+  module.def("overlapping", overlapping);
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;
     for (py::handle object : objects) {
@@ -268,28 +288,28 @@ void bind_tensors(py::module_& module) {
     }
     return ids;
   });
-  py::class_<Image>(module, "Image", py::module_local())
-      .def(py::init([](const py::list& orders) {
-        std::vector<Image::Request> requests;
-        for (py::handle item : orders) {
-          const Order order(item);
-          const at::Tensor& source = order.source();
+  py::class_<SealedTensors>(module, "SealedTensors", py::module_local())
+      .def(py::init([](const py::list& asked) {
+        std::vector<SealedTensors::Request> requests;
+        for (py::handle item : asked) {
+          const Request request(item);
+          const at::Tensor& source = request.source();
           TORCH_CHECK(is_readable(source), "only ordinary tensors can be frozen");
-          requests.push_back({Layout::of(source).over(source.storage()), order.dtype()});
+          requests.push_back({Layout::of(source).over(source.storage()), request.dtype()});
         }
         ++native_calls;
-        return without_gil_if(true, [&] { return std::make_unique<Image>(requests); });
+        return without_gil_if(true, [&] { return std::make_unique<SealedTensors>(requests); });
       }))
-      .def("map", [](const Image& image,
-                     const py::list& orders) { return map_image(image, image.layouts(), orders); })
-      .def("remap", [](const Image& image, const py::list& orders) {
+      .def("map", [](const SealedTensors& sealed,
+                     const py::list& asked) { return map_sealed(sealed, sealed.layouts(), asked); })
+      .def("remap", [](const SealedTensors& sealed, const py::list& asked) {
         std::vector<Layout> layouts;
-        for (py::handle item : orders) {
-          const Order order(item);
-          TORCH_CHECK(is_plain(order.source()), "only ordinary tensors are frozen");
-          layouts.push_back(Layout::of(order.source()));
+        for (py::handle item : asked) {
+          const Request request(item);
+          TORCH_CHECK(is_plain(request.source()), "only ordinary tensors are frozen");
+          layouts.push_back(Layout::of(request.source()));
         }
-        return map_image(image, layouts, orders);
+        return map_sealed(sealed, layouts, asked);
       });
   module.def("are_operators_observed", are_operators_observed);
   module.def("native_calls", [] { return native_calls; });

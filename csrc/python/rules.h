@@ -17,7 +17,7 @@ namespace fastclone::python {
 // Tables start with room for this many objects, since growing one is slower than filling it.
 constexpr size_t kSmallModel = 16;
 
-// Described in fastclone/_kinds.py. Up to kDict, the copy tables have no say.
+// Described in fastclone/_protocol/kinds.py. Up to kDict, the copy tables have no say.
 enum class Kind : uint8_t {
   kAtom,
   kConstant,
@@ -65,7 +65,7 @@ enum class Fields {
   kTakenAsTheyAre,  // its __setstate__ would have nothing to add
 };
 
-// The fields of Helpers in fastclone/_kinds.py.
+// The fields of Helpers in fastclone/_protocol/kinds.py.
 struct PythonHelpers {
   explicit PythonHelpers(PyObject* helpers);
   const Ref classify, backfilled_fields, unusual_field, copyreg_table, copy_table;

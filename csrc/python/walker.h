@@ -1,5 +1,5 @@
 // A shortcut through the rebuild: copies what the rules know, and hands everything else to the
-// general path in Python (fastclone/_rebuild.py).
+// general path in Python (fastclone/_protocol/copier.py).
 //
 // walker.cpp enters and dispatches; containers.cpp, instances.cpp and protocol.cpp copy.
 #pragma once

@@ -1,4 +1,11 @@
-"""How `clone` copies each family of objects that the copy protocol refuses or gets wrong.
+"""A file for each kind of object that the general rules get wrong.
 
-A copier is a function `(policy, x)`. `registry` finds it by class, and loads its file on need.
+Each registers its functions in `_graph.interface`. Importing this package imports them all.
 """
+
+import pkgutil
+
+from .._internals import forks
+
+for _file in pkgutil.iter_modules(__path__):
+    forks.import_module(f"{__name__}.{_file.name}")

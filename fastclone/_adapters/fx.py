@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .._pipeline.cloner import Policy
+from .._graph import interface
+from .._pipeline.cloner import Cloner
 
 
-def copy_module(policy: Policy, x: Any) -> Any:
+@interface.copy.register("torch.fx.graph_module.GraphModule")
+def copy_module(cloner: Cloner, x: Any) -> Any:
     old: Any = type(x)
     y = old.__new__(old)
     new = type(y)
@@ -19,18 +20,19 @@ def copy_module(policy: Policy, x: Any) -> Any:
             value = type(value)(new, value.cls_call)
         if name not in ("__dict__", "__weakref__"):
             setattr(new, name, value)
-    return policy.copy_structure(x, into=y)
+    return cloner.copy_structure(x, into=y)
 
 
-def copy_graph(policy: Policy, x: Any) -> Any:
-    y = policy.memo[id(x)] = x.__deepcopy__({})
+@interface.copy.register("torch.fx.graph.Graph")
+def copy_graph(cloner: Cloner, x: Any) -> Any:
+    y = cloner.memo[id(x)] = x.__deepcopy__({})
     for old, new in zip(x.nodes, y.nodes, strict=True):
-        policy.remember(old, new)
+        cloner.remember(old, new)
         # The generated code, and tables of observers, know nodes by name.
         new.name = old.name
         new.meta = _with_new_containers(old.meta)
     y._tracer_extras, y._co_fields = x._tracer_extras, dict(x._co_fields)
-    y.owning_module = policy.rebind(x.owning_module)
+    y.owning_module = cloner.rebind(x.owning_module)
     return y
 
 
@@ -41,6 +43,7 @@ def _with_new_containers(value: Any) -> Any:
     return type(value)(map(_with_new_containers, value)) if type(value) in (list, set) else value
 
 
-def copy_node(policy: Policy, x: Any) -> Any:
-    policy.copy(x.graph)
-    return policy.memo.get(id(x), x)
+@interface.copy.register("torch.fx.node.Node")
+def copy_node(cloner: Cloner, x: Any) -> Any:
+    cloner.copy(x.graph)
+    return cloner.memo.get(id(x), x)

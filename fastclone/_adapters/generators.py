@@ -1,30 +1,36 @@
-"""The random generators of torch, NumPy and Python, whose state a restore puts back."""
+"""The random generators of torch, NumPy and Python."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._internals.handles import derives_from
+from .._graph import interface
+from .._pipeline.cloner import Cloner
+from .._restore.plan import Plan
+
+_NUMPYS = ("numpy.random.Generator", "numpy.random.RandomState", "numpy.random.BitGenerator")
 
 
-def is_generator(obj: object) -> bool:
-    cls = type(obj)
-    return issubclass(cls, (torch.Generator, random.Random)) or any(
-        derives_from(cls, "numpy.random", name)
-        for name in ("Generator", "RandomState", "BitGenerator")
-    )
+@interface.copy.register("torch.Generator")
+def copy_generator(cloner: Cloner, x: Any) -> Any:
+    """With no option applied: its state is a tensor that must stay on the CPU."""
+    return copy.deepcopy(x)
 
 
-def rewind(live: Any, saved: Any) -> Callable[[], object]:
-    """What puts `live` in the state of `saved`. Raises now if that would fail."""
-    _set_state(copy.deepcopy(live), saved)
-    return functools.partial(_set_state, live, saved)
+@interface.restore.register("torch.Generator", "random.Random", *_NUMPYS)
+def rewind(plan: Plan, path: str, live: Any, saved: Any) -> bool:
+    if type(live) is not type(saved):
+        return False
+    try:
+        _set_state(copy.deepcopy(live), saved)
+    except (RuntimeError, TypeError, ValueError) as error:
+        plan.problems.append((path, f"it cannot take the snapshot's state ({error})"))
+    plan.later(_set_state, live, saved)
+    return True
 
 
 def _set_state(live: Any, saved: Any) -> None:

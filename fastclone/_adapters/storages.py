@@ -1,34 +1,41 @@
-"""Wrapper subclasses, storages and random generators."""
+"""Wrapper subclasses, storages and NumPy arrays: data that is no ordinary tensor's."""
 
 from __future__ import annotations
 
-import copy
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from .._graph import overlap as _overlap
-from .._internals import memory
-from .._pipeline import ties as _arrays
-
-if TYPE_CHECKING:
-    from .._pipeline.cloner import Policy
+from .._graph import interface, overlap
+from .._internals import autograd, composite, memory
+from .._pipeline import ties
+from .._pipeline.cloner import Cloner
 
 
-def copy_wrapper(policy: Policy, x: Any) -> Any:
+@interface.copy_wrapper.register("torch.Tensor")
+def copy_wrapper(cloner: Cloner, x: Any) -> Any:
     """Copies a wrapper subclass's data. It is cast last, as only the wrapper knows how to."""
     names, context = x.__tensor_flatten__() if hasattr(type(x), "__tensor_flatten__") else ((), ())
     y: Any
     if inner := {name: getattr(x, name) for name in names}:
-        policy.resume_survey(inner)
-        copies = {name: policy.copy(tensor) for name, tensor in inner.items()}
+        cloner.resume_survey(inner)
+        copies = {name: cloner.copy(tensor) for name, tensor in inner.items()}
         if x.is_nested:
             _keep_ragged_size(inner, copies)
         y = type(x).__tensor_unflatten__(copies, context, x.shape, x.stride())
     else:
         y = x.clone()
-    return policy.stage.convert_wrapper(x, y)
+    return cloner.stage.convert_wrapper(x, y)
+
+
+@interface.fixed_tensors.register("torch.Tensor")
+def typed_parts(tensor: Any) -> list[tuple[Any, bool]]:
+    """A wrapper's data, and a gradient with a type of its own."""
+    if memory.is_wrapper(tensor):
+        return [(inner, False) for _, inner in composite.inner_tensors(tensor)]
+    with memory.unobserved():
+        return [(tensor.grad, False)] if autograd.has_own_grad_dtype(tensor) else []
 
 
 def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> None:
@@ -39,20 +46,17 @@ def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> 
             symbols[copies[name]] = symbols[tensor]
 
 
-def copy_storage(policy: Policy, x: Any) -> Any:
+@interface.copy.register("torch.UntypedStorage")
+def copy_storage(cloner: Cloner, x: Any) -> Any:
     """Copies it through a tensor, so that it stays the storage of the tensors that view it."""
-    view = policy.index.storage_views.get(id(x))
-    return policy.copy(memory.bytes_of(x) if view is None else view).untyped_storage()
+    view = cloner.index.storage_views.get(id(x))
+    return cloner.copy(memory.bytes_of(x) if view is None else view).untyped_storage()
 
 
-def copy_array(policy: Policy, x: Any) -> Any:
+@interface.copy.register("numpy.ndarray", yields_to=())
+def copy_array(cloner: Cloner, x: Any) -> Any:
     """One that shares memory with a tensor does so in the copy too."""
-    if (span := policy.stage.span_of(x)) is not None:
-        return _arrays.array_over(policy.copy(span), x)
+    if (span := cloner.stage.span_of(x)) is not None:
+        return ties.array_over(cloner.copy(span), x)
     # An array of numbers holds nothing that the rules must reach.
-    return x.__deepcopy__({}) if _overlap.is_plain_array(x) else policy.run_hook(x, x.__deepcopy__)
-
-
-def copy_generator(policy: Policy, x: Any) -> Any:
-    """Copies it with no option applied: its state is a tensor that must stay on the CPU."""
-    return copy.deepcopy(x)
+    return x.__deepcopy__({}) if overlap.is_plain_array(x) else cloner.run_hook(x, x.__deepcopy__)

@@ -1,39 +1,87 @@
-"""TorchScript modules, methods and objects."""
+"""TorchScript, whose modules keep their attributes in a C++ object behind a Python wrapper."""
 
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.jit import _script
 
-from .script_parts import MACHINERY, attributes, innermost, is_scripted, parts
-
-if TYPE_CHECKING:
-    from .._pipeline.cloner import Policy
+from .._graph import interface, is_a
+from .._internals import torch_nn
+from .._pipeline.cloner import Cloner
 
 _C: Any = torch._C
 _wrappers: Any = _script
 
+_MODULE = "torch.jit.ScriptModule"
+_MACHINERY = frozenset({"_c", "_concrete_type", *torch_nn.REGISTRIES})
 
-def copy_module(policy: Policy, x: Any) -> Any:
-    if innermost(x) is not x:
-        return policy.copy_structure(x)
-    held, _ = parts(x)
-    policy.resume_survey(held)
-    y = policy.memo[id(x)] = object.__new__(type(x))
+
+def _innermost(module: Any) -> Any:
+    """The wrapper that holds the C++ object, if there is one yet."""
+    # A traced module, or a ScriptModule subclass, forwards to a scripted module.
+    inner = vars(module).get("_actual_script_module", module)
+    return inner if "_c" in vars(inner) else None
+
+
+def _attributes(inner: Any) -> dict[str, Any]:
+    """Empty if one of them is of a scripted class that this process has no Python source for."""
+    try:
+        found = _C._jit_debug_module_iterators(inner._c)["named_attributes"]
+    except RuntimeError:
+        return {}
+    return {name: value for name, value in found if type(value) is not _C.ScriptModule}
+
+
+@interface.hidden_parts.register(_MODULE)
+def hidden_parts(module: Any) -> tuple[dict[str, Any], frozenset[str]]:
+    if (inner := _innermost(module)) is None:
+        return {}, frozenset()
+    held = _attributes(inner) or {**inner._parameters, **inner._buffers}
+    return {**held, **dict(inner._modules.items())}, _MACHINERY
+
+
+@interface.set_hidden_part.register(_MODULE)
+def set_hidden_part(module: Any, name: str, value: Any) -> None:
+    if (inner := _innermost(module)) is not None and inner._c.hasattr(name):
+        inner._c.setattr(name, value)
+
+
+@interface.registries.register(_MODULE)
+def registries(module: Any) -> tuple[Any, Any, Any]:
+    holder = module if (inner := _innermost(module)) is None else inner
+    return holder._parameters, holder._buffers, holder._modules
+
+
+@interface.outside_state.register(_MODULE)
+def packed_weights(module: Any) -> dict[str, Any]:
+    """Its state dict leaves them out, so a copy of the rest would be wrong."""
+    objects = ((n, v) for n, v in hidden_parts(module)[0].items() if type(v) is _C.ScriptObject)
+    return {n: v for n, v in objects if str(v._type().qualified_name()).endswith("ParamsBase")}
+
+
+@interface.copy.register(_MODULE)
+def copy_module(cloner: Cloner, x: Any) -> Any:
+    if _innermost(x) is not x:
+        return cloner.copy_structure(x)
+    held, _ = hidden_parts(x)
+    cloner.resume_survey(held)
+    y = cloner.memo[id(x)] = object.__new__(type(x))
     with torch.no_grad():
-        core = copy.copy(x._c) if attributes(x) else copy.deepcopy(x._c)
+        core = copy.copy(x._c) if _attributes(x) else copy.deepcopy(x._c)
     vars(y).update(vars(x), _c=core)
-    copies = {name: policy.copy(value) for name, value in held.items()}
+    copies = {name: cloner.copy(value) for name, value in held.items()}
     for name, value in copies.items():
         if value is held[name]:
             continue
         try:
-            core.setattr(name, innermost(value)._c if is_scripted(value) else value)
+            core.setattr(
+                name, _innermost(value)._c if is_a(value, torch.jit.ScriptModule) else value
+            )
         except RuntimeError as error:
-            if not policy.selection.drops:
+            if not cloner.selection.drops:
                 raise
             raise TypeError(f"TorchScript has fixed the type of {name!r}") from error
     children = {name: copies[name] for name, _ in x._modules.items()}
@@ -42,22 +90,28 @@ def copy_module(policy: Policy, x: Any) -> Any:
         _buffers=_wrappers.OrderedDictWrapper(_C.BufferDict(core)),
         _modules=_wrappers.OrderedModuleDict(core, children),
     )
-    return policy.copy_structure(x, into=y, without=MACHINERY)
+    return cloner.copy_structure(x, into=y, without=_MACHINERY)
 
 
-def copy_method(policy: Policy, x: Any) -> Any:
-    for module in policy.index.others:
-        if is_scripted(module) and (inner := innermost(module)) is not None and inner._c == x.owner:
-            return policy.copy(inner)._c._get_method(x.name)
+@interface.copy.register("torch._C.ScriptMethod")
+def copy_method(cloner: Cloner, x: Any) -> Any:
+    for module in cloner.index.others:
+        if (
+            is_a(module, torch.jit.ScriptModule)
+            and (inner := _innermost(module)) is not None
+            and inner._c == x.owner
+        ):
+            return cloner.copy(inner)._c._get_method(x.name)
     return x
 
 
-def copy_object(policy: Policy, x: Any) -> Any:
+@interface.copy.register("torch._C.ScriptObject", yields_to=())
+def copy_object(cloner: Cloner, x: Any) -> Any:
     """A C++ class such as packed quantized weights. torch's own copy shares its tensors."""
     if not x._has_method("__getstate__"):
         with torch.no_grad():
             return copy.deepcopy(x)
     cls: Any = type(x)
     y = cls.__new__(cls)
-    y.__setstate__(policy.copy_unconverted(x.__getstate__()))
+    y.__setstate__(cloner.copy_unconverted(x.__getstate__()))
     return y

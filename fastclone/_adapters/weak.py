@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .._pipeline.cloner import Policy
+from .._graph import interface
+from .._pipeline.cloner import Cloner
 
 
-def copy_weak_values(policy: Policy, x: Any) -> Any:
-    y = policy.memo[id(x)] = type(x)()
+@interface.copy.register("weakref.WeakValueDictionary", yields_to=())
+def copy_weak_values(cloner: Cloner, x: Any) -> Any:
+    y = cloner.memo[id(x)] = type(x)()
     for key, value in list(x.items()):
-        y[policy.copy(key)] = policy.rebind(value)
+        y[cloner.copy(key)] = cloner.rebind(value)
     return y
 
 
-def copy_weak_keys(policy: Policy, x: Any) -> Any:
-    y = policy.memo[id(x)] = type(x)()
+@interface.copy.register(
+    "weakref.WeakKeyDictionary", "torch.utils.weak.WeakIdKeyDictionary", yields_to=()
+)
+def copy_weak_keys(cloner: Cloner, x: Any) -> Any:
+    y = cloner.memo[id(x)] = type(x)()
     for key, value in list(x.items()):
-        y[policy.rebind(key)] = policy.copy(value)
+        y[cloner.rebind(key)] = cloner.copy(value)
     return y
 
 
-def copy_weak_set(policy: Policy, x: Any) -> Any:
-    y = policy.memo[id(x)] = type(x)()
-    y.update([policy.rebind(member) for member in list(x)])
+@interface.copy.register("weakref.WeakSet")
+def copy_weak_set(cloner: Cloner, x: Any) -> Any:
+    y = cloner.memo[id(x)] = type(x)()
+    y.update([cloner.rebind(member) for member in list(x)])
     return y

@@ -6,7 +6,6 @@ outside objects, and the items of outside containers.
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
 import math
@@ -18,21 +17,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._internals import autograd, handles, hooks
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from . import closures as _callables
-from . import objects as _graph
-from . import overlap as _overlap
+from .. import _graph
+from .._internals import autograd, classes, forks, handles
+from . import bytecode, closures, modules, overlap
 from .objects import is_a
-
-_WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
-_ITEM_METHODS = frozenset({"get", "setdefault"})
 
 # By an object's `id`, its depth and the attribute names of the function that the way began at: the
 # object, and the attribute names that it has been searched for.
 Visited = dict[tuple[int, float, frozenset[str]], tuple[Any, frozenset[str]]]
-# An object, how a function names it, the attribute names in use, and its depth as in `_Names`.
+# An object, how a function names it, the attribute names in use, and its `bytecode.Names` depth.
 _Step = tuple[Any, str, frozenset[str], float]
 
 
@@ -42,27 +35,19 @@ class Route(NamedTuple):
     through: str
 
 
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    # How many levels of items are read from each variable: none in `log.append(x)`, one in
-    # `log[key].append(x)`, and all if it is used for more than adding to it.
-    depths: dict[str, float]
-
-
 def call_of(cls: type) -> types.FunctionType | None:
     """The user's code that runs when an instance is called, unless it is a module."""
-    call = None if issubclass(cls, nn.Module) else stock.class_attribute(cls, "__call__")
-    return call if stock.is_users(call) else None
+    call = None if issubclass(cls, nn.Module) else classes.class_attribute(cls, "__call__")
+    return call if classes.is_users(call) else None
 
 
 def run_by(obj: Any) -> Iterator[tuple[str, Any]]:
     """The hooks of a module or a tensor, and the callables stored on it, with their paths in it."""
-    for name, table in hooks.tables(obj):
+    for name, table in modules.hook_tables(obj):
         named = ((name and f"{name}.{key}", hook) for key, hook in table.items())
         yield from ((path, hook) for path, hook in named if callable(hook))
     for name, value in _graph.attributes(obj).items() if is_a(obj, nn.Module) else ():
-        is_function = _callables.is_carrier(value) and not is_a(value, weakref.ref)
+        is_function = closures.is_holder(value) and not is_a(value, weakref.ref)
         if callable(value) and (is_function or name == "forward"):
             yield name, value
 
@@ -113,17 +98,17 @@ class Source:
         # What has been found to lead nowhere, so that a log which many hooks hold is searched once.
         self._clean: Visited = {}
 
-    @_forks.cached_property
-    def _memory(self) -> _overlap.Atlas[tuple[Any, Any]]:
+    @forks.cached_property
+    def _memory(self) -> overlap.Atlas[tuple[Any, Any]]:
         # The labels hold each block: unpacked weights are temporaries, whose address is used again.
-        return _overlap.Atlas((block, (block, part)) for block, part in self._list_memory())
+        return overlap.Atlas((block, (block, part)) for block, part in self._list_memory())
 
     def part_under(self, obj: Any) -> Any:
         """The part in whose memory `obj` lies, or None."""
-        found = self._memory.find(obj) if _overlap.has_memory(obj) else None
+        found = self._memory.find(obj) if overlap.has_memory(obj) else None
         return found and found[1]
 
-    def leaf_behind(self, obj: Any) -> Any:
+    def _leaf_behind(self, obj: Any) -> Any:
         """A tensor that a backward pass from `obj` would reach, or None."""
         leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
         return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)
@@ -132,7 +117,7 @@ class Source:
         """The shortest way from a callable to each part that it reaches, nearest first."""
 
         def is_settled(obj: Any) -> bool:
-            return not _callables.is_carrier(obj) and (self._copy_owns(obj) or self._owns(obj))
+            return not closures.is_holder(obj) and (self._copy_owns(obj) or self._owns(obj))
 
         found: dict[int, Route] = {}
         visited: Any = ChainMap({}, self._clean)
@@ -145,12 +130,12 @@ class Source:
         return list(found.values())
 
     def _part_tied_to(self, obj: Any) -> Any:
-        if _callables.is_carrier(obj) or _graph.is_value(obj) or self._copy_owns(obj):
+        if closures.is_holder(obj) or _graph.is_value(obj) or self._copy_owns(obj):
             return None
         if self._owns(obj):
             return None if handles.is_handle(type(obj)) else obj
         part = self.part_under(obj)
-        return self.leaf_behind(obj) if part is None else part
+        return self._leaf_behind(obj) if part is None else part
 
 
 def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step]:
@@ -160,33 +145,35 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
         yield from _function_steps(obj)
         return
     if cls is types.MethodType and type(obj.__func__) is types.FunctionType:
-        attributes = _names(obj.__func__.__code__).attributes | _attributes_used(obj.__func__)
-    if issubclass(cls, _callables.CARRIERS):
+        attributes = bytecode.names_in(obj.__func__.__code__).attributes | _attributes_used(
+            obj.__func__
+        )
+    if issubclass(cls, closures.HOLDERS):
         # `update_wrapper` gives one function's annotations to all of its wrappers.
         labels = {id(_graph.attributes(obj).get(name)) for name in functools.WRAPPER_ASSIGNMENTS}
-        values = [value for _, value in _callables.captures(obj) if id(value) not in labels]
+        values = [value for _, value in closures.captures(obj) if id(value) not in labels]
         yield from ((value, "", attributes, depth) for value in values)
         return
     if issubclass(cls, _graph.CONTAINERS) and not issubclass(cls, nn.Module) and depth:
-        yield from ((part.value, "", attributes, depth - 1) for part in _graph.parts(obj))
+        yield from ((value, "", attributes, depth - 1) for value in _graph.values_of(obj))
         return
     if issubclass(cls, (type, types.ModuleType)):
         own = vars(obj)
-        is_followed = not stock.is_library(str(own.get("__module__") or own.get("__name__")))
+        is_followed = not classes.is_library(str(own.get("__module__") or own.get("__name__")))
         values = [own[name] for name in attributes if is_followed and name in own]
     elif issubclass(cls, nn.Module):
-        values = [part.value for part in _graph.parts(obj)]
+        values = _graph.values_of(obj)
     elif issubclass(cls, Tensor) or handles.is_opaque(cls):
         values = []
     else:
         attributes = _through_methods(cls, attributes)
-        values = [part.value for part in _graph.parts(obj) if part.name in attributes]
+        values = [value for name, value, _ in _graph.parts(obj) if name in attributes]
     yield from ((value, "", attributes, math.inf) for value in values)
 
 
 def _through_methods(cls: type, attributes: frozenset[str]) -> frozenset[str]:
     """These names, and all that the methods and properties among them go on to use."""
-    namespaces = list(map(stock.namespace_of, stock.bases_of(cls)))
+    namespaces = list(map(classes.namespace_of, classes.bases_of(cls)))
     found, pending = attributes, attributes | {"__call__"}
     while pending:
         # Overridden ones too, which `super()` reaches.
@@ -202,79 +189,21 @@ def _attributes_used(member: Any) -> set[str]:
         member = member.fget
     elif type(member) is functools.cached_property:
         member = member.func
-    functions = filter(stock.is_users, (member, *_callables.reachable([member])))
-    return {name for function in functions for name in _names(function.__code__).attributes}
+    functions = filter(classes.is_users, (member, *closures.reachable([member])))
+    return {
+        name for function in functions for name in bytecode.names_in(function.__code__).attributes
+    }
 
 
 def _function_steps(function: types.FunctionType) -> Iterator[_Step]:
-    if not stock.is_users(function):
-        yield from ((value, "", frozenset(), 0) for _, value in _callables.captures(function))
+    if not classes.is_users(function):
+        yield from ((value, "", frozenset(), 0) for _, value in closures.captures(function))
         return
-    names = _names(function.__code__)
-    for name, value in _callables.captures(function):
+    names = bytecode.names_in(function.__code__)
+    for name, value in closures.captures(function):
         yield value, name and f"the variable {name!r}", names.attributes, names.depths.get(name, 0)
     for name in sorted(names.globals & function.__globals__.keys()):
         value = function.__globals__[name]
         # A helper from another file has other globals, and following those has no end.
         if type(value) is not types.FunctionType or value.__globals__ is function.__globals__:
             yield value, f"the global {name!r}", names.attributes, names.depths[name]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> _Names:
-    global_names: set[str] = set()
-    attributes: set[str] = set()
-    uses: list[tuple[str, float]] = []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for position, step in enumerate(steps):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.add(step.argval)
-        elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                global_names.add(step.argval)
-                if step.argval == "getattr":
-                    attributes.update(_names_for_getattr(code, steps[position + 1 :]))
-            # Since 3.13, one instruction may load two variables.
-            loaded = step.argval if type(step.argval) is tuple else (step.argval,)
-            for above, name in enumerate(reversed(loaded)):
-                uses.append((name, _depth_read(steps[position + 1 :], above)))
-    for inner in (_names(c) for c in code.co_consts if is_a(c, types.CodeType)):
-        global_names |= inner.globals
-        attributes |= inner.attributes
-        uses += inner.depths.items()
-    # Sorted, so that the deepest use of each is the one that stays.
-    return _Names(frozenset(global_names), frozenset(attributes), dict(sorted(uses)))
-
-
-def _names_for_getattr(code: types.CodeType, following: list[dis.Instruction]) -> list[str]:
-    """The literal in a plain `getattr(x.y, "name")`. Any other may be given any string at hand."""
-    loads = list(itertools.takewhile(lambda step: step.opname.startswith("LOAD_"), following))
-    arguments, call = [s for s in loads if s.opname != "LOAD_ATTR"], following[len(loads)]
-    is_plain = "CALL" in call.opname and call.arg == len(arguments) > 1
-    is_literal = is_plain and arguments[1].opname == "LOAD_CONST"
-    constants = [arguments[1].argval] if is_literal else code.co_consts
-    return [constant for constant in constants if type(constant) is str]
-
-
-def _depth_read(following: list[dis.Instruction], above: int) -> float:
-    """Follows a loaded value, with `above` others over it on the stack, to where it is used."""
-    depth, gets_item = 0, False
-    for step in following:
-        name = step.opname
-        if above == 1 and name == "STORE_SUBSCR":
-            return depth
-        # Since 3.14 a subscript is one of the binary operators.
-        is_subscript = name == "BINARY_SUBSCR" or (name, step.argrepr) == ("BINARY_OP", "[]")
-        if above == 0 and name in ("LOAD_ATTR", "LOAD_METHOD"):
-            if step.argval in _WRITING_METHODS:
-                return depth
-            if not (gets_item := step.argval in _ITEM_METHODS):
-                break
-        elif (above == 0 and not name.startswith("LOAD_")) or "JUMP" in name:
-            break
-        above += dis.stack_effect(step.opcode, step.arg)
-        if above == 0 and (is_subscript or (gets_item and name.startswith("CALL"))):
-            depth, gets_item = depth + 1, False
-        elif above <= 0:
-            break
-    return math.inf

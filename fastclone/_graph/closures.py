@@ -10,13 +10,13 @@ import traceback
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from .._internals import classes as stock
-from .._internals import dynamo
-from .._internals import refcounts as references
-from . import objects as _graph
+from torch import Tensor, nn
+
+from .. import _graph
+from .._internals import classes, dynamo, refcounts
 from .objects import is_a
 
 _CACHED = type(functools.lru_cache(len))
@@ -28,7 +28,7 @@ _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
 # Stored in the source, these are rebuilt only if they hold part of it, and shared otherwise.
 CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, _CACHED)
 # The search for the source also passes through these.
-CARRIERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset)
+HOLDERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset)
 
 
 class Rebinder(Protocol):
@@ -38,13 +38,13 @@ class Rebinder(Protocol):
     def remember(self, x: Any, y: Any) -> None: ...
 
 
-def is_carrier(obj: object) -> bool:
-    """A carrier ties nothing by itself, whichever side it belongs to: what it holds may."""
-    return is_a(obj, CARRIERS)
+def is_holder(obj: object) -> bool:
+    """Whether it is a callable or a tuple, which ties nothing by itself: what it holds may."""
+    return is_a(obj, HOLDERS)
 
 
 def captures(x: Any) -> list[tuple[str, Any]]:
-    """What a carrier holds directly, each with the name that its code knows it by, if any."""
+    """What a holder holds directly, each with the name that its code knows it by, if any."""
     cls = type(x)
     if cls is types.FunctionType:
         return _function_captures(x)
@@ -60,8 +60,8 @@ def captures(x: Any) -> list[tuple[str, Any]]:
     elif issubclass(cls, functools.partial):
         held = [x.func, *x.args, *x.keywords.values(), *_graph.attributes(x).values()]
         return [("", value) for value in held]
-    elif issubclass(cls, CARRIERS):
-        return [("", part.value) for part in _graph.parts(x)]
+    elif issubclass(cls, HOLDERS):
+        return [("", value) for value in _graph.values_of(x)]
     return []
 
 
@@ -86,17 +86,14 @@ def _referent(x: Any) -> Any:
         return None
 
 
-def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] | None = None) -> Iterator[Any]:
-    """All that the carriers among `roots` hold, directly or through other carriers."""
-    stack = [root for root in roots if is_carrier(root)]
-    seen = set(map(id, stack))
-    while stack:
-        for _, held in captures(stack.pop()):
-            if type(held) not in _graph.SCALARS and id(held) not in seen:
-                seen.add(id(held))
-                yield held
-                if is_carrier(held) and (enters is None or enters(held)):
-                    stack.append(held)
+def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+    """All that the holders among `roots` hold, directly or through other holders."""
+    starts = _graph.by_id(filter(is_holder, roots))
+
+    def held(obj: Any) -> list[Any]:
+        return [value for _, value in captures(obj)] if id(obj) in starts or enters(obj) else []
+
+    return list(_graph.reach(starts.values(), held))[len(starts) :]
 
 
 def private_cells(roots: list[Any]) -> set[int]:
@@ -105,32 +102,33 @@ def private_cells(roots: list[Any]) -> set[int]:
     It is their state, as an attribute would be. One that a running function or an outside
     closure holds too is outside the source, and only its reference count tells.
     """
-    carriers = [root for root in roots if is_carrier(root)]
-    functions = {
-        id(f): f for f in (*carriers, *reachable(carriers)) if type(f) is types.FunctionType
-    }
+    functions = _graph.by_id(f for f in roots + reachable(roots) if type(f) is types.FunctionType)
     holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
     # The first has no holder, and so shows how many references the counting itself makes.
     cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
-    if not (keys := list(map(id, cells[1:]))):
-        return set()
-
-    def seen_outside() -> set[int]:
-        unheld, *counts = map(sys.getrefcount, cells)
-        return {key for key, n in zip(keys, counts, strict=True) if n != unheld + holders[key]}
-
-    # A function that is still running holds the variables that it has made, and is no garbage.
-    stack = traceback.walk_stack(sys._getframe())
-    nested = {id(constant) for frame, _ in stack for constant in frame.f_code.co_consts}
-    doubtful = set(_assigned_cells(f for f in functions.values() if id(f.__code__) not in nested))
-    return set(keys) - references.past_garbage(seen_outside, doubtful)
+    unheld, *counts = map(sys.getrefcount, cells)
+    others = {
+        key: n - unheld - holders[key] for key, n in zip(map(id, cells[1:]), counts, strict=True)
+    }
+    if any(others.values()):
+        # A function that is still running holds the variables that it has made, and is no garbage.
+        stack = traceback.walk_stack(sys._getframe())
+        nested = {id(constant) for frame, _ in stack for constant in frame.f_code.co_consts}
+        finished = (f for f in functions.values() if id(f.__code__) not in nested)
+        if doubtful := [cell for key, cell in _assigned_cells(finished).items() if others[key]]:
+            own = {*functions, *(id(f.__closure__) for f in functions.values())}
+            garbage = refcounts.held_by_garbage(
+                doubtful, lambda obj: id(obj) in own or is_a(obj, (nn.Module, Tensor))
+            )
+            return {key for key, count in others.items() if count == garbage[key]}
+    return {key for key, count in others.items() if not count}
 
 
 def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:
     return {
         id(cell): cell
         for f in functions
-        if f.__closure__ and stock.is_users(f)
+        if f.__closure__ and classes.is_users(f)
         for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
         if name in _assigned_names(f.__code__)
     }
@@ -142,7 +140,7 @@ def _assigned_names(code: types.CodeType) -> frozenset[str]:
 
 
 def rebuild(x: Any, binder: Rebinder) -> Any:
-    """A carrier like `x` that holds `binder.rebind` of whatever `x` holds."""
+    """A holder like `x` that holds `binder.rebind` of whatever `x` holds."""
     cls, rebind = type(x), binder.rebind
     if cls is types.FunctionType:
         return _rebuild_function(x, binder)

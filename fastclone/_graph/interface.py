@@ -1,88 +1,94 @@
-"""Which adapter copies a class under `clone`, where the copy protocol refuses or loses state."""
+"""What an adapter can teach fastclone about a kind of object.
+
+Each operation is a table of functions by class, as with `functools.singledispatch`. An adapter
+registers for those in which its kind is unusual, and the general rules do the rest.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
-from torch import nn
+from .._internals import classes
 
-from .._adapters.fsdp.shards import FSDP2, is_dtensor
-from .._adapters.optimizers import state as optimizers
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from .._internals.classes import STATE_HOOKS
-from .._internals.handles import derives_from
-
-if TYPE_CHECKING:
-    from .._pipeline.cloner import Policy
-
-Adapter = Callable[["Policy", Any], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# A dotted name, which is not imported, or a test of a class.
+_Match = str | Callable[[type], bool]
 
 
-class _Entry(NamedTuple):
-    module: str
-    cls: str
-    adapter: str
-    # A subclass with a copy hook of its own is left to that hook.
-    yields_to: tuple[str, ...] = ("__deepcopy__",)
+class Operation(Generic[_Function]):
+    def __init__(self, yields_to: tuple[str, ...] = ()) -> None:
+        self._yields_to = yields_to
+        self.entries: list[tuple[_Match, _Function, tuple[str, ...]]] = []
+        self._nearest = classes.per_class(self._search)
+
+    def register(
+        self, *matches: _Match, yields_to: tuple[str, ...] | None = None
+    ) -> Callable[[_Function], _Function]:
+        """It serves subclasses too, unless they override a hook that it `yields_to`."""
+
+        def add(function: _Function) -> _Function:
+            hooks = self._yields_to if yields_to is None else yields_to
+            self.entries += ((match, function, hooks) for match in matches)
+            self._nearest = classes.per_class(self._search)
+            return function
+
+        return add
+
+    def find(self, cls: type) -> _Function | None:
+        """The function for the nearest base that has one."""
+        function, hooks = self._nearest(cls)
+        return None if hooks and classes.has_foreign_hook(cls, *hooks) else function
+
+    def of(self, obj: object) -> _Function:
+        """For an operation that every object of its kind has."""
+        function = self.find(type(obj))
+        assert function is not None
+        return function
+
+    def _search(self, cls: type) -> tuple[_Function | None, tuple[str, ...]]:
+        for base in classes.bases_of(cls):
+            for match, function, hooks in self.entries:
+                if classes.loaded_class(match) is base if isinstance(match, str) else match(base):
+                    return function, hooks
+        return None, ()
 
 
-_REPLACING_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__")
+# What it holds.
 
-# The first match wins.
-_ENTRIES = (
-    _Entry(f"{FSDP2}._fully_shard", "FSDPModule", "fsdp.copying.copy_fsdp_module"),
-    _Entry(f"{FSDP2}._fsdp_state", "FSDPState", "fsdp.copying.copy_fsdp_state"),
-    _Entry(f"{FSDP2}._fsdp_param_group", "FSDPParamGroup", "fsdp.copying.copy_fsdp_group"),
-    _Entry(f"{FSDP2}._fsdp_param", "FSDPParam", "fsdp.copying.copy_fsdp_parameter"),
-    _Entry("torch.nn.parallel", "DistributedDataParallel", "fsdp.copying.copy_ddp", STATE_HOOKS),
-    _Entry("torch._dynamo.eval_frame", "OptimizedModule", "layers.copy_structure"),
-    _Entry("torch.jit", "ScriptModule", "torchscript.copy_module"),
-    _Entry("torch._C", "ScriptMethod", "torchscript.copy_method"),
-    _Entry("torch._C", "ScriptObject", "torchscript.copy_object", ()),
-    _Entry("torch.fx.graph_module", "GraphModule", "fx.copy_module"),
-    _Entry("torch.fx.graph", "Graph", "fx.copy_graph"),
-    _Entry("torch.fx.node", "Node", "fx.copy_node"),
-    _Entry("torch.ao.nn.quantized.modules.conv", "_ConvNd", "layers.copy_structure", STATE_HOOKS),
-    _Entry("torch.nn", "TransformerDecoderLayer", "layers.copy_decoder_layer"),
-    _Entry("torch.nn", "RNNBase", "layers.copy_rnn"),
-    _Entry("torch.optim", "Optimizer", "optimizers.copying.copy_optimizer", _REPLACING_HOOKS),
-    _Entry("torch", "Generator", "storages.copy_generator"),
-    _Entry("torch", "UntypedStorage", "storages.copy_storage"),
-    _Entry("numpy", "ndarray", "storages.copy_array", ()),
-    _Entry("_thread", "LockType", "locks.copy_lock"),
-    _Entry("_thread", "RLock", "locks.copy_by_constructor"),
-    _Entry("threading", "Condition", "locks.copy_condition"),
-    _Entry("asyncio.locks", "Lock", "locks.copy_by_constructor"),
-    _Entry("asyncio.locks", "Condition", "locks.copy_condition"),
-    _Entry("multiprocessing.synchronize", "Lock", "locks.copy_process_lock"),
-    _Entry("multiprocessing.synchronize", "RLock", "locks.copy_process_lock"),
-    _Entry("multiprocessing.synchronize", "Condition", "locks.copy_process_condition"),
-    _Entry("weakref", "WeakValueDictionary", "weak.copy_weak_values", ()),
-    _Entry("weakref", "WeakKeyDictionary", "weak.copy_weak_keys", ()),
-    _Entry("torch.utils.weak", "WeakIdKeyDictionary", "weak.copy_weak_keys", ()),
-    _Entry("weakref", "WeakSet", "weak.copy_weak_set"),
-)
+# By name, the parts that are not in its `__dict__`; and the attributes that only lead to those.
+hidden_parts = Operation[Callable[[Any], tuple[dict[str, Any], frozenset[str]]]]()
+set_hidden_part = Operation[Callable[[Any, str, Any], None]]()
+# A module's parameters, buffers and submodules, each a mapping by name.
+registries = Operation[Callable[[Any], tuple[Any, Any, Any]]]()
+# Those that are not empty, each with the name of its attribute.
+hook_tables = Operation[Callable[[Any], list[tuple[str, Any]]]]()
+# By the `id` of each temporary that a module holds for now, the parameter that it stands for.
+real_parameters = Operation[Callable[[Any], dict[int, Any]]]()
+# Why a module cannot be copied or written, and the way out. Likewise for a tensor, by an attribute.
+refusal = Operation[Callable[[Any], tuple[str, str]]]()
+refused_attributes: dict[str, tuple[str, str]] = {}
 
+# How `clone` copies it. The first three are given the Cloner first.
 
-def find(cls: type) -> Adapter | None:
-    if issubclass(cls, nn.Module) and stock.is_parametrized(cls):
-        return _load("layers.copy_parametrized")
-    for entry in _ENTRIES:
-        if derives_from(cls, entry.module, entry.cls):
-            return None if stock.has_foreign_hook(cls, *entry.yields_to) else _load(entry.adapter)
-    if optimizers.is_optimizer_class(cls) and not stock.has_foreign_hook(cls, *_REPLACING_HOOKS):
-        return _load("optimizers.copying.copy_optimizer")
-    return None
+copy = Operation[Callable[[Any, Any], Any]](yields_to=("__deepcopy__",))
+# The data of a tensor that has no storage of its own.
+copy_wrapper = Operation[Callable[[Any, Any], Any]]()
+# A tensor's table of post-accumulate hooks.
+copy_step_hooks = Operation[Callable[[Any, Any, Any], Any]]()
+# The tensors in it that keep their type, and whether each keeps its device too.
+fixed_tensors = Operation[Callable[[Any], Iterable[tuple[Any, bool]]]]()
 
+# How an in-place call writes into it.
 
-def for_wrapper(cls: type) -> Adapter:
-    """What copies the data of a tensor that has no storage of its own."""
-    return _load("fsdp.copying.copy_dtensor" if is_dtensor(cls) else "storages.copy_wrapper")
-
-
-def _load(name: str) -> Adapter:
-    module, _, function = name.rpartition(".")
-    adapter: Adapter = getattr(_forks.import_module(f"fastclone._adapters.{module}"), function)
-    return adapter
+# What a module has beyond parameters and buffers, where its state dict does not tell.
+outside_state = Operation[Callable[[Any], dict[str, Any]]]()
+# Given a target and its source, what this process writes of them. Raises a Refusal if they differ.
+shards = Operation[Callable[[Any, Any], tuple[Any, Any]]]()
+before_write = Operation[Callable[[Any], None]]()
+# Each gives the modules above a given one that have a say in its parameters.
+managers: list[Callable[[Any], list[Any]]] = []
+# Given a Plan, a path, a live object and a snapshot's, adds the restore. False leaves it to others.
+restore = Operation[Callable[[Any, str, Any, Any], bool]]()
+# Whether an object that a module holds is restored with it.
+follows_module = Operation[Callable[[Any], bool]]()

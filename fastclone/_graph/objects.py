@@ -6,15 +6,16 @@ import contextlib
 import functools
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._adapters import script_parts as script
-from .._internals import autograd, handles
-from .._internals import classes as stock
+from .._internals import autograd, classes, handles, torch_nn
+from . import interface
+
+_T = TypeVar("_T")
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 
@@ -23,20 +24,23 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     defaultdict: ("default_factory",),
 }
+_WITH_FIELDS = tuple(_FIELDS)
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 CONTAINERS = (dict, *_SEQUENCES)
 _VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 
 
 # By a holder's `id`, the names of its parts that are None because they were dropped.
-Holes = Mapping[int, Set[str]]
+DroppedPlaces = Mapping[int, Set[str]]
 
 
-class Part(NamedTuple):
-    name: str
-    value: Any
-    # False for bookkeeping, such as a module's hook tables, which no selector should match.
-    public: bool = True
+# A name, a value, and whether it is public: no selector should match a module's hook tables.
+Part = tuple[str, Any, bool]
+
+
+def by_id(objects: Iterable[_T]) -> dict[int, _T]:
+    """A set by identity, which keeps its members alive, so that no `id` is used again."""
+    return {id(obj): obj for obj in objects}
 
 
 def is_value(obj: object) -> bool:
@@ -52,42 +56,64 @@ def is_a(obj: object, cls: type | tuple[type, ...]) -> bool:
     return issubclass(type(obj), cls)
 
 
+def is_like(old: Any, new: Any) -> bool:
+    """Whether one could be a copy of the other."""
+    if type(old) is type(new) is types.FunctionType:
+        return bool(old.__code__ is new.__code__)
+    # By name, since parametrize and FX make a class for each instance.
+    old_name, new_name = ((cls.__module__, cls.__qualname__) for cls in (type(old), type(new)))
+    return old_name == new_name
+
+
 def attributes(obj: object) -> dict[str, Any]:
     """The instance's own `__dict__`, or an empty one."""
-    for base in stock.bases_of(type(obj)):
-        getter = stock.namespace_of(base).get("__dict__")
-        if type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            found = getter.__get__(obj)  # type: ignore[union-attr]
-            return found if is_a(found, dict) else {}
-    return {}
+    if (position := _base_with_dict(type(obj))) is None:
+        return {}
+    found = classes.namespace_of(classes.bases_of(type(obj))[position])["__dict__"].__get__(obj)
+    return found if issubclass(type(found), dict) else {}
+
+
+@classes.per_class
+def _base_with_dict(cls: type) -> int | None:
+    getters = (classes.namespace_of(base).get("__dict__") for base in classes.bases_of(cls))
+    native = (types.GetSetDescriptorType, types.MemberDescriptorType)
+    return next((at for at, getter in enumerate(getters) if type(getter) in native), None)
 
 
 def slots(obj: object) -> Iterator[tuple[Any, Any]]:
     """Each filled slot's descriptor and value."""
-    for base in stock.bases_of(type(obj)):
-        namespace = stock.namespace_of(base)
+    for base in classes.bases_of(type(obj)) if _has_slots(type(obj)) else ():
+        namespace = classes.namespace_of(base)
         for slot in namespace.values() if "__slots__" in namespace else ():
             if type(slot) is types.MemberDescriptorType and slot.__objclass__ is base:
                 with contextlib.suppress(AttributeError):
                     yield slot, slot.__get__(obj)
 
 
+@classes.per_class
+def _has_slots(cls: type) -> bool:
+    return any(classes.namespace_of(base).get("__slots__") for base in classes.bases_of(cls))
+
+
 def parts(obj: Any) -> list[Part]:
     """What a copy of `obj` would copy too. What a callable captures is not among it."""
     cls = type(obj)
+    if cls is tuple or cls is list or cls is dict:
+        return _items(obj)
     if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
         return []
     if issubclass(cls, nn.Module):
-        return _module_parts(obj)
-    found = [*_items(obj), *(Part(str(name), value) for name, value in attributes(obj).items())]
-    found += (Part(slot.__name__, value) for slot, value in slots(obj))
-    for base, names in _FIELDS.items():
+        found = _module_parts(obj) + _items(obj)
+    else:
+        found = _items(obj) + [(str(name), value, True) for name, value in attributes(obj).items()]
+    found += [(slot.__name__, value, True) for slot, value in slots(obj)]
+    for base, names in _FIELDS.items() if issubclass(cls, _WITH_FIELDS) else ():
         if issubclass(cls, base):
-            found += (Part(name, vars(base)[name].__get__(obj)) for name in names)
+            found += [(name, vars(base)[name].__get__(obj), True) for name in names]
     if issubclass(cls, Tensor):
         hooks = autograd.gradient_hooks(obj)
         extras = {"grad": autograd.gradient(obj), autograd.GRADIENT_HOOKS: hooks}
-        found += (Part(name, extra, False) for name, extra in extras.items() if extra is not None)
+        found += [(name, extra, False) for name, extra in extras.items() if extra is not None]
     return found
 
 
@@ -96,88 +122,53 @@ def item_name(position: int, key: object) -> str:
     return str(key) if type(key) in SCALARS else f"values().{position}"
 
 
-def _items(obj: Any) -> Iterator[Part]:
-    if is_a(obj, dict):
+def _items(obj: Any) -> list[Part]:
+    cls = type(obj)
+    found: list[Part] = []
+    if issubclass(cls, dict):
         for position, (key, value) in enumerate(list(dict.items(obj))):
             if type(key) not in SCALARS:
-                yield Part(f"keys().{position}", key, False)
-            yield Part(item_name(position, key), value)
-    elif handles.derives_from(type(obj), "numpy", "ndarray") and obj.dtype.kind == "O":
-        yield from (Part(f"flat.{position}", item) for position, item in enumerate(obj.flat))
-    for base in _SEQUENCES:
-        if is_a(obj, base):
-            yield from (Part(str(i), item) for i, item in enumerate(list(base.__iter__(obj))))
+                found.append((f"keys().{position}", key, False))
+            found.append((item_name(position, key), value, True))
+    elif issubclass(cls, _SEQUENCES):
+        base = cls if cls in _SEQUENCES else next(b for b in _SEQUENCES if issubclass(cls, b))
+        found = [(str(at), item, True) for at, item in enumerate(list(base.__iter__(obj)))]
+    elif is_array_class(cls) and obj.dtype.kind == "O":
+        found = [(f"flat.{at}", item, True) for at, item in enumerate(obj.flat)]
+    return found
+
+
+@classes.per_class
+def is_array_class(cls: type) -> bool:
+    return classes.derives_from(cls, "numpy.ndarray")
 
 
 def _module_parts(module: nn.Module) -> list[Part]:
     """Parameters, buffers and submodules come first, named as `named_parameters` names them."""
     own = attributes(module)
-    found = [
-        Part(name, value)
-        for field in stock.REGISTRIES
-        if is_a(own.get(field), dict)
-        for name, value in own[field].items()
-    ]
-    if script.is_scripted(module):
-        held, machinery = script.parts(module)
-        found += (Part(name, value) for name, value in held.items())
+    tables = [table for table in map(own.get, torch_nn.REGISTRIES) if isinstance(table, dict)]
+    if adapter := interface.hidden_parts.find(type(module)):
+        hidden, machinery = adapter(module)
+        tables.append(hidden)
         own = {name: value for name, value in own.items() if name not in machinery}
-    found += (Part(name, value, name not in stock.MODULE_FIELDS) for name, value in own.items())
-    found += (Part(slot.__name__, value) for slot, value in slots(module))
-    return found + list(_items(module))
+    found = [(name, value, True) for table in tables for name, value in table.items()]
+    return found + [(n, value, n not in torch_nn.MODULE_FIELDS) for n, value in own.items()]
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[str, Any]]:
-    """Each object that `root` holds, once, with its shortest path. Scalars are left out."""
-    seen = {id(root): root}
-    queue = deque([("", root)])
-    while queue:
-        path, obj = queue.popleft()
-        yield path, obj
-        for name, value, _ in parts(obj) if enters(obj) else ():
-            if type(value) not in SCALARS and id(value) not in seen:
-                seen[id(value)] = value
-                queue.append((join(path, name), value))
-
-
-def walk_pairs(
-    old: Any, new: Any, enters: Callable[[Any, Any], bool] = lambda *_: True
-) -> Iterator[tuple[str, Any, Any]]:
-    """Each object that `old` holds, once, with its path and what `new` has there, if anything."""
-    seen = {id(old): old}
-    queue = deque([("", old, new)])
-    while queue:
-        yield (entry := queue.popleft())
-        path, old, new = entry
-        if new is not None and enters(old, new):
-            theirs = named_parts(new)
-            for name, value, _ in parts(old):
-                if type(value) not in SCALARS and id(value) not in seen:
-                    seen[id(value)] = value
-                    queue.append((join(path, name), value, theirs.get(name)))
-
-
 def values_of(obj: Any) -> list[Any]:
     """Its parts without their names, which take most of the time on plain data."""
     if type(obj) is dict:
         return [value for item in obj.items() for value in item]
-    return list(obj) if type(obj) in (list, tuple) else [part.value for part in parts(obj)]
+    return list(obj) if type(obj) in (list, tuple) else [value for _, value, _ in parts(obj)]
 
 
 def named_parts(obj: Any) -> dict[str, Any]:
     """Where two have one name, the first."""
     return {name: value for name, value, _ in reversed(parts(obj))}
-
-
-def follow(root: Any, names: Iterable[str]) -> Any:
-    """The object at the end of a path, or None if there is none."""
-    for name in names:
-        root = named_parts(root).get(name)
-    return root
 
 
 def replace(holder: Any, values: dict[str, Any]) -> list[str]:
@@ -205,7 +196,7 @@ def replace(holder: Any, values: dict[str, Any]) -> list[str]:
 def registry_of(holder: Any, name: str) -> str | None:
     """The field in which a module keeps the parameter, buffer or submodule of this name."""
     own = attributes(holder) if is_a(holder, nn.Module) else {}
-    return next((f for f in stock.REGISTRIES if is_a(own.get(f), dict) and name in own[f]), None)
+    return next((f for f in torch_nn.REGISTRIES if is_a(own.get(f), dict) and name in own[f]), None)
 
 
 def tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:

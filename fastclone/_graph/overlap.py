@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import bisect
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from .._internals import functional, handles, memory
+from .. import _native
+from .._internals import classes, functional, memory
 from .._internals.memory import Extent
-from .objects import is_a
+from .objects import is_a, is_array_class
 
 _Label = TypeVar("_Label")
 
 
 def is_array(obj: object) -> bool:
-    return handles.derives_from(type(obj), "numpy", "ndarray")
+    return is_array_class(type(obj))
 
 
 def is_plain_array(obj: Any) -> bool:
     """Whether it is an array that its bytes and their layout describe in full."""
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and type(obj) is numpy.ndarray and not obj.dtype.hasobject
+    return type(obj) is classes.loaded_class("numpy.ndarray") and not obj.dtype.hasobject
+
+
+def plain_arrays_apart(objects: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The plain arrays, and the rest. A replay buffer has many."""
+    cls = classes.loaded_class("numpy.ndarray")
+    arrays = [obj for obj in objects if type(obj) is cls and not obj.dtype.hasobject]
+    rest = [o for o in objects if type(o) is not cls or o.dtype.hasobject] if arrays else objects
+    return arrays, rest
 
 
 def extent(obj: Any) -> Extent:
@@ -41,6 +48,12 @@ def extent(obj: Any) -> Extent:
 def has_memory(obj: Any) -> bool:
     start, end = extent(obj)
     return start < end
+
+
+def suspects(objects: list[Any]) -> list[Any]:
+    """Those of some tensors and arrays that may overlap another: a native sieve for the rest."""
+    core = _native.load()
+    return core.overlapping(objects) if core else objects
 
 
 def footprint(tensor: Tensor) -> Extent:

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._adapters.fsdp.shards import is_dtensor
-from . import autograd, memory
-from . import classes as stock
+from . import autograd, memory, stdlib
 
 # Caches of C++ objects that belong to one wrapper.
 SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
@@ -50,20 +48,12 @@ def holds_floats(tensor: Tensor) -> bool:
     return autograd.can_train(tensor) and all(map(holds_floats, inner))
 
 
-def typed_parts(tensor: Any) -> list[Any]:
-    """The tensors under this one whose type is not the `dtype` option's to change."""
-    if memory.is_wrapper(tensor):
-        return [] if is_dtensor(type(tensor)) else [inner for _, inner in inner_tensors(tensor)]
-    with memory.unobserved():
-        return [tensor.grad] if autograd.has_own_grad_dtype(tensor) else []
-
-
 def replace_contents(wrapper: Tensor, other: Tensor) -> None:
     """Gives a wrapper the data of another of its class, which is used up."""
     memory.replace_all(wrapper, other)
     for name in [name for name in vars(wrapper) if name.startswith(SIZE_CACHES)]:
         delattr(wrapper, name)
-    for name in (*vars(other), *stock.slot_names(type(other))):
+    for name in (*vars(other), *stdlib.slot_names(type(other))):
         if hasattr(other, name) and not name.startswith(SIZE_CACHES):
             setattr(wrapper, name, getattr(other, name))
 

@@ -1,40 +1,28 @@
-"""The tables in which modules, tensors and optimizers keep the hooks that torch runs."""
+"""The tables in which modules and tensors keep the hooks that torch runs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
-from torch.optim import Optimizer
 
-from .._adapters.optimizers import state as optimizers
-from . import autograd
-from . import classes as stock
+from . import autograd, torch_nn
 
 
-def tables(obj: Any) -> list[tuple[str, dict[Any, Any]]]:
-    """Those that are not empty, by name."""
-    cls = type(obj)
-    if issubclass(cls, nn.Module):
-        own = vars(obj)
-        found = [(name, own[name]) for name in stock.HOOK_TABLES if own.get(name)]
-    elif issubclass(cls, Optimizer):
-        own = vars(obj)
-        found = [(n, own[n]) for n in own if optimizers.is_hook_table(n)]
-    elif issubclass(cls, Tensor):
-        found = [(autograd.GRADIENT_HOOKS, autograd.gradient_hooks(obj))]
-        found.append(("", autograd.post_accumulate_hooks(obj)))
-    else:
-        return []
-    return [(name, table) for name, table in found if isinstance(table, dict) and table]
+def tables_of_module(module: nn.Module) -> list[tuple[str, Any]]:
+    own = vars(module)
+    return [(name, own[name]) for name in torch_nn.HOOK_TABLES if own.get(name)]
 
 
-def remove_dropped(objects: Iterable[Any]) -> None:
-    """Takes each None out of their tables, as torch would call it."""
-    for obj in objects:
-        for _, table in tables(obj):
-            for key, hook in list(table.items()):
-                if (hook.hook if type(hook) is _WrappedHook else hook) is None:
-                    del table[key]
+def tables_of_tensor(tensor: Tensor) -> list[tuple[str, Any]]:
+    """That of the post-accumulate hooks has no name, as no path leads to it."""
+    hooks = autograd.gradient_hooks(tensor), autograd.post_accumulate_hooks(tensor)
+    return [found for found in zip((autograd.GRADIENT_HOOKS, ""), hooks, strict=True) if found[1]]
+
+
+def remove_dropped(table: dict[Any, Any]) -> None:
+    """Takes each None out, as torch would call it."""
+    for key, hook in list(table.items()):
+        if (hook.hook if type(hook) is _WrappedHook else hook) is None:
+            del table[key]

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._adapters import script_parts as script
-from .._adapters.fsdp import shards as sharding
-from . import classes as stock
-from . import wrappers
+from . import classes, torch_nn
 
 _SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
 _EXTRA_STATE = "_extra_state"
@@ -23,7 +20,7 @@ def _overrides(cls: type, method: str) -> bool:
     return getattr(cls, method) is not getattr(nn.Module, method)
 
 
-def _has_outside_state(cls: type) -> bool:
+def has_outside_state(cls: type) -> bool:
     return any(_overrides(cls, method) for method in _SAVERS)
 
 
@@ -37,44 +34,13 @@ def _takes_over_loading(module: Any) -> bool:
 
 def can_load(module: Any) -> bool:
     """Whether it has any way to take back what it saves beyond parameters and buffers."""
-    if script.is_scripted(module):
-        return False
     return _takes_over_loading(module) or _overrides(type(module), "set_extra_state")
-
-
-def is_plain(cls: type) -> bool:
-    """Whether all of a module's state is in its three ordinary registries."""
-    return (
-        issubclass(cls, nn.Module)
-        and not script.is_script_class(cls)
-        and not wrappers.wraps_a_module(cls)
-        and not sharding.is_fsdp1(cls)
-        and not _has_outside_state(cls)
-    )
-
-
-class Registries(NamedTuple):
-    """Each is a mapping by name."""
-
-    parameters: Any
-    buffers: Any
-    submodules: Any
-
-
-def registries(module: Any) -> Registries:
-    holder = script.innermost(module) if script.is_scripted(module) else None
-    own = vars(module if holder is None else holder)
-    return Registries(*[own[name] for name in stock.REGISTRIES])
 
 
 def non_persistent(module: Any) -> Collection[str]:
     """The names of the buffers that its state dict leaves out."""
-    names: Collection[str] = vars(module).get(stock.NON_PERSISTENT, ())
+    names: Collection[str] = vars(module).get(torch_nn.NON_PERSISTENT, ())
     return names
-
-
-def is_persistent(module: Any, buffer: str) -> bool:
-    return buffer not in non_persistent(module)
 
 
 def put_non_persistent(module: Any, name: str, tensor: Tensor | None) -> None:
@@ -91,8 +57,8 @@ def remove_buffer(module: Any, name: str) -> None:
 
 def registers_buffers_late(cls: type) -> bool:
     """Whether a method other than its constructor registers buffers."""
-    own = (base for base in stock.bases_of(cls) if base is not nn.Module)
-    members = (m for base in own for n, m in stock.namespace_of(base).items() if n != "__init__")
+    own = (base for base in classes.bases_of(cls) if base is not nn.Module)
+    members = (m for base in own for n, m in classes.namespace_of(base).items() if n != "__init__")
     functions = (inspect.unwrap(m) for m in members if type(m) is types.FunctionType)
     codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
     return any(not {"register_buffer", "Buffer"}.isdisjoint(code.co_names) for code in codes)
@@ -100,22 +66,12 @@ def registers_buffers_late(cls: type) -> bool:
 
 def outside_state(module: Any) -> dict[str, Any]:
     """What its state dict has beyond its parameters and buffers."""
-    if script.is_scripted(module):
-        # Its state dict leaves packed weights out, so a copy of the rest would be wrong.
-        return {k: v for k, v in script.parts(module)[0].items() if _is_packed(v)}
-    if not _has_outside_state(type(module)):
+    if not has_outside_state(type(module)):
         return {}
     saved: dict[str, Any] = {}
     module._save_to_state_dict(saved, "", True)
-    parameters, buffers, _ = registries(module)
-    return {k: v for k, v in saved.items() if k not in parameters and k not in buffers}
-
-
-def _is_packed(obj: Any) -> bool:
-    if type(obj) is not torch.ScriptObject:
-        return False
-    packed: Any = obj
-    return str(packed._type().qualified_name()).endswith("ParamsBase")
+    registered = module._parameters.keys() | module._buffers.keys()
+    return {name: value for name, value in saved.items() if name not in registered}
 
 
 def version_of(module: Any) -> int:
@@ -196,7 +152,7 @@ class Load(NamedTuple):
 def _stand_in(module: Any) -> Any:
     """A module like this one, with parameters and buffers that a trial may overwrite."""
     stand_in = object.__new__(type(module))
-    parameters, buffers, _ = registries(module)
+    parameters, buffers = module._parameters, module._buffers
     vars(stand_in).update(
         vars(module),
         _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},

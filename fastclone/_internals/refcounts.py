@@ -7,36 +7,33 @@ import gc
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from . import classes as stock
-from . import handles
+from . import classes, handles, torch_nn
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
 
 
-def past_garbage(find_held: Callable[[], set[int]], watched: Iterable[int]) -> set[int]:
-    """The `id`s that `find_held` gives, but no watched one that only garbage holds.
+def held_by_garbage(cells: list[Any], is_end: Callable[[Any], bool]) -> Counter[int]:
+    """By `id`, how many closures that only their own cycle keeps alive hold each of these cells.
 
-    A copy must not depend on when the collector last ran. A collection is slow, so it is kept for
-    when it could change the answer.
+    A copy must not depend on when the collector last ran, and a collection takes far longer.
     """
-    held = find_held()
-    if held.isdisjoint(watched):
-        return held
-    gc.collect()
-    return find_held()
+    closures = [holder for holder in gc.get_referrers(*cells) if type(holder) is tuple]
+    alive = held_from_outside([closures], is_end)
+    dead = (closure for closure in closures if id(closure) not in alive and not is_end(closure))
+    return Counter(id(cell) for closure in dead for cell in closure)
 
 
-def held_from_outside(roots: list[Any], stops: Container[int]) -> set[int]:
+def held_from_outside(roots: list[Any], is_end: Callable[[Any], bool]) -> set[int]:
     """The `id` of each object under `roots` that can also be reached without passing through one.
 
-    `stops` are not looked at. The caller must hold none of the objects but the roots.
+    An end is not looked at. The caller must hold none of the objects but the roots.
     """
-    objects, holders = _explore(roots, stops)
+    objects, holders = _explore(roots, is_end)
     # The first has no holder, and so shows how many references the counting itself makes.
     unheld, *counts = map(sys.getrefcount, objects.values())
     pending = [
@@ -52,15 +49,17 @@ def held_from_outside(roots: list[Any], stops: Container[int]) -> set[int]:
     return outside
 
 
-def _explore(roots: list[Any], stops: Container[int]) -> tuple[dict[int, Any], Counter[int]]:
+def _explore(
+    roots: list[Any], is_end: Callable[[Any], bool]
+) -> tuple[dict[int, Any], Counter[int]]:
     """What lies under the roots, by `id`, and how many references to each the graph has."""
     objects: dict[int, Any] = {0: object()}
     holders: Counter[int] = Counter()
-    distinct = {id(root): root for root in roots if id(root) not in stops}
+    distinct = {id(root): root for root in roots if not is_end(root)}
     stack = list(distinct.values())
     while stack:
         for obj in _referents(stack.pop()):
-            if type(obj) not in _CHILDLESS and id(obj) not in stops and id(obj) not in distinct:
+            if type(obj) not in _CHILDLESS and id(obj) not in distinct and not is_end(obj):
                 holders[id(obj)] += 1
                 if id(obj) not in objects:
                     objects[id(obj)] = obj
@@ -73,7 +72,7 @@ def _referents(obj: Any) -> Iterable[Any]:
     if handles.is_opaque(type(obj)) and not _is_parametrized_class(obj):
         return ()
     found = gc.get_referents(obj)
-    if handles.derives_from(type(obj), "torch.fx.graph_module", "GraphModule"):
+    if classes.derives_from(type(obj), "torch.fx.graph_module.GraphModule"):
         # Its graph, which is not entered, holds it too.
         owner = getattr(vars(obj).get("_graph"), "owning_module", None)
         return [*found, obj] if owner is obj else found
@@ -84,7 +83,7 @@ def _referents(obj: Any) -> Iterable[Any]:
 
 
 def _is_parametrized_class(obj: Any) -> bool:
-    return issubclass(type(obj), type) and stock.is_parametrized(obj)
+    return issubclass(type(obj), type) and torch_nn.is_parametrized(obj)
 
 
 def _holds_itself(obj: Any) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Set
 from typing import Any
 
-from .handles import derives_from
+from . import classes
 
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
@@ -13,17 +13,17 @@ _PARALLEL = "module"
 
 # Each class, and its name for what it wraps.
 _WRAPPERS = {
-    ("torch._dynamo.eval_frame", "OptimizedModule"): _COMPILED,
-    ("torch.nn.parallel", "DistributedDataParallel"): _PARALLEL,
-    ("torch.nn.parallel", "DataParallel"): _PARALLEL,
-    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): (
-        _CHECKPOINTED
-    ),
+    "torch._dynamo.eval_frame.OptimizedModule": _COMPILED,
+    "torch.nn.parallel.DistributedDataParallel": _PARALLEL,
+    "torch.nn.parallel.DataParallel": _PARALLEL,
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": _CHECKPOINTED,
 }
 
 
+@classes.per_class
 def _inner_name(cls: type) -> str | None:
-    return next((inner for name, inner in _WRAPPERS.items() if derives_from(cls, *name)), None)
+    names = (inner for name, inner in _WRAPPERS.items() if classes.derives_from(cls, name))
+    return next(names, None)
 
 
 def wraps_a_module(cls: type) -> bool:
@@ -36,9 +36,13 @@ def unwrap(module: Any) -> Any:
     return module
 
 
+def has_wrapper(text: str) -> bool:
+    return _COMPILED in text or _CHECKPOINTED in text
+
+
 def without_wrappers(path: str) -> str:
     """The path without the steps through wrappers, except `module`: that may be any attribute."""
-    if _COMPILED not in path and _CHECKPOINTED not in path:
+    if not has_wrapper(path):
         return path
     return ".".join(name for name in path.split(".") if name not in (_COMPILED, _CHECKPOINTED))
 

@@ -7,8 +7,8 @@ import threading
 import warnings
 from types import ModuleType
 
-from .._internals import forks as _forks
-from . import cache as _cache
+from .._internals import forks
+from . import cache
 from .error import BuildError
 
 # Reentrant, because loading may itself reach a patched `copy.deepcopy`.
@@ -44,11 +44,11 @@ def find_or_build() -> ModuleType:
     if os.name != "posix":
         raise BuildError("it builds on POSIX systems only", fix="use Linux or WSL")
     try:
-        key = _cache.key()
-        if module := _cache.find(key):
+        key = cache.key()
+        if module := cache.find(key):
             return module
 
-        with _forks.importing:
+        with forks.importing:
             from .build import build
 
         return build(key)

@@ -17,7 +17,7 @@ from types import ModuleType
 
 import torch
 
-from . import cache as _cache
+from . import cache
 from .compiler import Recipe
 from .error import BuildError
 
@@ -36,7 +36,7 @@ def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
     record = folder / "failure.json"
     earlier_failure = _modified(record)
     with _lock(folder / "lock") as alone:
-        if module := _cache.open_any(folder):
+        if module := cache.open_any(folder):
             return module
         if _modified(record) not in (earlier_failure, None):
             # The build that we waited for failed; each waiter in turn need not repeat it.
@@ -62,11 +62,11 @@ def _compile_and_open(recipe: Recipe, folder: Path) -> ModuleType:
     try:
         binary = recipe.run(scratch)
         binary.chmod(0o755)
-        binary = binary.replace(folder / _cache.file_name(binary.read_bytes()))
+        binary = binary.replace(folder / cache.file_name(binary.read_bytes()))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     try:
-        return _cache.open_binary(binary)
+        return cache.open_binary(binary)
     except ImportError as error:
         raise BuildError(
             f"the new binary does not load ({error})",
@@ -85,7 +85,7 @@ def _sweep(folder: Path) -> None:
 @contextlib.contextmanager
 def _writable_folder(key: str) -> Iterator[Path]:
     refusals = []
-    for root in _cache.roots():
+    for root in cache.roots():
         with contextlib.ExitStack() as stack:
             try:
                 _make_folder(root.path)
@@ -108,11 +108,11 @@ def _make_folder(folder: Path) -> Path:
     for part in reversed((folder, *folder.parents)):
         if not part.is_dir():
             part.mkdir(0o755, exist_ok=True)
-    return _cache.without_links(folder)
+    return cache.without_links(folder)
 
 
 def _fault_of(folder: Path) -> str | None:
-    if not _cache.is_private(folder):
+    if not cache.is_private(folder):
         return "other users can write there"
     if not os.access(folder, os.W_OK):
         return "read-only"

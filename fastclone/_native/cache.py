@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._internals import forks as _forks
+from .._internals import forks
 
 PACKAGE = Path(__file__).absolute().parents[1]
 PREBUILT = PACKAGE / "_prebuilt"
@@ -177,7 +177,7 @@ def _others_can_write(status: os.stat_result) -> bool:
     if not status.st_mode & stat.S_IWGRP:
         return False
     # Many systems give each user a group of their own, and a umask of 002.
-    with _forks.importing:
+    with forks.importing:
         import grp
         import pwd
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from .._internals import forks as _forks
-from . import cache as _cache
+from .._internals import forks
+from . import cache
 from .error import BuildError
 
 _FLAGS = (
@@ -38,7 +38,7 @@ class Recipe:
 
     def __init__(self) -> None:
         compiler = _compiler()
-        extra = _split(_cache.extra_flags(), "FASTCLONE_CXXFLAGS")
+        extra = _split(cache.extra_flags(), "FASTCLONE_CXXFLAGS")
         abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
         includes = [word for folder in _include_folders() for word in ("-isystem", str(folder))]
         self._units = _units()
@@ -47,7 +47,7 @@ class Recipe:
             for unit in self._units
         }
         self._link = [*compiler, "-shared", "-pthread", *extra, *self._compile, "-o", "_C.so"]
-        self._link += [f"-L{_cache.TORCH / 'lib'}", *_LIBRARIES]
+        self._link += [f"-L{cache.TORCH / 'lib'}", *_LIBRARIES]
         if sys.platform == "darwin":
             self._link += ["-undefined", "dynamic_lookup"]
 
@@ -76,10 +76,10 @@ class Recipe:
 
 def _units() -> dict[str, list[Path]]:
     """Two translation units: parsing torch's headers is most of the time, so do it only twice."""
-    bindings = _cache.SOURCES / "python" / "bindings.cpp"
+    bindings = cache.SOURCES / "python" / "bindings.cpp"
     if not bindings.is_file():
         raise BuildError(f"{bindings} is missing", fix="reinstall torch-fastclone")
-    core = [path for path in _cache.source_files("*.cpp") if path != bindings]
+    core = [path for path in cache.source_files("*.cpp") if path != bindings]
     return {"bindings": [bindings], "core": core}
 
 
@@ -102,7 +102,7 @@ def _compiler() -> list[str]:
 def _ninja() -> str | None:
     """Ninja's Python package knows where it is even when the environment is not activated."""
     try:
-        folder = _forks.import_module("ninja").BIN_DIR
+        folder = forks.import_module("ninja").BIN_DIR
     except (ImportError, AttributeError):
         folder = None
     return (folder and shutil.which("ninja", path=folder)) or shutil.which("ninja")
@@ -117,8 +117,8 @@ def _include_folders() -> list[Path]:
         )
     # A wheel bundles every header. conda-forge and Linux distributions keep torch's under the
     # prefix, and pybind11's there or in its Python package.
-    bundled = _cache.TORCH / "include"
-    places = [bundled, *(prefix / "include" for prefix in _cache.TORCH.parents[3:4])]
+    bundled = cache.TORCH / "include"
+    places = [bundled, *(prefix / "include" for prefix in cache.TORCH.parents[3:4])]
     if (pybind11 := importlib.util.find_spec("pybind11")) and pybind11.origin:
         places.append(Path(pybind11.origin).parent / "include")
     folders = []

@@ -6,12 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._adapters.fsdp import shards as sharding
-from .._graph import closures as _callables
-from .._graph import interface as registry
-from .._graph import objects as _graph
-from .._internals import classes as stock
-from .._internals import handles, memory
+from .. import _graph
+from .._graph import closures, interface, modules
+from .._internals import classes, handles, memory, stdlib
 
 
 def would_clone(root: object, culprit: object) -> bool:
@@ -27,10 +24,10 @@ def can_copy(root: object) -> bool:
 def _has_rule(obj: Any) -> bool:
     cls = type(obj)
     if issubclass(cls, Tensor):
-        return not memory.is_freed(obj) and not stock.has_foreign_hook(cls, "__deepcopy__")
-    if handles.is_handle(cls) or issubclass(cls, _callables.CAPTURING):
+        return not memory.is_freed(obj) and not classes.has_foreign_hook(cls, "__deepcopy__")
+    if handles.is_handle(cls) or issubclass(cls, closures.CAPTURING):
         return True
-    return registry.find(cls) is not None or stock.skips_new(cls)
+    return interface.copy.find(cls) is not None or classes.skips_new(cls)
 
 
 def _enters(obj: Any) -> bool:
@@ -38,19 +35,19 @@ def _enters(obj: Any) -> bool:
     cls = type(obj)
     if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
         return True
-    return not _has_rule(obj) and not stock.has_foreign_hook(cls, *stock.STATE_HOOKS)
+    return not _has_rule(obj) and not classes.has_foreign_hook(cls, *classes.STATE_HOOKS)
 
 
 def _is_refused(obj: Any) -> bool:
     cls = type(obj)
-    if sharding.obstacle(obj) is not None:
+    if modules.refusal(obj) is not None:
         return True
     if issubclass(cls, Tensor):
         return memory.is_freed(obj)
-    if cls in stock.COPIERS or cls in stock.ATOMS or cls in stock.REDUCERS or _has_rule(obj):
+    if cls in stdlib.COPIERS or cls in stdlib.ATOMS or cls in stdlib.REDUCERS or _has_rule(obj):
         return False
     # Only the interpreter's and the standard library's reducers are tried: they change nothing.
-    if not stock.is_library(cls.__module__) or issubclass(cls, nn.Module):
+    if not classes.is_library(cls.__module__) or issubclass(cls, nn.Module):
         return False
     try:
         return not hasattr(cls, "__deepcopy__") and obj.__reduce_ex__(4) is None

@@ -1,4 +1,4 @@
-"""Carries out orders for tensor copies: in one native call, and by torch's operators otherwise."""
+"""Copies a batch of tensors: in one native call, and by torch's operators otherwise."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .._internals.memory import Allocator
 _NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     """A compact copy of `source`'s elements, as a leaf of class Tensor or Parameter."""
 
     source: Tensor
@@ -26,7 +26,7 @@ class Order(NamedTuple):
     requires_grad: bool
 
 
-Copier = Callable[[list[Order], Allocator | None], list[Tensor]]
+BatchCopier = Callable[[list[Request], Allocator | None], list[Tensor]]
 
 
 def batchable_storages(tensors: list[Tensor]) -> list[int]:
@@ -38,39 +38,41 @@ def batchable_storages(tensors: list[Tensor]) -> list[int]:
     return ids
 
 
-def copy_orders(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
-    storages = batchable_storages([order.source for order in orders])
-    foreign = {d for d in {o.device for o in orders} if d and d.type not in _NATIVE_DESTINATIONS}
+def copy_batch(requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
+    storages = batchable_storages([request.source for request in requests])
+    foreign = {d for d in {o.device for o in requests} if d and d.type not in _NATIVE_DESTINATIONS}
     if foreign:
-        storages = [s * (o.device not in foreign) for s, o in zip(storages, orders, strict=True)]
-    batch = [order for order, storage in zip(orders, storages, strict=True) if storage]
+        storages = [s * (o.device not in foreign) for s, o in zip(storages, requests, strict=True)]
+    batch = [request for request, storage in zip(requests, storages, strict=True) if storage]
     core = _native.load()
     copies: list[Tensor] = core.copy_tensors(batch, allocate) if core and batch else []
-    if len(copies) == len(orders):
+    if len(copies) == len(requests):
         return copies
     positions = itertools.compress(itertools.count(), storages)
-    return with_the_rest(orders, dict(zip(positions, copies, strict=True)), allocate, _copy_each)
+    return with_the_rest(requests, dict(zip(positions, copies, strict=True)), allocate, _copy_each)
 
 
 def with_the_rest(
-    orders: list[Order],
+    requests: list[Request],
     done: dict[int, Tensor],
     allocate: Allocator | None,
-    copier: Copier = copy_orders,
+    copier: BatchCopier = copy_batch,
 ) -> list[Tensor]:
-    """A copy for each order: the one in `done`, by its position, or else one from `copier`."""
-    rest = iter(copier([order for at, order in enumerate(orders) if at not in done], allocate))
-    return [done[at] if at in done else next(rest) for at in range(len(orders))]
+    """A copy for each request: the one in `done`, by its position, or else one from `copier`."""
+    rest = iter(
+        copier([request for at, request in enumerate(requests) if at not in done], allocate)
+    )
+    return [done[at] if at in done else next(rest) for at in range(len(requests))]
 
 
-def _copy_each(orders: list[Order], allocate: Allocator | None) -> list[Tensor]:
-    return [_copy_by_operators(order, allocate) for order in orders]
+def _copy_each(requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
+    return [_copy_by_operators(request, allocate) for request in requests]
 
 
-def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
-    plain = memory.as_plain(order.source)
+def _copy_by_operators(request: Request, allocate: Allocator | None) -> Tensor:
+    plain = memory.as_plain(request.source)
     source = memory.as_bits(plain)
-    dtype, device = order.dtype or source.dtype, order.device or source.device
+    dtype, device = request.dtype or source.dtype, request.device or source.device
     allocate = allocate if device.type == "cpu" else None
     if source.is_quantized:
         data = composite.copy_quantized(source, device, allocate)
@@ -84,4 +86,4 @@ def _copy_by_operators(order: Order, allocate: Allocator | None) -> Tensor:
         data = source.to(device, dtype, copy=True)
     if memory.is_packed(plain.dtype):
         data = data.view(plain.dtype)
-    return memory.as_class(order.cls, data, order.requires_grad)
+    return memory.as_class(request.cls, data, request.requires_grad)

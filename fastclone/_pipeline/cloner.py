@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,23 +14,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._adapters.optimizers import copying as optimizers
+from .. import _graph, _native
 from .._errors import Refusal
-from .._graph import backrefs as _leaks
-from .._graph import closures as _callables
-from .._graph import interface as registry
-from .._graph import objects as _graph
-from .._graph.objects import is_a
-from .._internals import autograd, composite, dynamo, handles, memory
-from .._internals import classes as stock
-from .._protocol.copier import MISSING, Call, Rebuild, fill_attributes
-from . import tensors as _tensors
-from .batch import copy_orders
-from .index import CAPTURING_ATOMS, Index
+from .._graph import backrefs, closures, interface, is_a
+from .._internals import autograd, classes, composite, dynamo, handles, memory, stdlib, torch_nn
+from .._protocol.copier import MISSING, Call, Copier, fill_attributes
+from .batch import copy_batch
+from .index import CAPTURING_ATOMS, Index, native_rules
+from .memo import RoutedMemo
 from .options import Options
 from .share import Selection
-from .tensors import TensorStage
-from .user_hooks.memo import RoutedMemo
+from .survey import Survey
+from .tensors import TensorStage, why_uncopyable
 
 if TYPE_CHECKING:
     from .. import _C
@@ -39,14 +35,30 @@ if TYPE_CHECKING:
 class Context:
     """What the replicas of one call have in common."""
 
+    source: Any
     index: Index
     options: Options
     selection: Selection
     stage: TensorStage
 
 
-class Policy(Rebuild):
-    atoms = (stock.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
+@dataclasses.dataclass
+class Replica:
+    """One copy in the making."""
+
+    # The data of each tensor's copy, by the source's `id`.
+    tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    result: Any = None
+    # None if the native walker did it all.
+    cloner: Cloner | None = None
+    # Whether a hook has derived anything from a tensor that needs a gradient.
+    has_history: bool = False
+    # The paths of the tensors that a hook has attached, and that the options could not reach.
+    out_of_reach: list[str] = dataclasses.field(default_factory=list)
+
+
+class Cloner(Copier):
+    atoms = (stdlib.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
     def __init__(
         self,
@@ -65,10 +77,10 @@ class Policy(Rebuild):
         self._table = table
         self._survey = survey
         self._running_hooks: set[int] = set()
-        self._adapters: dict[type, registry.Adapter | None] = {}
+        self._adapters: dict[type, Any] = {}
         self.ran_deepcopy_hook = False
-        self._has_users_hook = functools.cache(stock.has_users_hook)
-        self._skips_new = functools.cache(stock.skips_new)
+        self._has_users_hook = functools.cache(classes.has_users_hook)
+        self._skips_new = functools.cache(classes.skips_new)
         # By `id`, the objects that were copied by a hook of their class's own.
         self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
@@ -87,13 +99,13 @@ class Policy(Rebuild):
             self.stage.prepare(tensors, [self._table])
 
     def call_for(self, x: Any) -> Call:
-        cls = type(x)
+        cls: type = type(x)
         if issubclass(cls, Tensor):
-            is_ours = id(x) in self.selection.aliased or not stock.has_foreign_hook(
+            is_ours = id(x) in self.selection.aliased or not classes.has_foreign_hook(
                 cls, "__deepcopy__"
             )
             return (self.copy_tensor, x) if is_ours else super().call_for(x)
-        if issubclass(cls, _callables.CAPTURING):
+        if issubclass(cls, closures.CAPTURING):
             return self.copy_callable, x
         if handles.is_handle(cls):
             return lambda x: x, x
@@ -102,10 +114,10 @@ class Policy(Rebuild):
         if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
             return self.copy_own_namespace, x
         if cls not in self._adapters:
-            self._adapters[cls] = registry.find(cls)
+            self._adapters[cls] = interface.copy.find(cls)
         if (adapter := self._adapters[cls]) is not None:
             return functools.partial(adapter, self), x
-        if call := _leaks.call_of(cls):
+        if call := backrefs.call_of(cls):
             self.callables.append((x, call))
         return super().call_for(x)
 
@@ -121,7 +133,9 @@ class Policy(Rebuild):
         self.ran_deepcopy_hook = True
         self._hooked[id(x)] = x
         self._running_hooks.add(id(x))
-        routed = RoutedMemo(self)
+        routed = RoutedMemo(
+            self.memo, self._route, lambda key: is_a(self.index.members.get(key), Tensor)
+        )
         try:
             return hook(routed)
         finally:
@@ -130,7 +144,7 @@ class Policy(Rebuild):
                 self.remember(kept, kept)
             self._running_hooks.discard(id(x))
 
-    def route(self, key: Any) -> Any:
+    def _route(self, key: Any) -> Any:
         """The copy of the object with this `id`, if it is ours to make, for a foreign hook."""
         if key in self._running_hooks or (x := self.index.members.get(key)) is None:
             return MISSING
@@ -149,13 +163,13 @@ class Policy(Rebuild):
                 return object.__new__, (type(x),), _graph.attributes(x) or None
             recipe = super().reduce(x)
             cls: type = type(x)
-            if recipe[0] is stock.CALL_NEW and len(recipe[1]) == 1 and self._skips_new(cls):
-                return stock.native_new(cls), *recipe[1:]
+            if recipe[0] is stdlib.CALL_NEW and len(recipe[1]) == 1 and self._skips_new(cls):
+                return classes.native_new(cls), *recipe[1:]
             return recipe
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             origin = str(frame.f_globals.get("__name__"))
-            if origin != Rebuild.__module__ and not stock.is_library(origin):
+            if origin != Copier.__module__ and not classes.is_library(origin):
                 raise
             raise Refusal(str(error)) from error
 
@@ -166,7 +180,7 @@ class Policy(Rebuild):
         else:
             fill_attributes(y, state)
         if is_a(y, nn.Module):
-            vars(y).update({k: self.copy(v) for k, v in stock.unsaved(_graph.attributes(x))})
+            vars(y).update({k: self.copy(v) for k, v in torch_nn.unsaved(_graph.attributes(x))})
 
     def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
         """Copies attributes and slots as they are, past all of the class's hooks."""
@@ -191,8 +205,10 @@ class Policy(Rebuild):
     def copy_unconverted(self, state: Any) -> Any:
         """Copies state that only its owner understands, with no option applied."""
         index = Index(state, {})
-        context = Context(index, Options(), Selection(), TensorStage(index, Options(), copy_orders))
-        return Policy(None, {}, context, {}, self._survey).copy(state)
+        context = Context(
+            state, index, Options(), Selection(), TensorStage(index, Options(), copy_batch)
+        )
+        return Cloner(None, {}, context, {}, self._survey).copy(state)
 
     # Callables.
 
@@ -202,14 +218,14 @@ class Policy(Rebuild):
         return y
 
     def copy_method(self, x: types.MethodType) -> Any:
-        y = _callables.bind(self.rebind(x.__func__), self.copy(x.__self__))
+        y = closures.bind(self.rebind(x.__func__), self.copy(x.__self__))
         self.callables.append((x, y))
         return y
 
     def is_copied(self, obj: Any) -> bool:
         if id(obj) in self.memo:
             return self.memo[id(obj)] is not obj
-        is_immutable = _callables.is_carrier(obj) and not is_a(obj, functools.partial)
+        is_immutable = closures.is_holder(obj) and not is_a(obj, functools.partial)
         if is_immutable or _graph.is_value(obj) or handles.is_handle(type(obj)):
             return False
         return id(obj) in self.index.members
@@ -221,8 +237,8 @@ class Policy(Rebuild):
         """A partial goes with its function, as a method goes with its owner."""
         if is_a(x, functools.partial):
             inner = [x.func]
-        elif is_a(x, _callables.METHODS):
-            inner = [held for _, held in _callables.captures(x) if held is not None]
+        elif is_a(x, closures.METHODS):
+            inner = [held for _, held in closures.captures(x) if held is not None]
         else:
             return False
         return any(self.is_dropped(part) or self._calls_dropped(part) for part in inner)
@@ -236,11 +252,11 @@ class Policy(Rebuild):
             return self.copy(x)
         if is_a(x, functools.partial) and self._calls_dropped(x):
             return None
-        held = _callables.reachable([x], enters=lambda carrier: id(carrier) not in self.memo)
+        held = closures.reachable([x], enters=lambda holder: id(holder) not in self.memo)
         private = self._private_cells
         if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
             return x
-        y = _callables.rebuild(x, self)
+        y = closures.rebuild(x, self)
         if id(x) not in self.memo:
             self.remember(x, y)
         return self.memo[id(x)]
@@ -248,16 +264,16 @@ class Policy(Rebuild):
     # Tensors.
 
     def copy_tensor(self, x: Any) -> Any:
-        if (shard := self.index.shards.get(id(x))) is not None:
-            return self.copy(shard)
+        if (real := self.index.real_parameters.get(id(x))) is not None:
+            return self.copy(real)
         if id(x) not in self._table:
-            if reason := _tensors.why_uncopyable(x, self.options):
+            if reason := why_uncopyable(x, self.options):
                 raise Refusal(reason)
             self._prepare([x])
         y: Any = self._table.get(id(x))
         if y is None:
             with torch.no_grad():
-                y = registry.for_wrapper(type(x))(self, x)
+                y = interface.copy_wrapper.of(x)(self, x)
             y = self._table[id(x)] = y.requires_grad_(self.stage.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
@@ -271,7 +287,7 @@ class Policy(Rebuild):
         if is_leaf and (hooks := autograd.gradient_hooks(x)) is not None:
             autograd.set_gradient_hooks(y, self.copy(hooks))
         if (hooks := autograd.post_accumulate_hooks(x)) is not None:
-            kept = optimizers.copy_post_accumulate_hooks(self, x, hooks)
+            kept = interface.copy_step_hooks.of(x)(self, x, hooks)
             autograd.set_post_accumulate_hooks(y, kept)
         return y
 
@@ -288,7 +304,7 @@ class Policy(Rebuild):
 
 
 def _has(obj: Any, name: str) -> bool:
-    return stock.class_attribute(type(obj), name) is not None or name in _graph.attributes(obj)
+    return classes.class_attribute(type(obj), name) is not None or name in _graph.attributes(obj)
 
 
 def _forwards_getstate(x: Any) -> bool:
@@ -297,7 +313,29 @@ def _forwards_getstate(x: Any) -> bool:
     return (
         not _has(x, "__getstate__")
         and _has(x, "__getattr__")
-        and cls not in stock.REDUCERS
-        and all(stock.is_from_object(cls, h) for h in ("__new__", "__reduce_ex__", "__reduce__"))
-        and not stock.slot_names(cls)
+        and cls not in stdlib.REDUCERS
+        and all(classes.is_from_object(cls, h) for h in ("__new__", "__reduce_ex__", "__reduce__"))
+        and not stdlib.slot_names(cls)
     )
+
+
+def rebuild(context: Context, replica: Replica, finished: list[Tensor]) -> None:
+    """Copies the graph around the replica's tensors. Those `finished` need no further look."""
+
+    def make_cloner(walker: Any, memo: dict[Any, Any]) -> Cloner:
+        survey = Survey(context.index, context.stage)
+        replica.cloner = Cloner(walker, memo, context, replica.tensors, survey)
+        return replica.cloner
+
+    memo, recorded = context.selection.memo_entries(), autograd.operations_recorded()
+    if core := _native.load():
+        walker = core.Walker(native_rules(core), make_cloner, memo or None)
+        with contextlib.closing(walker):
+            walker.offer(finished, [replica.tensors[id(tensor)] for tensor in finished])
+            walker.offer(context.index.inert_functions, context.index.inert_functions)
+            replica.result = walker.copy(context.source)
+        if replica.cloner:
+            replica.cloner.walker = None
+    else:
+        replica.result = make_cloner(None, memo).copy(context.source)
+    replica.has_history = autograd.operations_recorded() != recorded

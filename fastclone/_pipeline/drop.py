@@ -6,39 +6,35 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from .. import _graph
 from .._errors import CloneError, where
-from .._graph import objects as _graph
-from .._graph.objects import is_a
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from .._internals import hooks
-from .._select import Match
+from .._graph import is_a, is_like, modules
+from .._graph.paths import Place
+from .._internals import classes, forks, hooks
+from .cloner import Context, Replica
 from .index import everything_in
-from .share import has_weights
-from .user_hooks.ownership import is_like
+from .share import weights_in
 
 # What code raises when it finds None in place of a part.
 _SYMPTOMS = (AttributeError, LookupError, TypeError)
 
 
-def finish(
-    drops: list[Match], source: Any, copy: Any, hooked: list[tuple[Any, Any]], memo: dict[Any, Any]
-) -> Any:
-    """`copy`, with None for each constant, and each attribute that its object's hook has reset.
-
-    `hooked` has each object whose class's own hook has run, and what came of it.
-    """
-    if copy is None:
-        return None
-    blanker = _Blanker(source, drops, memo, is_hooked=bool(hooked))
+def drop_by_place(context: Context, replica: Replica) -> None:
+    """Writes None for each constant, and each attribute that its object's hook has reset."""
+    drops, cloner = context.selection.drops, replica.cloner
+    if not drops or replica.result is None:
+        return
+    hooked = cloner.hooked() if cloner else []
+    blanker = _Blanker(context.source, drops, cloner.memo if cloner else {}, bool(hooked))
     owners = {
         id(old): (old, new)
         for old, new in hooked
         if is_like(old, new) and not is_a(old, _graph.CONTAINERS)
     }
-    constants: list[Match] = []
-    attributes: dict[tuple[int, int], list[Match]] = defaultdict(list)
+    constants: list[Place] = []
+    attributes: dict[tuple[int, int], list[Place]] = defaultdict(list)
     for match in (match for match in drops if match.value is not None):
         if match.is_constant:
             constants.append(match)
@@ -47,14 +43,16 @@ def finish(
     for (owner, depth), matches in attributes.items():
         blanker.blanked(*owners[owner], matches, depth)
     if constants:
-        copy = blanker.blanked(source, copy, constants, 0)
-    hooks.remove_dropped(everything_in(copy).values())
-    return copy
+        replica.result = blanker.blanked(context.source, replica.result, constants, 0)
+    if not all(is_a(match.value, Tensor) for match in drops):
+        for obj in everything_in(replica.result).values():
+            for _, table in modules.hook_tables(obj):
+                hooks.remove_dropped(table)
 
 
-def blame(drops: list[Match], error: Exception, path: str, culprit: Any) -> CloneError | None:
+def blame_drops(drops: list[Place], error: Exception, path: str, culprit: Any) -> CloneError | None:
     """Explains a failure in torch's code for `culprit`, if that has lost a part to `drop`."""
-    if not isinstance(error, _SYMPTOMS) or stock.has_users_hook(type(culprit)):
+    if not isinstance(error, _SYMPTOMS) or classes.has_users_hook(type(culprit)):
         return None
     if not (lost := next((match for match in drops if id(culprit) in match.holders), None)):
         return None
@@ -63,19 +61,19 @@ def blame(drops: list[Match], error: Exception, path: str, culprit: Any) -> Clon
 
 class _Blanker:
     def __init__(
-        self, source: Any, drops: list[Match], memo: dict[Any, Any], is_hooked: bool
+        self, source: Any, drops: list[Place], memo: dict[Any, Any], is_hooked: bool
     ) -> None:
         self._source, self._memo, self._is_hooked = source, memo, is_hooked
         self._places = {match.names for match in drops}
 
-    def blanked(self, source: Any, copy: Any, matches: list[Match], depth: int) -> Any:
+    def blanked(self, source: Any, copy: Any, matches: list[Place], depth: int) -> Any:
         """`copy`, which lies `depth` names along each path, with None at the end of each.
 
         A tuple on the way is made anew.
         """
         if any(len(match.names) == depth for match in matches):
             return None
-        by_name: dict[str, list[Match]] = defaultdict(list)
+        by_name: dict[str, list[Place]] = defaultdict(list)
         for match in matches:
             by_name[match.names[depth]].append(match)
         olds, news = _graph.named_parts(source), _graph.named_parts(copy)
@@ -101,11 +99,11 @@ class _Blanker:
             raise _refusal(by_name[refused[0]][0].path)
         return _graph.tuple_with(copy, items) if items else copy
 
-    def _applies(self, match: Match, depth: int, part: Any, origins: dict[int, list[str]]) -> bool:
+    def _applies(self, match: Place, depth: int, part: Any, origins: dict[int, list[str]]) -> bool:
         """Whether to go on into `part`, which stands where the path leads in the copy."""
         before, name, rest = match.names[:depth], match.names[depth], match.names[depth + 1 :]
-        if not rest and has_weights(part):
-            # The hook that made them may have tied them, so `Selection.check_applied` refuses.
+        if not rest and weights_in(part):
+            # The hook that made them may have tied them, so `check_applied` refuses.
             return False
         former = origins.get(id(part), []) if name.isdigit() else []
         if not former or any((*before, n, *rest) in self._places for n in former):
@@ -131,7 +129,7 @@ class _Blanker:
         written = (copy, own, own.get(registry, own) if registry else own)
         return self._originals.keys().isdisjoint(map(id, written))
 
-    @_forks.cached_property
+    @forks.cached_property
     def _originals(self) -> dict[int, Any]:
         objects = everything_in(self._source)
         return objects | {id(own): own for own in map(_graph.attributes, objects.values())}

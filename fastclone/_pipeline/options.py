@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from .._internals import memory
 
@@ -37,17 +38,13 @@ class Options(NamedTuple):
 
 
 def checked_options(
-    *,
-    device: Device | None = None,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool | None = None,
-    grads: bool = False,
-    pin_memory: bool = False,
-    share_memory: bool = False,
-    **unknown: Any,
+    device: Device | None,
+    dtype: torch.dtype | None,
+    requires_grad: bool | None,
+    grads: bool,
+    pin_memory: bool,
+    share_memory: bool,
 ) -> Options:
-    if unknown:
-        raise TypeError(f"{next(iter(unknown))!r} is not an option of clone")
     check_flags(grads=grads, pin_memory=pin_memory, share_memory=share_memory)
     if requires_grad is not None:
         check_flags(requires_grad=requires_grad)
@@ -83,3 +80,8 @@ def checked_device(device: Device) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device={device!r} cannot be used: {error}") from error
+
+
+def check_module(module: object, name: str = "module") -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(module).__qualname__}")

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._adapters import script_parts as script
-from .._errors import CloneError, where
-from .._graph import objects as _graph
-from .._graph.objects import is_a
-from .._internals import autograd, memory
-from .._internals import classes as stock
-from .._select import Match, Selector, contents, select, selected_objects
+from .. import _graph
+from .._graph import is_a, modules, overlap
+from .._graph.paths import Place
+from .._internals import autograd, memory, torch_nn
+from .._select import Selector, contents, select, selected_objects
+from .index import Index
 from .options import Options
 
 
@@ -25,18 +24,33 @@ class Selection:
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)
     # Tensors that get a new object over the same memory: parameters, and views of what is shared.
     aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    drops: list[Match] = dataclasses.field(default_factory=list)
+    drops: list[Place] = dataclasses.field(default_factory=list)
 
     @property
     def shares_memory(self) -> bool:
         return bool(self.shared or self.aliased)
 
-    def seeds(self) -> dict[Any, Any]:
+    def memo_entries(self) -> dict[Any, Any]:
         """Memo entries. Constants are dropped afterwards, by their place."""
         dropped = (id(match.value) for match in self.drops if not match.is_constant)
         return {**self.shared, **dict.fromkeys(dropped)}
 
-    def substitute(self, stand_ins: dict[int, Any]) -> bool:
+    def index_of(self, source: Any, options: Options) -> Index:
+        """Of what is to be copied. What that shows to go with the selection is selected too."""
+        index = Index(source, {**self.memo_entries(), **self.aliased})
+        if self._substitute(index.real_parameters):
+            return self.index_of(source, options)
+        if kept := [*self.shared.values(), *self.aliased.values()]:
+            # A view of what is shared would come untied if it were copied.
+            views = views_within(kept, index.tensors + index.arrays)
+            tensors = (view for view in views if is_a(view, Tensor))
+            self.aliased.update(_graph.by_id(t for t in tensors if not options.changes(t)))
+            if arrays := _graph.by_id(view for view in views if not is_a(view, Tensor)):
+                self.shared.update(arrays)
+                return self.index_of(source, options)
+        return index
+
+    def _substitute(self, stand_ins: dict[int, Any]) -> bool:
         """Selects what each selected stand-in stands for instead. Returns whether there was one."""
         found = False
         for table in (self.shared, self.aliased):
@@ -66,62 +80,9 @@ class Selection:
                     f"Leave it out of share=, leave {option}= out, or convert the source's first."
                 )
 
-    def check_applied(
-        self, source: Any, copy: Any, table: dict[int, Tensor], may_ignore_memo: bool
-    ) -> None:
-        """Raises if a copy hook has made its own version of what was to be shared or dropped.
 
-        Only a `__deepcopy__` `may_ignore_memo`. A state hook is free to refill or to renumber a
-        container that has lost an item, as long as it does not rebuild dropped weights.
-        """
-        expected = self.seeds()
-        # The other aliases are views that nobody selected, which a hook is free to make anew.
-        expected.update(
-            (k, table[k]) for k, t in self.aliased.items() if isinstance(t, nn.Parameter)
-        )
-
-        def enters(obj: Any) -> bool:
-            # A set's members have other positions in its copy.
-            return id(obj) not in expected and not is_a(obj, (set, frozenset))
-
-        copied = dict(_graph.walk(copy, enters))
-        copies = set(map(id, table.values()))
-        for path, obj in _graph.walk(source, enters):
-            if id(obj) not in expected or path not in copied:
-                continue
-            wanted, found = expected[id(obj)], copied[path]
-            if wanted is None and not (may_ignore_memo or _are_rebuilt(obj, found, copies)):
-                continue
-            # The gradients of a shared parameter add up only if it is one object.
-            needs_identity = wanted is obj and stock.is_parameter(obj)
-            if found is not wanted and (needs_identity or not _is_alias(found, wanted)):
-                option = "drop" if wanted is None else "share"
-                raise CloneError(
-                    f"cannot {option} {where(path, obj)}: a copy hook of an object that holds it "
-                    "ignores the memo, or builds it anew. Make that hook hand it over as it is, "
-                    f"or let {option}= select that whole object.",
-                    path,
-                )
-
-
-def _weights(obj: Any) -> list[Any]:
-    return list(filter(stock.is_parameter, contents(obj)))
-
-
-def has_weights(obj: Any) -> bool:
-    return bool(_weights(obj))
-
-
-def _are_rebuilt(dropped: Any, found: Any, copies: set[int]) -> bool:
-    """Whether weights that are none of the `copies` stand where some were dropped."""
-    return has_weights(dropped) and not copies.issuperset(map(id, _weights(found)))
-
-
-def _is_alias(a: Any, b: Any) -> bool:
-    with memory.unobserved():
-        return all(
-            is_a(t, Tensor) and memory.is_strided(t) for t in (a, b)
-        ) and memory.is_same_view(a, b)
+def weights_in(obj: Any) -> list[Any]:
+    return list(filter(torch_nn.is_parameter, contents(obj)))
 
 
 def resolve(
@@ -129,7 +90,7 @@ def resolve(
 ) -> Selection:
     sharing, drops = select(root, share, "share"), select(root, drop, "drop")
     selection = Selection(selected_objects(sharing), {}, drops)
-    shared_places = {match.names for match in sharing}
+    shared_places = {match.names for match in sharing} if drops else set()
     for match in drops if sharing else ():
         places = (match.names[:end] for end in range(len(match.names) + 1))
         is_inside = any(key in selection.shared for key in (*match.holders, id(match.value)))
@@ -147,7 +108,7 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
     """Aliases each shared parameter that `requires_grad` would change, and unshares its holders."""
     if not selection.shared:
         return
-    is_parameter = script.parameter_test(obj for _, obj in _graph.walk(root))
+    is_parameter = modules.parameter_test(Index(root, {}).others)
     with memory.unobserved():
         selection.aliased = {
             key: obj
@@ -174,3 +135,11 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
 def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]:
     """Those of `objects` that are, or are selected with, one of `held`."""
     return {k: obj for k, obj in objects.items() if any(id(p) in held for p in contents(obj))}
+
+
+def views_within(shared: list[Any], views: list[Any]) -> list[Any]:
+    """The tensors and arrays whose every element belongs to some shared tensor."""
+    outer = _graph.by_id(obj for obj in shared if issubclass(type(obj), Tensor))
+    suspects = overlap.suspects([*outer.values(), *views]) if outer else []
+    coverage = overlap.Coverage(tensor for tensor in suspects if id(tensor) in outer)
+    return [view for view in suspects if id(view) not in outer and coverage.holds(view)]

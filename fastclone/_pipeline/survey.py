@@ -6,10 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _native
-from .._graph import objects as _graph
-from .._internals import classes as stock
-from .._internals import memory
+from .. import _graph, _native
+from .._internals import classes, memory
 from .index import Index, native_rules
 from .tensors import TensorStage
 
@@ -18,7 +16,7 @@ class Survey:
     """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
 
     def __init__(self, index: Index, stage: TensorStage) -> None:
-        self._shards, self._gradient = index.shards, stage.gradient
+        self._real, self._gradient = index.real_parameters, stage.gradient
         core = _native.load()
         self._native = core and core.Survey(native_rules(core), False)
 
@@ -28,8 +26,8 @@ class Survey:
         found: list[Tensor]
         found, stops, _ = self._native.scan(root, memo or None, False)
         unusual = [stop for stop in stops if _graph.is_a(stop, Tensor)]
-        if self._shards:
-            unusual = [self._shards.get(id(t), t) for t in (*found, *unusual)]
+        if self._real:
+            unusual = [self._real.get(id(t), t) for t in (*found, *unusual)]
             found = []
         gradients = [self._gradient(t) for t in unusual if memory.is_wrapper(t)]
         unusual += (gradient for gradient in gradients if gradient is not None)
@@ -37,10 +35,10 @@ class Survey:
 
 
 def _data(tensor: Any) -> list[Tensor]:
-    if stock.has_foreign_hook(type(tensor), "__deepcopy__"):
+    if classes.has_foreign_hook(type(tensor), "__deepcopy__"):
         return []
     if not memory.is_wrapper(tensor):
         return [tensor]
     return [
-        part.value for part in _graph.parts(tensor) if part.public and type(part.value) is Tensor
+        value for _, value, is_public in _graph.parts(tensor) if is_public and type(value) is Tensor
     ]

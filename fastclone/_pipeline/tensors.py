@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._adapters.optimizers import state as optimizers
 from .._errors import Refusal
-from .._graph import objects as _graph
-from .._graph import overlap as _overlap
-from .._internals import autograd, composite, functional, memory
-from .._internals import forks as _forks
-from . import ties as _arrays
-from .batch import Copier, Order, batchable_storages
+from .._graph import interface, overlap
+from .._internals import autograd, forks, functional, memory
+from . import ties
+from .batch import BatchCopier, Request, batchable_storages
 from .index import Index
 from .options import Options
 
@@ -25,7 +22,7 @@ _LEAST_SAVING = 4096
 _ALIGNMENT = 64
 
 Destination = tuple[torch.dtype | None, torch.device | None]
-# Turns the copy that an order gave into the copies of the tensors that it was for.
+# Turns the copy that a request gave into the copies of the tensors that it was for.
 _Finish = Callable[[Tensor], Iterable[tuple[Tensor, Tensor]]]
 
 
@@ -49,27 +46,23 @@ class Destinations:
             return wanted
         return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
 
-    @_forks.cached_property
+    @forks.cached_property
     def _exempt(self) -> dict[int, bool]:
         """The tensors that keep their type, and whether each keeps its device too."""
-        exempt: dict[int, bool] = {}
-        for optimizer in self._index.of_type(torch.optim.Optimizer):
-            exempt.update((id(t), stays) for t, stays in optimizers.counters(optimizer))
-        for tensor in self._index.tensors:
-            if id(tensor) in self._index.adorned:
-                exempt.update((id(t), False) for t in composite.typed_parts(tensor))
-        return exempt
+        holders = (*self._index.others, *self._index.annotated.values())
+        adapters = ((interface.fixed_tensors.find(type(obj)), obj) for obj in holders)
+        return {id(t): stays for adapter, obj in adapters if adapter for t, stays in adapter(obj)}
 
 
 class TensorStage:
     """Makes the data of each tensor's copy, for any number of replicas."""
 
-    def __init__(self, index: Index, options: Options, copier: Copier) -> None:
+    def __init__(self, index: Index, options: Options, copier: BatchCopier) -> None:
         self._index, self._options, self._copier = index, options, copier
         destinations = Destinations(index, options)
         self.destination, self.requires_grad = destinations.of, destinations.requires_grad
         # By `id`, what stands for a tensor or an array that lies in another storage's memory.
-        self._joint = _arrays.joint_views(index.tensors, index.arrays)
+        self._joint = ties.joint_views(index.tensors, index.arrays)
         tensors = index.tensors
         if self._joint:
             tensors = [
@@ -96,6 +89,16 @@ class TensorStage:
         tied = self._views[memory.storage_id(span)]
         return None if any(self.converts(view) for view in tied) else span
 
+    def start(
+        self, tensors: list[Tensor], aliased: dict[int, Tensor], tables: list[dict[int, Tensor]]
+    ) -> list[Tensor]:
+        """The first batch. Returns the tensors that have nothing but data, and so are finished."""
+        for table in tables:
+            table.update((key, self.alias(tensor)) for key, tensor in aliased.items())
+        self.prepare(tensors, tables)
+        finished = tables[0].keys() - self._index.annotated.keys() - aliased.keys()
+        return [tensor for tensor in tensors if id(tensor) in finished]
+
     def prepare(self, tensors: list[Tensor], tables: list[dict[int, Tensor]]) -> None:
         """Enters a copy of each tensor, and of those tied to it, in every table."""
         wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
@@ -103,19 +106,19 @@ class TensorStage:
         storages = self._storage_ids(tensors)
         counts = Counter(storages)
         with memory.unobserved():
-            hollow = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
-        lone, orders, ties = [], [], defaultdict(list)
-        special: list[tuple[Order, _Finish]] = []
+            without_data = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
+        lone, requests, ties = [], [], defaultdict(list)
+        special: list[tuple[Request, _Finish]] = []
         for tensor, storage in zip(tensors, storages, strict=True):
             cls = type(tensor)
             if storage and (storage in self._views or counts[storage] > 1):
                 ties[storage].append(tensor)
-            elif (not storage or id(tensor) in hollow) and not self._can_copy(tensor):
+            elif (not storage or id(tensor) in without_data) and not self._can_copy(tensor):
                 continue
             elif cls is nn.Parameter or (cls is Tensor and not (storage and 0 in tensor.stride())):
                 lone.append(tensor)
-                orders.append(
-                    Order(tensor, *self.destination(tensor), cls, self.requires_grad(tensor))
+                requests.append(
+                    Request(tensor, *self.destination(tensor), cls, self.requires_grad(tensor))
                 )
             else:
                 special.append(self._plan_lone(tensor))
@@ -125,13 +128,13 @@ class TensorStage:
             special += self._plan_ties(views)
             self._sources += views
         self._sources += tensors
-        orders += (order for order, _ in special)
-        if not orders:
+        requests += (request for request, _ in special)
+        if not requests:
             return
-        copies = self._copier(orders * len(tables), self._options.allocate)
+        copies = self._copier(requests * len(tables), self._options.allocate)
         keys = list(map(id, lone))
         for replica, table in enumerate(tables):
-            own = copies[replica * len(orders) : (replica + 1) * len(orders)]
+            own = copies[replica * len(requests) : (replica + 1) * len(requests)]
             table.update(zip(keys, own, strict=False))
             for (_, finish), data in zip(special, own[len(lone) :], strict=True):
                 table.update((id(source), copy) for source, copy in finish(data))
@@ -158,15 +161,15 @@ class TensorStage:
 
     def _with_gradients(self, tensors: list[Tensor]) -> Iterator[Tensor]:
         yield from tensors
-        for tensor in tensors if self._index.adorned else ():
-            if id(tensor) in self._index.adorned and (grad := self.gradient(tensor)) is not None:
+        for tensor in tensors if self._index.annotated else ():
+            if id(tensor) in self._index.annotated and (grad := self.gradient(tensor)) is not None:
                 yield grad
 
     def _can_copy(self, tensor: Tensor) -> bool:
         """The rebuild deals with the others when it reaches them, and so knows their paths."""
         return not memory.is_wrapper(tensor) and why_uncopyable(tensor, self._options) is None
 
-    def dress(self, source: Tensor, data: Tensor) -> Tensor:
+    def as_leaf(self, source: Tensor, data: Tensor) -> Tensor:
         """A leaf of the source's class over `data`."""
         with memory.unobserved():
             return memory.as_class(type(source), data, self.requires_grad(source))
@@ -175,9 +178,9 @@ class TensorStage:
         """A new leaf over the source's own memory."""
         if memory.is_wrapper(source):
             return source.detach().requires_grad_(self.requires_grad(source))
-        return self.dress(source, memory.as_plain(source))
+        return self.as_leaf(source, memory.as_plain(source))
 
-    def _plan_lone(self, tensor: Tensor) -> tuple[Order, _Finish]:
+    def _plan_lone(self, tensor: Tensor) -> tuple[Request, _Finish]:
         """For a subclass, and for an expanded tensor, which copies each element once."""
         elements, shape = memory.as_plain(tensor), None
         if memory.is_strided(elements) and not isinstance(tensor, nn.Parameter):
@@ -189,11 +192,11 @@ class TensorStage:
             if shape is not None and shape != data.shape:
                 strides = data.expand(shape).stride()
                 data = memory.view_of(data.untyped_storage(), data.dtype, 0, shape, strides)
-            yield tensor, self.dress(tensor, data)
+            yield tensor, self.as_leaf(tensor, data)
 
-        return Order(elements, *self.destination(tensor), Tensor, False), finish
+        return Request(elements, *self.destination(tensor), Tensor, False), finish
 
-    def _plan_ties(self, views: list[Tensor]) -> Iterator[tuple[Order, _Finish]]:
+    def _plan_ties(self, views: list[Tensor]) -> Iterator[tuple[Request, _Finish]]:
         """Views stay tied unless the options send them to different types or devices."""
         groups: dict[Any, list[Tensor]] = defaultdict(list)
         for view in filter(self._can_copy, views):
@@ -207,7 +210,7 @@ class TensorStage:
 
     def _plan_recorded_views(
         self, views: list[Tensor], destination: Destination
-    ) -> Iterator[tuple[Order, _Finish]]:
+    ) -> Iterator[tuple[Request, _Finish]]:
         whole = next(filter(functional.is_whole, views), None)
         if whole is None and len(views) > 1:
             raise Refusal(
@@ -221,15 +224,15 @@ class TensorStage:
             for view in views:
                 yield (
                     view,
-                    self.dress(view, data if whole is None else functional.view_like(view, data)),
+                    self.as_leaf(view, data if whole is None else functional.view_like(view, data)),
                 )
 
         source = memory.as_plain(views[0] if whole is None else whole)
-        yield Order(source, *destination, Tensor, False), finish
+        yield Request(source, *destination, Tensor, False), finish
 
     def _plan_span(
         self, views: list[Tensor], unit: torch.dtype, destination: Destination
-    ) -> tuple[Order, _Finish]:
+    ) -> tuple[Request, _Finish]:
         plain = [memory.as_plain(self._joint.get(id(view), view)) for view in views]
         extents = [memory.extent_in_storage(view) for view in plain if view.numel()]
         start = min((extent.start for extent in extents), default=0) // _ALIGNMENT * _ALIGNMENT
@@ -246,9 +249,9 @@ class TensorStage:
                 offset = max(0, int(old.storage_offset()) - start // old.element_size())
                 dtype = destination[0] or old.dtype
                 new = memory.view_of(data.untyped_storage(), dtype, offset, old.shape, old.stride())
-                yield source, self.dress(source, memory.with_signs_of(old, new))
+                yield source, self.as_leaf(source, memory.with_signs_of(old, new))
 
-        return Order(span, *destination, Tensor, False), finish
+        return Request(span, *destination, Tensor, False), finish
 
 
 def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
@@ -258,17 +261,6 @@ def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
         if tensor.is_meta and options.device is not None and options.device.type != "meta":
             return f"it is on the meta device, so it has no data to put on {options.device}"
     return None
-
-
-def views_within(shared: Iterable[Any], views: list[Any]) -> list[Any]:
-    """The tensors and arrays whose every element belongs to some shared tensor."""
-    outer = [obj for obj in shared if _graph.is_a(obj, Tensor)]
-    tensors = [view for view in views if _graph.is_a(view, Tensor)]
-    storages = set(storage_ids(outer)) - {0}
-    candidates = [t for t, s in zip(tensors, storage_ids(tensors), strict=True) if s in storages]
-    candidates += (view for view in views if not _graph.is_a(view, Tensor))
-    coverage = _overlap.Coverage(outer if candidates else ())
-    return list(filter(coverage.holds, candidates))
 
 
 def storage_ids(tensors: list[Tensor]) -> list[int]:
@@ -284,5 +276,5 @@ def storage_ids(tensors: list[Tensor]) -> list[int]:
 
 def _is_readable_view(tensor: Tensor) -> bool:
     if memory.is_functional(tensor):
-        return _overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
+        return overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
     return memory.is_strided(tensor) and not memory.is_freed(tensor)

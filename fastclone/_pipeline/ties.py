@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
 from .._errors import Refusal
-from .._graph import overlap as _overlap
-from .._graph.objects import is_a
+from .._graph import is_a, overlap
 from .._internals import memory
 from .._internals.memory import Extent
 
@@ -21,10 +19,9 @@ def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
 
     The stand-ins for one piece of memory view one storage. An array's holds the bytes it spans.
     """
-    core = _native.load()
-    # A tensor that lends its memory through DLPack has no mark of it.
-    if core and not core.may_share_memory(tensors) and all(map(_is_numpys_own, arrays)):
-        return {}
+    suspects = overlap.suspects(tensors + arrays)
+    tensors = [obj for obj in suspects if is_a(obj, Tensor)]
+    arrays = [obj for obj in suspects if not is_a(obj, Tensor)] if tensors else []
     with memory.unobserved():
         on_host = [
             t for t in tensors if t.is_cpu and memory.is_strided(t) and not memory.is_freed(t)
@@ -33,22 +30,16 @@ def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
         for tensor in on_host:
             by_storage.setdefault(memory.storage_id(tensor), []).append(tensor)
         found = {}
-        for group in _overlap.groups(((views[0], views) for views in by_storage.values()), _bounds):
+        for group in overlap.groups(((views[0], views) for views in by_storage.values()), _bounds):
             members = [member for _, views in group for member in views]
             if any(is_a(member, Tensor) for member in members):
                 found.update(_on_one_storage(members))
         return found
 
 
-def _is_numpys_own(array: Any) -> bool:
-    while _overlap.is_array(array.base):
-        array = array.base
-    return array.base is None
-
-
 def _bounds(obj: Any) -> Extent:
     if not is_a(obj, Tensor):
-        return _overlap.extent(obj)
+        return overlap.extent(obj)
     start = memory.address_of(obj)
     return Extent(start, start + obj.untyped_storage().nbytes())
 
@@ -57,7 +48,7 @@ def _on_one_storage(members: list[Any]) -> dict[int, Tensor]:
     starts, ends = zip(*map(_bounds, members), strict=True)
     storage, found = memory.storage_over(Extent(min(starts), max(ends))), {}
     for member in members:
-        start, end = _overlap.extent(member)
+        start, end = overlap.extent(member)
         if start == end:
             continue
         offset = start - min(starts)
@@ -74,7 +65,7 @@ def _on_one_storage(members: list[Any]) -> dict[int, Tensor]:
 def array_over(span: Tensor, like: Any) -> Any:
     """An array laid out as `like` is, over the copy of the bytes that it spans."""
     numpy = sys.modules["numpy"]
-    offset = like.__array_interface__["data"][0] - _overlap.extent(like).start
+    offset = like.__array_interface__["data"][0] - overlap.extent(like).start
     array = numpy.ndarray(like.shape, like.dtype, span.numpy(), offset, like.strides)
     array.flags.writeable = like.flags.writeable
     return array

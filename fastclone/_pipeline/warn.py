@@ -1,4 +1,4 @@
-"""`clone`'s one warning: of the callables in a copy that still reach the source."""
+"""`clone`'s warnings: of callables that still reach the source, and of tensors out of reach."""
 
 from __future__ import annotations
 
@@ -8,65 +8,70 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .. import _graph
 from .._errors import show, warn_caller
-from .._graph import backrefs as _leaks
-from .._graph import objects as _graph
-from .._graph.objects import is_a
+from .._graph import backrefs, is_a
+from .cloner import Context, Replica
 from .index import Index
-from .share import Selection
 
 _MOST_LINES = 5
 
 
-class Leak(NamedTuple):
+class Backref(NamedTuple):
     # The part of the source that gives the callable a path.
     part: Any
-    routes: list[_leaks.Route]
+    routes: list[backrefs.Route]
     # Whether something shared runs it, so that it was not rebuilt.
     is_in_shared: bool
 
 
-def find(
-    index: Index,
-    selection: Selection,
-    result: Any,
-    callables: list[tuple[Any, Any]],
-    copies: Iterable[Any],
-) -> list[Leak]:
-    """`callables` has each one that was met in the rebuild, after its part of the source."""
-    shared = selection.shared
+def warn(context: Context, replica: Replica) -> None:
+    if found := _find(context, replica):
+        _warn_of_ties(context.source, found)
+    if paths := replica.out_of_reach:
+        more = f" and {len(paths) - _MOST_LINES} more" if len(paths) > _MOST_LINES else ""
+        warn_caller(
+            f"clone has left {', '.join(map(show, paths[:_MOST_LINES]))}{more} unchanged, with no "
+            "option applied and no history cut: a copy hook attached an object that something "
+            "outside the copy holds too. Let the hook copy that object, or change it yourself."
+        )
+
+
+def _find(context: Context, replica: Replica) -> list[Backref]:
+    index, selection, cloner = context.index, context.selection, replica.cloner
+    shared, callables = selection.shared, cloner.callables if cloner else []
     in_shared = [
         (obj if is_a(obj, Tensor) and not path else hook, hook)
         for obj in shared.values()
-        for path, hook in _leaks.run_by(obj)
+        for path, hook in backrefs.run_by(obj)
         if id(hook) not in shared
     ]
     if not (callables or in_shared):
         return []
-    made = set(map(id, copies))
+    made = set(map(id, cloner.memo.values())) if cloner else set()
     # A hook may hand on a part of the source as it is.
-    in_result = functools.cache(lambda: Index(result, shared).members)
+    in_result = functools.cache(lambda: Index(replica.result, shared).members)
 
     def owns(obj: Any) -> bool:
         return id(obj) in index.members
 
     def copy_owns(obj: Any) -> bool:
-        return id(obj) in made or id(obj) in shared or (owns(obj) and id(obj) in in_result())
+        return id(obj) in made or id(obj) in shared or id(obj) in in_result()
 
-    def memory() -> Iterable[tuple[Any, Any]]:
+    def own_memory() -> Iterable[tuple[Any, Any]]:
         blocks = (*index.tensors, *index.arrays)
         return ((b, b) for b in blocks if id(b) not in selection.aliased and not copy_owns(b))
 
-    source = _leaks.Source(owns, copy_owns, memory)
-    leaks = [Leak(part, source.routes_from(stored), False) for part, stored in callables]
-    leaks += (Leak(part, source.routes_from(hook), True) for part, hook in in_shared)
-    return list({id(leak.part): leak for leak in leaks if leak.routes}.values())
+    source = backrefs.Source(owns, copy_owns, own_memory)
+    found = [Backref(part, source.routes_from(stored), False) for part, stored in callables]
+    found += (Backref(part, source.routes_from(hook), True) for part, hook in in_shared)
+    return list({id(backref.part): backref for backref in found if backref.routes}.values())
 
 
-def warn(source: Any, leaks: list[Leak]) -> None:
+def _warn_of_ties(source: Any, found: list[Backref]) -> None:
     paths = {id(obj): path for path, obj in _graph.walk(source)}
     lines: list[str] = []
-    for part, (route, *_), _ in leaks[:_MOST_LINES]:
+    for part, (route, *_), _ in found[:_MOST_LINES]:
         name = show(paths.get(id(part), ""))
         if is_a(part, Tensor):
             name = f"a post-accumulate hook of {name}"
@@ -74,18 +79,18 @@ def warn(source: Any, leaks: list[Leak]) -> None:
             f"{name} reaches the source's {type(route.target).__qualname__} "
             f"through {route.through or 'what it holds'}"
         )
-    more = f", and {len(leaks) - _MOST_LINES} more" if len(leaks) > _MOST_LINES else ""
+    more = f", and {len(found) - _MOST_LINES} more" if len(found) > _MOST_LINES else ""
     warn_caller(
-        f"the copy is still tied to its source: {'; '.join(lines)}{more}. {_ways_out(leaks, paths)}"
+        f"the copy is still tied to its source: {'; '.join(lines)}{more}. {_ways_out(found, paths)}"
     )
 
 
-def _ways_out(leaks: list[Leak], paths: dict[int, str]) -> str:
+def _ways_out(found: list[Backref], paths: dict[int, str]) -> str:
     """Only those that leave a copy which works."""
     ways = []
-    in_shared = [leak for leak in leaks if leak.is_in_shared]
-    routes = (route for leak in in_shared for route in leak.routes)
-    if len(in_shared) < len(leaks) or any("global" in route.through for route in routes):
+    in_shared = [backref for backref in found if backref.is_in_shared]
+    routes = (route for backref in in_shared for route in backref.routes)
+    if len(in_shared) < len(found) or any("global" in route.through for route in routes):
         ways.append(
             "let the callable hold the object itself (in a closure, a default, a partial or a "
             "bound method)"
@@ -94,21 +99,21 @@ def _ways_out(leaks: list[Leak], paths: dict[int, str]) -> str:
         ways.append("share only the tensors of the module that runs it")
     advice = " and ".join(ways).capitalize()
     # A post-accumulate hook has no path of its own.
-    if any(is_a(leak.part, Tensor) or not paths.get(id(leak.part)) for leak in leaks):
+    if any(is_a(backref.part, Tensor) or not paths.get(id(backref.part)) for backref in found):
         return f"{advice}, or remove the hook before copying."
 
-    def to_share(leak: Leak) -> list[str]:
+    def to_share(backref: Backref) -> list[str]:
         """What it reaches, unless that would share the callable's own holder."""
-        own, targets = paths[id(leak.part)], [paths.get(id(t), "") for t, _ in leak.routes]
+        own, targets = paths[id(backref.part)], [paths.get(id(t), "") for t, _ in backref.routes]
         holds_it = any(not target or own.startswith(f"{target}.") for target in targets)
         return [own] if holds_it else targets
 
-    shares = _selector(path for leak in leaks for path in to_share(leak))
+    shares = _selector(path for backref in found for path in to_share(backref))
     choices = f"share={shares} lets both models use the source's"
     # The copy would miss a callable that fills a container for it, and a shared one stays.
-    targets = (route.target for leak in leaks for route in leak.routes)
+    targets = (route.target for backref in found for route in backref.routes)
     if not in_shared and all(is_a(target, (nn.Module, Tensor)) for target in targets):
-        drops = _selector(paths[id(leak.part)] for leak in leaks)
+        drops = _selector(paths[id(backref.part)] for backref in found)
         choices += f", and drop={drops} leaves the callable out"
     return f"{advice}. Or add to share= or drop=: {choices}."
 

@@ -1,0 +1,1 @@
+"""The copy protocol, as the standard library has it."""

@@ -15,9 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from .._internals import memory
+from .._internals import forks, memory, stdlib, torch_nn
 
 if TYPE_CHECKING:
     from .. import _C
@@ -32,10 +30,10 @@ _BUILTIN_ITEMS: tuple[Iterable[Any], ...] = ([], deque(), {}.items(), OrderedDic
 _BUILTIN_ITERATORS = frozenset(type(iter(items)) for items in _BUILTIN_ITEMS)
 
 
-class Rebuild:
+class Copier:
     """One copy in progress. Methods name the object being copied `x`, which errors rely on."""
 
-    atoms = stock.ATOMS
+    atoms = stdlib.ATOMS
 
     def __init__(self, walker: _C.Walker | None, memo: dict[Any, Any]) -> None:
         self.memo = memo
@@ -85,7 +83,7 @@ class Rebuild:
         """The copy of an atom or of what the memo holds, and otherwise MISSING."""
         if type(x) not in self.atoms:
             return self.memo.get(id(x), MISSING)
-        return x if stock.ATOMS_SKIP_THE_MEMO else self.memo.get(id(x), x)
+        return x if stdlib.ATOMS_SKIP_THE_MEMO else self.memo.get(id(x), x)
 
     def remember(self, x: Any, y: Any) -> None:
         self.memo[id(x)] = y
@@ -99,7 +97,7 @@ class Rebuild:
         cls = type(x)
         if cls is types.MethodType:
             return self.copy_method, x
-        if (registered := stock.COPIERS.get(cls)) is not None:
+        if (registered := stdlib.COPIERS.get(cls)) is not None:
             return lambda x: registered(x, self.memo), x
         if issubclass(cls, type):
             return lambda x: x, x
@@ -107,7 +105,7 @@ class Rebuild:
         if hook is None:
             return self.copy_reduced, x
         is_its_own = type(hook) is types.MethodType and hook.__self__ is x
-        if is_its_own and stock.is_parametrized_copier(hook.__func__):
+        if is_its_own and torch_nn.is_parametrized_copier(hook.__func__):
             return self.copy_attributes, x
         return self.call_for_hook(x, guard_hook(hook, x))
 
@@ -135,7 +133,7 @@ class Rebuild:
         y = self.memo[id(x)] = x.__new__(x.__class__)
         self.resume_survey(x.__dict__)
         y.__dict__ = self.copy(x.__dict__)
-        for slot in stock.slot_names(x.__class__):
+        for slot in stdlib.slot_names(x.__class__):
             if hasattr(x, slot):
                 setattr(y, slot, self.copy(getattr(x, slot)))
         return y
@@ -173,7 +171,7 @@ def guard_hook(hook: Any, x: Any = None) -> Any:
     """The hook, made to raise if it reads a freed Parameter: `x`, or one that `x` forwards to."""
     owner: Any = hook.__self__ if type(hook) is types.MethodType else x
     if issubclass(type(owner), nn.Parameter) and memory.is_freed(owner):
-        with _forks.importing:
+        with forks.importing:
             from .._internals.freed import guarded
 
         return guarded(hook)
@@ -181,7 +179,7 @@ def guard_hook(hook: Any, x: Any = None) -> Any:
 
 
 def reduce(x: Any) -> Any:
-    if reducer := stock.REDUCERS.get(type(x)):
+    if reducer := stdlib.REDUCERS.get(type(x)):
         return reducer(x)
     if (reducer := getattr(x, "__reduce_ex__", None)) is not None:
         return reducer(4)

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from .. import _graph
 from .._errors import Refusal
-from .._graph import objects as _graph
-from . import copier as _rebuild
+from .copier import Copier
 
 
 def locate(error: BaseException, root: object) -> tuple[str, Any]:
@@ -33,6 +33,6 @@ def locate(error: BaseException, root: object) -> tuple[str, Any]:
 
 def _objects_in_progress(error: BaseException) -> Iterator[Any]:
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        in_copier = frame.f_globals is vars(_rebuild) or frame.f_globals is vars(copy)
+        in_copier = frame.f_globals.get("__name__") in (Copier.__module__, copy.__name__)
         if in_copier and "x" in frame.f_locals:
             yield frame.f_locals["x"]

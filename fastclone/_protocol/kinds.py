@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from .._internals import classes as stock
-from . import copier as _rebuild
+from .._internals import classes, stdlib, torch_nn
+from . import copier
 
 if TYPE_CHECKING:
     from .. import _C
@@ -38,7 +38,7 @@ Kind = Literal[
 ]
 
 _EXACT: dict[type, Kind] = {
-    **dict.fromkeys(stock.ATOMS, "atom"),
+    **dict.fromkeys(stdlib.ATOMS, "atom"),
     torch.dtype: "constant",
     list: "list",
     tuple: "tuple",
@@ -72,21 +72,23 @@ def classify(cls: type) -> Kind:
     if issubclass(cls, type):
         return "constant"
     if cls is torch.Tensor or cls is nn.Parameter:
-        if not stock.copies_as_torch_does(cls):
+        if not torch_nn.copies_as_torch_does(cls):
             return "opaque"
         return "tensor" if cls is torch.Tensor else "parameter"
     if issubclass(cls, torch.Tensor):
         return "opaque"
-    copier = stock.class_attribute(cls, "__deepcopy__")
-    if stock.is_parametrized_copier(copier):
+    hook = classes.class_attribute(cls, "__deepcopy__")
+    if torch_nn.is_parametrized_copier(hook):
         return "special" if _is_ordinary_class(cls) else "opaque"
-    if copier is not None or not _is_ordinary_class(cls):
+    if hook is not None or not _is_ordinary_class(cls):
         return "hooked"
-    if all(stock.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
+    if all(classes.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
         return "object"
-    if not stock.has_module_hook(cls, "__getattr__") or not stock.hands_over_its_attributes(cls):
+    if not torch_nn.has_module_hook(cls, "__getattr__") or not torch_nn.hands_over_its_attributes(
+        cls
+    ):
         return "hooked"
-    return "module" if stock.has_module_hook(cls, "__getstate__") else "transparent"
+    return "module" if torch_nn.has_module_hook(cls, "__getstate__") else "transparent"
 
 
 def _is_ordinary_class(cls: type) -> bool:
@@ -95,31 +97,31 @@ def _is_ordinary_class(cls: type) -> bool:
     return (
         all(vars(type)[size].__get__(cls) == getattr(_Ordinary, size) for size in sizes)
         and all(_is_usual_hook(cls, hook) for hook in _RECONSTRUCTION_HOOKS)
-        and not any(stock.namespace_of(base).get("__slots__") for base in stock.bases_of(cls))
-        and not stock.namespace_of(cls).get("__abstractmethods__")
+        and not any(classes.namespace_of(base).get("__slots__") for base in classes.bases_of(cls))
+        and not classes.namespace_of(cls).get("__abstractmethods__")
     )
 
 
 def _is_usual_hook(cls: type, hook: str) -> bool:
     if hook == "__dict__":
-        return type(stock.class_attribute(cls, hook)) is types.GetSetDescriptorType
-    return stock.is_from_object(cls, hook)
+        return type(classes.class_attribute(cls, hook)) is types.GetSetDescriptorType
+    return classes.is_from_object(cls, hook)
 
 
 class Helpers(NamedTuple):
     """What the native rules ask of Python."""
 
     classify: Callable[[type], Kind]
-    backfilled_fields: Callable[[type], tuple[str, ...] | None] = stock.backfilled_fields
-    unusual_field: str = stock.COMPILED_CALL
-    copyreg_table: dict[type, Any] = stock.REDUCERS
-    copy_table: dict[type, Any] = stock.COPIERS
+    backfilled_fields: Callable[[type], tuple[str, ...] | None] = torch_nn.backfilled_fields
+    unusual_field: str = torch_nn.COMPILED_CALL
+    copyreg_table: dict[type, Any] = stdlib.REDUCERS
+    copy_table: dict[type, Any] = stdlib.COPIERS
     getattr: Callable[[Any, str, None], Any] = getattr
-    guard_hook: Callable[[Any], Any] = _rebuild.guard_hook
-    read_recipe: Callable[[Any], Any] = _rebuild.read_recipe
-    set_state: Callable[[Any, Any, Any], None] = _rebuild.set_state
-    append: Callable[[Any, Any], None] = _rebuild.append
-    frame_copying: Callable[[Any], types.FrameType] = _rebuild.frame_copying
+    guard_hook: Callable[[Any], Any] = copier.guard_hook
+    read_recipe: Callable[[Any], Any] = copier.read_recipe
+    set_state: Callable[[Any, Any, Any], None] = copier.set_state
+    append: Callable[[Any, Any], None] = copier.append
+    frame_copying: Callable[[Any], types.FrameType] = copier.frame_copying
 
 
 def native_rules(core: Any, classifier: Callable[[type], Kind]) -> _C.Rules:

@@ -1,47 +1,37 @@
-"""Holes: the places in a snapshot that hold None for something that was dropped."""
+"""The places in a snapshot that hold None for something that was dropped."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Container
 from typing import Any
 
 from torch import nn
 
-from .._adapters import script_parts as script
-from .._graph import objects as _graph
-from .._graph.objects import Holes, is_a
-from .._internals import classes as stock
+from .. import _graph
+from .._graph import ABSENT, DroppedPlaces, interface, is_a
+from .._internals import classes, torch_nn
 
 _COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace, functools.partial)
 
 
-def find(source: Any, template: Any) -> Holes:
+def find_dropped(source: Any, template: Any) -> DroppedPlaces:
     """The places in `template` that hold None where `source` has something."""
     found: dict[int, set[str]] = {}
-    seen = {id(template): template}
-    stack = [(source, template)]
-    while stack:
-        old, new = stack.pop()
-        originals = _graph.named_parts(old)
-        for name, value, _ in _graph.parts(new):
-            if (original := originals.get(name)) is None or original is value:
-                continue
-            if value is None:
-                found.setdefault(id(new), set()).add(name)
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                stack.append((original, value))
+    for kept, original, name, _, holders in _graph.walk_pairs(template, source, operator.is_not):
+        if kept is None and original is not None and original is not ABSENT and holders:
+            found.setdefault(id(holders.old), set()).add(name)
     return found
 
 
 class Filler:
-    """Fills holes with what the target has there, so that a restore leaves them as they are."""
+    """Fills dropped places with what the target has there, so that a restore leaves them alone."""
 
-    def __init__(self, holes: Holes) -> None:
-        self._holes = holes
+    def __init__(self, dropped_places: DroppedPlaces) -> None:
+        self._dropped_places = dropped_places
         self._filled: dict[int, Any] = {}
         # The `id`s of the saved objects that lack something which the target has.
         self._wanting: set[int] = set()
@@ -51,17 +41,26 @@ class Filler:
         self.borrowed: dict[int, Any] = {}
 
     def filled(self, saved: Any, live: Any) -> Any:
-        """A stand-in for `saved`, or itself if it has no hole to fill. Neither is changed."""
-        if not self._holes or live is None or live is saved or type(saved) in _graph.SCALARS:
+        """A stand-in for `saved`, or itself if it has no place to fill. Neither is changed."""
+        if (
+            not self._dropped_places
+            or live is None
+            or live is saved
+            or type(saved) in _graph.SCALARS
+        ):
             return saved
         if id(saved) in self._filled:
             return self._filled[id(saved)]
         self._filled[id(saved)] = saved
-        holes, theirs, changes = self._holes.get(id(saved), set()), _graph.named_parts(live), {}
+        dropped_places, theirs, changes = (
+            self._dropped_places.get(id(saved), set()),
+            _graph.named_parts(live),
+            {},
+        )
         for name, value, is_public in _graph.parts(saved):
             if not is_public or (held := theirs.get(name)) is None:
                 continue
-            if name in holes:
+            if name in dropped_places:
                 changes[name] = self.borrowed[id(held)] = held
             elif (inner := self.filled(value, held)) is not value:
                 changes[name] = inner
@@ -69,7 +68,7 @@ class Filler:
             self._wanting.add(id(saved))
             if (stand_in := _with_parts(saved, changes)) is not None:
                 self._filled[id(saved)] = stand_in
-                if not holes <= changes.keys():
+                if not dropped_places <= changes.keys():
                     self._partly_filled.add(id(stand_in))
         return self._filled[id(saved)]
 
@@ -82,16 +81,16 @@ class Filler:
         reached = _graph.walk(state, lambda obj: id(obj) not in replaced) if self._wanting else ()
         return [path for path, o in reached if id(o) in self._wanting and id(o) not in replaced]
 
-    def has_hole(self, obj: Any) -> bool:
+    def lacks_a_part(self, obj: Any) -> bool:
         """Whether a part of a result of `filled` is left with one of its own."""
-        return id(obj) in self._holes or id(obj) in self._partly_filled
+        return id(obj) in self._dropped_places or id(obj) in self._partly_filled
 
 
 def _can_stand_in_for(obj: Any) -> bool:
     """Not for a tensor or any other object whose state is partly in C."""
-    if script.is_scripted(obj):
+    if interface.hidden_parts.find(type(obj)):
         return False
-    return stock.native_new(type(obj)) is object.__new__ or is_a(obj, _COPYABLE)
+    return classes.native_new(type(obj)) is object.__new__ or is_a(obj, _COPYABLE)
 
 
 def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:
@@ -104,18 +103,18 @@ def _with_parts(obj: Any, changes: dict[str, Any]) -> Any:
     if is_a(obj, tuple):
         return _graph.tuple_with(obj, changes)
     if is_a(obj, _COPYABLE):
-        twin = copy.copy(obj)
+        stand_in = copy.copy(obj)
     else:
-        twin = object.__new__(type(obj))
-        own = _graph.attributes(twin)
+        stand_in = object.__new__(type(obj))
+        own = _graph.attributes(stand_in)
         own.update(_graph.attributes(obj))
         if is_a(obj, nn.Module):
-            own.update((name, copy.copy(own[name])) for name in stock.REGISTRIES)
+            own.update((name, copy.copy(own[name])) for name in torch_nn.REGISTRIES)
         for slot, value in _graph.slots(obj):
-            slot.__set__(twin, value)
+            slot.__set__(stand_in, value)
     if is_a(obj, functools.partial):
         parts = _graph.named_parts(obj) | changes
         own = dict(_graph.attributes(obj))
-        twin.__setstate__((parts["func"], parts["args"], parts["keywords"], own))
+        stand_in.__setstate__((parts["func"], parts["args"], parts["keywords"], own))
         changes = {name: value for name, value in changes.items() if name in own}
-    return None if _graph.replace(twin, changes) else twin
+    return None if _graph.replace(stand_in, changes) else stand_in

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim import Optimizer
 
-from .._graph import objects as _graph
-from .._graph.objects import item_name, join
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from .._internals import wrappers
+from .. import _graph
+from .._graph import ABSENT, item_name, join, modules
+from .._internals import forks, wrappers
 from .._select import Selector
 from .._update.run import Update
 from .dropped import Filler
 
 
-class Thaw(Protocol):
+class CopyOut(Protocol):
     def __call__(self, part: Any, *, stand_ins: dict[int, Any] | None = None) -> Any:
         """Copies a part of a snapshot. `stand_ins` replace the objects with their `id`s."""
 
@@ -27,10 +25,10 @@ class Thaw(Protocol):
 class Contents(NamedTuple):
     value: Any
     # Where a None in it stands for something that was dropped.
-    holes: _graph.Holes
-    thaw: Thaw
-    # By the `id` of a module in it, the submodules' attributes that hold an optimizer or a
-    # scheduler, as far as they have been looked for. None if it has no optimizer at all.
+    dropped_places: _graph.DroppedPlaces
+    copy_out: CopyOut
+    # By the `id` of a module in it, its submodules' attributes that hold something which is
+    # restored with it, as far as they have been looked for. None if there is no such thing.
     holders: dict[int, list[tuple[str, str]]] | None
 
 
@@ -42,20 +40,40 @@ class Load(NamedTuple):
     filler: Filler
     # By `id`, the snapshot's objects in whose place the target keeps its own.
     links: dict[int, Any]
+    # A loader may otherwise read the tensors that it is given, before those are restored.
+    keeps_tensors: bool = False
+
+
+class _Helper(Protocol):
+    def __init__(self, plan: Plan) -> None: ...
+    def finish(self) -> None: ...
+
+
+_AnyHelper = TypeVar("_AnyHelper", bound=_Helper)
 
 
 class Plan:
     """What a restore will do. Making it writes nothing."""
 
-    def __init__(self, target: object, contents: Contents, skip: Selector | None) -> None:
+    def __init__(
+        self,
+        target: object,
+        contents: Contents,
+        skip: Selector | None,
+        add: Callable[[Plan, str, Any, Any], None],
+    ) -> None:
+        self._add = add
+        self._helpers: dict[type, Any] = {}
         self.contents = contents
-        self.update = Update(target, skip=skip, holes=contents.holes, thaw=contents.thaw)
+        self.update = Update(
+            target, skip=skip, dropped_places=contents.dropped_places, copy_out=contents.copy_out
+        )
         self.problems = self.update.problems
         self.loads: list[Load] = []
         # By its `id`, each of the snapshot's objects that is restored, with its target.
         self.restored: dict[int, tuple[Any, Any]] = {}
 
-    @_forks.cached_property
+    @forks.cached_property
     def counterparts(self) -> dict[int, Any]:
         """Ask only once the whole group is `restored`."""
         return dict(_counterparts(self.restored.values()))
@@ -63,47 +81,76 @@ class Plan:
     def has_module(self) -> bool:
         return any(isinstance(target, nn.Module) for _, target in self.restored.values())
 
-    def thaw_loads(self) -> None:
-        """A state may reach other members of the group, which must stay the real ones."""
-        for path, target, state, filler, links in self.loads:
-            members = self.counterparts
-            # A scheduler keeps the tensors that it is given. Another loader may read them, which
-            # it would do before they are restored.
-            if not isinstance(target, LRScheduler):
-                members = {k: live for k, live in members.items() if not isinstance(live, Tensor)}
-            thawed = self.thaw(path, state, filler, members | links)
-            self.update.first.append(functools.partial(target.load_state_dict, thawed))
+    def add(self, path: str, live: Any, saved: Any) -> None:
+        """Plans the restore of a member of any kind."""
+        self._add(self, path, live, saved)
 
-    def thaw(self, path: str, state: Any, filler: Filler, links: dict[int, Any]) -> Any:
+    def helper(self, cls: type[_AnyHelper]) -> _AnyHelper:
+        """The one of its class that an adapter has for this restore."""
+        if cls not in self._helpers:
+            self._helpers[cls] = cls(self)
+        found: _AnyHelper = self._helpers[cls]
+        return found
+
+    def load_of(self, path: str, live: Any, saved: Any) -> Load:
+        """`saved` is an object like `live`, or a state dict."""
+        filler = Filler(self.contents.dropped_places)
+        if type(live).__qualname__ != type(saved).__qualname__:
+            state = (
+                filler.filled(saved, live.state_dict()) if self.contents.dropped_places else saved
+            )
+            return Load(path, live, state, filler, {})
+        # Its state may reach its optimizer or model, which must stay the real ones.
+        ours = _graph.named_parts(live)
+        links = {
+            id(value): ours[name]
+            for name, value, _ in _graph.parts(saved)
+            if name in ours and isinstance(value, (Optimizer, nn.Module))
+        }
+        state = filler.filled(saved, live).state_dict()
+        return Load(path, live, state, filler, links | {id(saved): live})
+
+    def finish(self) -> None:
+        """Call it once the whole group is in the plan."""
+        while self._helpers:
+            self._helpers.popitem()[1].finish()
+        for path, live, state, filler, links, keeps_tensors in self.loads:
+            members = self.counterparts
+            if not keeps_tensors:
+                members = {key: m for key, m in members.items() if not isinstance(m, Tensor)}
+            state = self.copy_out(path, state, filler, members | links)
+            self.update.first.append(functools.partial(live.load_state_dict, state))
+
+    def copy_out(self, path: str, state: Any, filler: Filler, links: dict[int, Any]) -> Any:
         stand_ins = filler.with_stand_ins(links) | filler.borrowed
         what = "what was dropped from it cannot be kept: let drop= select all of it"
         self.problems += ((join(path, at), what) for at in filler.unfilled(state, stand_ins))
-        return self.contents.thaw(state, stand_ins=stand_ins)
+        return self.contents.copy_out(state, stand_ins=stand_ins)
 
     def later(self, action: Callable[..., Any], *arguments: Any) -> None:
         self.update.last.append(functools.partial(action, *arguments))
 
     def dropped(self, holder: object, keys: Iterable[Any]) -> set[Any]:
         """Those of a holder's keys, indices or attributes whose values were dropped."""
-        holes = self.contents.holes.get(id(holder))
-        return {key for n, key in enumerate(keys) if item_name(n, key) in holes} if holes else set()
+        dropped_places = self.contents.dropped_places.get(id(holder))
+        return (
+            {key for n, key in enumerate(keys) if item_name(n, key) in dropped_places}
+            if dropped_places
+            else set()
+        )
 
 
 def _counterparts(restored: Iterable[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:
     """By the `id` of each, and of each module and tensor in a module, what it is restored into."""
-    pending, seen = list(restored), set()
-    while pending:
-        saved, target = pending.pop()
-        if saved is None or target is None or id(saved) in seen:
-            continue
-        seen.add(id(saved))
-        if not isinstance(saved, nn.Module) or not isinstance(target, nn.Module):
-            yield id(saved), target
-            continue
-        if wrappers.wraps_a_module(type(saved)):
-            yield id(saved), target
-        saved, target = wrappers.unwrap(saved), wrappers.unwrap(target)
-        yield id(saved), target
-        for registry in stock.REGISTRIES:
-            ours = dict(getattr(target, registry).items())
-            pending += ((part, ours.get(name)) for name, part in getattr(saved, registry).items())
+    for saved, live in restored:
+        yield id(saved), live
+        if isinstance(saved, nn.Module) and isinstance(live, nn.Module):
+            for old, new, *_ in _graph.walk_pairs(saved, live, parts_of=_registered):
+                if new is not None and new is not ABSENT:
+                    yield id(old), new
+                    yield id(wrappers.unwrap(old)), wrappers.unwrap(new)
+
+
+def _registered(obj: Any) -> list[_graph.Part]:
+    tables = modules.registries(wrappers.unwrap(obj)) if isinstance(obj, nn.Module) else ()
+    return [(name, v, True) for table in tables for name, v in table.items() if v is not None]

@@ -1,0 +1,1 @@
+"""Writing into tensors that exist: list both sides, pair them, check everything, then write."""

@@ -14,11 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._graph import overlap as _overlap
-from .._graph.objects import is_a, join
-from .._internals import classes as stock
-from .._internals import forks as _forks
-from .._internals import loading, memory
+from .._graph import is_a, join, modules, overlap
+from .._internals import forks, loading, memory, torch_nn
 from .operators import same_values
 from .state import ModuleState, lineage
 
@@ -34,7 +31,7 @@ def differing_attributes(target: nn.Module, source: nn.Module) -> list[str]:
     names = ours.keys() | theirs.keys() if type(target) is type(source) else ours.keys() & theirs
     return [
         name
-        for name in names - stock.MODULE_FIELDS
+        for name in names - torch_nn.MODULE_FIELDS
         if (old := ours.get(name, _ABSENT)) is not (new := theirs.get(name, _ABSENT))
         if _is_plain(old) and _is_plain(new)
         if _holds_tensor(old) or _holds_tensor(new) or old != new
@@ -94,7 +91,7 @@ class Caches:
             if old is not None and new is not None and old.shape == new.shape:
                 in_place[name] = old, new
                 self.alternatives[name] = replace
-            elif new is not None or local in loading.registries(source).buffers:
+            elif new is not None or local in modules.registries(source)[1]:
                 self.actions.append(replace())
                 self.replaced.add(name)
             elif loading.registers_buffers_late(type(source)):
@@ -143,7 +140,7 @@ class Caches:
         found = (self._conversions.get((path, kind)) for path in lineage(owner))
         return next((conversion for conversion in found if conversion is not None), None)
 
-    @_forks.cached_property
+    @forks.cached_property
     def _conversions(self) -> dict[tuple[str, object], Any]:
         """For each path, the target's device or type for those of the source's parameters."""
         found: dict[tuple[str, object], Any] = {}
@@ -155,10 +152,10 @@ class Caches:
                         found.setdefault((path, new.dtype), old.dtype)
         return found
 
-    @_forks.cached_property
-    def _weights(self) -> _overlap.Atlas[str]:
+    @forks.cached_property
+    def _weights(self) -> overlap.Atlas[str]:
         values, caches = self._ours.values, self._ours.non_persistent
-        return _overlap.Atlas((value, name) for name, value in values.items() if name not in caches)
+        return overlap.Atlas((value, name) for name, value in values.items() if name not in caches)
 
 
 def _changes(pair: tuple[Tensor, Tensor]) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._adapters.fsdp import shards as sharding
-from .._graph import overlap as _overlap
+from .._errors import Refusal
+from .._graph import interface, overlap
 from .._internals import composite, functional, memory
-from . import operators as _by_operators
+from . import operators
 from .operators import same_values
 from .pairing import Problem, shape_complaint
 
@@ -30,62 +30,57 @@ class Write(NamedTuple):
     averages: bool
 
 
-class _Unwritable(Exception):
-    pass
-
-
 class Verdict(NamedTuple):
     # These can be done in any order.
     writes: list[Write]
     # Targets that change through a write to another tensor, which autograd does not see.
-    bystanders: list[Tensor]
+    also_changed: list[Tensor]
     problems: list[Problem]
     # Every name that has a part in a problem.
     unwritable: set[str]
 
 
-def vet(pairs: list[Write], decay: float, spared: Iterable[tuple[object, str]]) -> Verdict:
+def check(pairs: list[Write], decay: float, spared: Iterable[tuple[object, str]]) -> Verdict:
     """`spared` names the tensors that must not change, besides the sources."""
     writes: list[Write] = []
     problems: list[Problem] = []
-    bystanders: list[Tensor] = []
+    also_changed: list[Tensor] = []
     read: list[tuple[object, str]] = []
     for name, target, source, averages in pairs:
         try:
-            if target is not source and any(sharding.is_dtensor(type(t)) for t in (target, source)):
+            shards = interface.shards.find(type(target)) or interface.shards.find(type(source))
+            if shards and target is not source:
                 _check(target, source)
-                if reason := sharding.mismatch(target, source):
-                    raise _Unwritable(reason)
-                bystanders.append(target)
-                target, source = sharding.local(target), sharding.local(source)
+                also_changed.append(target)
+                target, source = shards(target, source)
             writes += _writes(Write(name, target, source, averages), decay)
-        except _Unwritable as error:
+        except Refusal as error:
             problems.append((name, str(error)))
         read.append((source, name))
-    problems += _trespasses(writes, read, spared)
+    problems += _forbidden_overlaps(writes, read, spared)
     unwritable = {name for name, _ in problems}
 
     tangled: dict[int, Tensor] = {}
     untangled: list[Write] = []
-    for overlapping in _overlap.groups(((w.target, w) for w in writes), _overlap.footprint):
+    for overlapping in overlap.groups(((w.target, w) for w in writes), overlap.footprint):
         group = [write for _, write in overlapping]
         tangled.update((id(write), write.target) for write in group)
         try:
             untangled += _untangle(group, decay)
-        except _Unwritable as error:
+        except Refusal as error:
             problems.append((group[0].name, str(error)))
             unwritable.update(write.name for write in group)
     writes = [write for write in writes if id(write) not in tangled] + untangled
     # Only now: an average that stays put still overrules a copy into the same memory.
     writes = [write for write in writes if not (write.averages and decay == 1)]
-    return Verdict(writes, [*bystanders, *tangled.values()], problems, unwritable)
+    return Verdict(writes, [*also_changed, *tangled.values()], problems, unwritable)
 
 
-def _trespasses(
+def _forbidden_overlaps(
     writes: list[Write], read: list[tuple[object, str]], spared: Iterable[tuple[object, str]]
 ) -> Iterator[Problem]:
-    sources = _overlap.Atlas(read)
-    skipped = _overlap.Atlas((tensor, (tensor, name)) for tensor, name in spared)
+    sources = overlap.Atlas(read)
+    skipped = overlap.Atlas((tensor, (tensor, name)) for tensor, name in spared)
     for name, target, _, _ in writes:
         if (other := sources.find(target)) is not None:
             yield name, f"lies in the memory of the source's {other!r}"
@@ -127,27 +122,27 @@ def _is_same_view(a: Tensor, b: Tensor) -> bool:
 
 def _check(target: Tensor, source: object) -> None:
     if not isinstance(source, Tensor):
-        raise _Unwritable(f"the source has a {type(source).__qualname__}, not a tensor")
+        raise Refusal(f"the source has a {type(source).__qualname__}, not a tensor")
     for side, tensor in (("target", target), ("source", source)):
         if nn.parameter.is_lazy(tensor):
-            raise _Unwritable(f"not yet initialised in the {side}: run it once first")
+            raise Refusal(f"not yet initialised in the {side}: run it once first")
         if memory.is_freed(tensor):
-            raise _Unwritable(f"its storage was freed or shrunk in the {side}")
+            raise Refusal(f"its storage was freed or shrunk in the {side}")
     if not (target.is_nested or source.is_nested) and target.shape != source.shape:
-        raise _Unwritable(shape_complaint([target.shape], [source.shape]))
+        raise Refusal(shape_complaint([target.shape], [source.shape]))
     if target.is_meta != source.is_meta:
         side = "target" if target.is_meta else "source"
-        raise _Unwritable(f"on the meta device in the {side}, where it has no data")
+        raise Refusal(f"on the meta device in the {side}, where it has no data")
     if source.is_complex() and not target.is_complex():
-        raise _Unwritable(f"{source.dtype} does not fit in {target.dtype}")
+        raise Refusal(f"{source.dtype} does not fit in {target.dtype}")
     if target.is_inference() and not torch.is_inference_mode_enabled():
-        raise _Unwritable("made under inference_mode, and so can be written only there")
+        raise Refusal("made under inference_mode, and so can be written only there")
 
 
 def _rehearse(target: Tensor, source: Tensor, decay: float) -> None:
     """Only trying tells what a sparse or quantized tensor, or a subclass, supports."""
     try:
-        _by_operators.write([target.clone()], [source], decay)
+        operators.write([target.clone()], [source], decay)
     except Exception as error:
         raise _cannot_be_written(error) from error
 
@@ -158,17 +153,17 @@ def _rehearse_types(
 ) -> None:
     """Likewise for what a device can do with a rare type. Only a success is remembered."""
     if ours[0] != theirs[0] and (memory.is_packed(ours[0]) or memory.is_packed(theirs[0])):
-        raise _Unwritable(f"torch cannot convert {theirs[0]} to {ours[0]}; skip= leaves it out")
+        raise Refusal(f"torch cannot convert {theirs[0]} to {ours[0]}; skip= leaves it out")
     try:
         target, source = (torch.empty(1, dtype=dtype, device=at) for dtype, at in (ours, theirs))
-        _by_operators.write([target], [source], 0.5 if averages else 0)
+        operators.write([target], [source], 0.5 if averages else 0)
     except Exception as error:
         raise _cannot_be_written(error) from error
 
 
-def _cannot_be_written(error: Exception) -> _Unwritable:
+def _cannot_be_written(error: Exception) -> Refusal:
     first_line = str(error).partition("\n")[0]
-    return _Unwritable(f"cannot be written ({first_line}); skip= leaves it out")
+    return Refusal(f"cannot be written ({first_line}); skip= leaves it out")
 
 
 def _each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,12 +172,12 @@ def _each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
             first = source.narrow(dim, 0, 1)
             # A saved and loaded state dict may have spelled the repeats out.
             if source.stride(dim) != 0 and not same_values(first.expand_as(source), source):
-                raise _Unwritable("expanded in the target, but not in the source")
+                raise Refusal("expanded in the target, but not in the source")
             target, source = target.narrow(dim, 0, 1), first
     reach = 0
     for stride, size in sorted(zip(target.stride(), target.shape, strict=True)):
         if size > 1 and stride <= reach:
-            raise _Unwritable("its elements overlap in the target")
+            raise Refusal("its elements overlap in the target")
         reach += stride * (size - 1)
     return target, source
 
@@ -197,16 +192,16 @@ def _untangle(group: list[Write], decay: float) -> list[Write]:
         return needed
     # Work the result out apart, to see whether the new values can all hold at once.
     results = _tied_alike([write.target for write in needed])
-    _by_operators.write(results, [write.source for write in needed], 0)
+    operators.write(results, [write.source for write in needed], 0)
     for write, result in zip(needed, results, strict=True):
         if not same_values(result, write.source):
             others = ", ".join(repr(write.name) for write in group[1:])
-            raise _Unwritable(f"tied to {others} in the target, but their new values differ")
+            raise Refusal(f"tied to {others} in the target, but their new values differ")
     for write, result in zip(needed, results, strict=True):
         if write.averages:
-            _by_operators.write([result], [write.target], 0)
+            operators.write([result], [write.target], 0)
             if decay < 1:
-                _by_operators.write([result], [write.source], decay)
+                operators.write([result], [write.source], decay)
     return [Write(w.name, w.target, r, False) for w, r in zip(needed, results, strict=True)]
 
 
@@ -214,7 +209,7 @@ def _without_repeats(group: list[Write]) -> list[Write]:
     """Less each write that another does too: the two are tied alike in target and source."""
 
     def outermost_first(write: Write) -> tuple[int, int, bool, bool]:
-        start, end = _overlap.footprint(write.target)
+        start, end = overlap.footprint(write.target)
         return start, -end, not write.averages, not memory.is_dense(write.target)
 
     needed: list[Write] = []
@@ -223,8 +218,8 @@ def _without_repeats(group: list[Write]) -> list[Write]:
     last: dict[tuple[int, bool], Write] = {}
     furthest: dict[tuple[int, bool], Write] = {}
     for write in sorted(group, key=outermost_first):
-        start, end = _overlap.footprint(write.target)
-        shift = _overlap.footprint(write.source).start - start
+        start, end = overlap.footprint(write.target)
+        shift = overlap.footprint(write.source).start - start
         keys = [(shift, averages) for averages in {True, write.averages}]
         others = (table[key] for table in (last, furthest) for key in keys if key in table)
         if not any(_includes(other, write) for other in others):
@@ -232,7 +227,7 @@ def _without_repeats(group: list[Write]) -> list[Write]:
             last[shift, write.averages] = write
             known = furthest.get((shift, write.averages))
             if memory.is_dense(write.target) and (
-                not known or end > _overlap.extent(known.target).end
+                not known or end > overlap.extent(known.target).end
             ):
                 furthest[shift, write.averages] = write
     return needed

@@ -42,9 +42,9 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
     for pairs in groups.values():
         for bucket in _buckets(pairs):
             olds, news = (list(side) for side in zip(*bucket, strict=True))
-            old = fused.flatten(olds)
-            average = _average(old, fused.flatten(news).to(old), decay)
-            fused.copy_all(olds, fused.unflatten(average, olds))
+            old = fused.concatenate(olds)
+            average = _average(old, fused.concatenate(news).to(old), decay)
+            fused.copy_all(olds, fused.split_like(average, olds))
 
 
 def _can_fuse(target: Tensor) -> bool:

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._graph import overlap as _overlap
-from .._graph.objects import Holes, join
+from .._graph import DroppedPlaces, interface, join, overlap
 from .._internals import loading, memory
 from .caches import Action, Caches
 from .skip import skipped_paths, under
@@ -39,28 +38,28 @@ class Pairing:
     # What lies under those on either side, with its name. No write may reach it.
     spared: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     skips_every_parameter: bool = False
-    # The target's, which must let go of gathered parameters.
-    fsdp_modules: list[Any] = dataclasses.field(default_factory=list)
+    # The target's modules that must be told before a write.
+    managers: list[Any] = dataclasses.field(default_factory=list)
     # False if a tensor may be a subclass, or hold 16-bit floats.
     all_ordinary: bool = False
 
 
-def pair(
+def pair_by_name(
     target: nn.Module,
     source: nn.Module | Mapping[str, Any],
     *,
     skip: list[Any],
     buffers: str,
-    holes: Holes,
+    dropped_places: DroppedPlaces,
 ) -> Pairing:
-    """What the source has `holes` for is left alone in the target."""
-    ours = ModuleState(target, holes={})
+    """What the source has dropped is left alone in the target."""
+    ours = ModuleState(target, dropped_places={})
     theirs: State
     if isinstance(source, nn.Module):
-        theirs = ModuleState(source, holes)
+        theirs = ModuleState(source, dropped_places)
     else:
-        theirs = SavedState(source, ours, holes)
-    result = Pairing(fsdp_modules=ours.fsdp_modules)
+        theirs = SavedState(source, ours, dropped_places)
+    result = Pairing(managers=ours.managers)
     ignored: set[str] = set()
     if skip:
         result.skipped = skipped_paths(ours, theirs, skip)
@@ -133,7 +132,7 @@ class _Matcher:
                 self._result.problems.append((name, shape_complaint(*shapes)))
             elif module is self._theirs.modules.get(owner):
                 pass
-            elif loading.can_load(module):
+            elif loading.can_load(module) and not interface.outside_state.find(type(module)):
                 self._delegate(owner, name)
             else:
                 self._result.problems.append((name, "its module cannot load this state"))
@@ -148,7 +147,7 @@ class _Matcher:
         if isinstance(self._theirs, SavedState):
             ours = self._ours
             absent = {name: ours.values[name] for name in names if name not in ours.non_persistent}
-            names = _overlap.uncovered(absent, list(map(ours.values.__getitem__, paired)))
+            names = overlap.uncovered(absent, list(map(ours.values.__getitem__, paired)))
         self._result.problems += ((name, "missing from the source") for name in names)
 
     def _add_extra(self, name: str) -> None:

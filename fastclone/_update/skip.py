@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .._graph import overlap as _overlap
+from .._graph import overlap
 from .._internals import memory, wrappers
 from .._select import frozen, select, selected_objects
 from .state import ModuleState, State, lineage
@@ -55,5 +55,5 @@ def _identity(state: ModuleState, name: str) -> object:
     if name in state.outside:
         return id(state.modules[state.outside[name]]), name.rpartition(".")[2]
     value = state.values[name]
-    is_solid = _overlap.has_memory(value) and memory.is_dense(value)
-    return _overlap.extent(value) if is_solid else id(value)
+    is_solid = overlap.has_memory(value) and memory.is_dense(value)
+    return overlap.extent(value) if is_solid else id(value)

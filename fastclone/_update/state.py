@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._adapters.fsdp import shards as sharding
 from .._errors import CloneError, where
-from .._graph.objects import Holes, join
-from .._internals import classes as stock
-from .._internals import loading, wrappers
+from .._graph import DroppedPlaces, interface, join, modules
+from .._internals import loading, torch_nn, wrappers
 
 
 def lineage(name: str) -> Iterator[str]:
@@ -23,13 +21,27 @@ def lineage(name: str) -> Iterator[str]:
         yield name
 
 
+def is_plain(cls: type) -> bool:
+    """Whether all of a module's state is in its three ordinary registries."""
+    return issubclass(cls, nn.Module) and not (
+        interface.registries.find(cls)
+        or interface.refusal.find(cls)
+        or wrappers.wraps_a_module(cls)
+        or loading.has_outside_state(cls)
+    )
+
+
+def managers_of(root: nn.Module) -> list[Any]:
+    return [module for find in interface.managers for module in find(root)]
+
+
 class State:
     """One side's state by name, with wrappers looked through and every name of a tie listed."""
 
     def __init__(self, root: Any) -> None:
         self.root = root
         self.values: dict[str, Any] = {}
-        # The names of its holes.
+        # The names of what was dropped from it.
         self.dropped: set[str] = set()
         # A state dict leaves the rest empty.
         self.parameters: dict[str, Any] = {}
@@ -44,23 +56,24 @@ class State:
 
 
 class ModuleState(State):
-    def __init__(self, root: nn.Module, holes: Holes) -> None:
+    def __init__(self, root: nn.Module, dropped_places: DroppedPlaces) -> None:
         super().__init__(root)
-        self._holes = holes
-        self.fsdp_modules = sharding.enclosing(root)
+        self._dropped_places = dropped_places
+        # Those that must be told before a write.
+        self.managers = managers_of(root)
         self._add_modules(root)
-        if shards := sharding.shards_of_gathered(self.fsdp_modules):
+        if shards := modules.real_parameters(self.managers):
             for table in (self.values, self.parameters):
                 table.update({name: shards.get(id(t), t) for name, t in table.items()})
-        if sharding.any_partitioned(self.values.values()):
+        if modules.may_refuse_any(self.values.values()):
             for name, value in self.values.items():
-                _refuse_hidden_shards(name, value)
+                _refuse_if_hidden(name, value)
 
     def _add_modules(self, root: nn.Module) -> None:
-        """Written for speed: it runs in every update that is not between twins."""
-        values, parameters, modules = self.values, self.parameters, self.modules
+        """Written for speed: it runs in every update that is not paired by position."""
+        values, parameters = self.values, self.parameters
         is_ordinary = _Verdicts()
-        of_attributes = operator.itemgetter(*stock.REGISTRIES)
+        of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
         seen: set[int] = set()
         stack: list[tuple[str, Any]] = [("", root)]
         while stack:
@@ -69,13 +82,13 @@ class ModuleState(State):
                 continue
             seen.add(id(module))
             outside = None
-            if is_ordinary[type(module)] and id(module) not in self._holes:
+            if is_ordinary[type(module)] and id(module) not in self._dropped_places:
                 own_parameters, buffers, children = of_attributes(module.__dict__)
             else:
                 module, outside = self._look_into(path, module)
-                own_parameters, buffers, children = loading.registries(module)
+                own_parameters, buffers, children = modules.registries(module)
                 seen.add(id(module))
-            modules[path] = module
+            self.modules[path] = module
             prefix = path and path + "."
             for name, tensor in own_parameters.items():
                 if tensor is not None:
@@ -98,13 +111,15 @@ class ModuleState(State):
     def _look_into(self, path: str, module: Any) -> tuple[Any, dict[str, Any]]:
         """The module inside any wrappers, and its state beyond parameters and buffers."""
         module = wrappers.unwrap(module)
-        _refuse_hidden_shards(path, module)
-        if sharding.is_fsdp2(type(module)):
-            self.fsdp_modules.append(module)
-        lost = sorted(self._holes.get(id(module), ()))
+        _refuse_if_hidden(path, module)
+        if interface.before_write.find(type(module)):
+            self.managers.append(module)
+        lost = sorted(self._dropped_places.get(id(module), ()))
         self.dropped.update(join(path, name) for name in lost)
         try:
-            return module, loading.outside_state(module)
+            return module, (interface.outside_state.find(type(module)) or loading.outside_state)(
+                module
+            )
         except Exception as error:
             if not lost:
                 raise
@@ -120,36 +135,38 @@ class _Verdicts(dict[type, bool]):
     """Whether a class's modules need no more than a look at their registries."""
 
     def __missing__(self, cls: type) -> bool:
-        self[cls] = loading.is_plain(cls) and not sharding.is_fsdp2(cls)
+        self[cls] = is_plain(cls) and not interface.before_write.find(cls)
         return self[cls]
 
 
-def _refuse_hidden_shards(path: str, obj: object) -> None:
-    if advice := sharding.obstacle(obj):
+def _refuse_if_hidden(path: str, obj: object) -> None:
+    if advice := modules.refusal(obj):
         raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
 
 
 class SavedState(State):
     """A state dict, under the names that the target has for its entries."""
 
-    def __init__(self, saved: Mapping[str, Any], target: ModuleState, holes: Holes) -> None:
+    def __init__(
+        self, saved: Mapping[str, Any], target: ModuleState, dropped_places: DroppedPlaces
+    ) -> None:
         super().__init__(saved)
         self.values = dict(saved)
         known = target.values.keys()
-        if id(saved) not in holes and self.values.keys() <= known:
+        if id(saved) not in dropped_places and self.values.keys() <= known:
             return
         for key in saved:
             if not isinstance(key, str):
                 raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
-        # Marks each hole through the renaming.
-        hole = object()
-        self.values.update((key, hole) for key in holes.get(id(saved), ()))
+        # Marks each dropped entry through the renaming.
+        mark = object()
+        self.values.update((key, mark) for key in dropped_places.get(id(saved), ()))
         self._rename({key: wrappers.without_wrappers(key) for key in saved})
         if not self.values.keys() <= known:
             self._rename(wrappers.without_parallel_wrappers(self.values, known))
         if not self.values.keys() <= known:
             self._rename(_names_by_saved_key(target))
-        self.dropped = {name for name, value in self.values.items() if value is hole}
+        self.dropped = {name for name, value in self.values.items() if value is mark}
 
     def _rename(self, names: dict[str, str]) -> None:
         """No entry displaces another: the one that would is left to be reported."""

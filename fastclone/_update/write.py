@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import operators as _by_operators
+from . import operators
 
 
 class Writes:
@@ -22,7 +22,7 @@ class Writes:
 
     @property
     def is_simple(self) -> bool:
-        """Whether the native core has found that no pair needs vetting."""
+        """Whether the native core has found that no pair needs a closer look."""
         return bool(self._native and self._native.is_simple)
 
     @property
@@ -42,4 +42,4 @@ class Writes:
         for chosen, decay in ((averaged, self.decay), (self._leftovers[len(averaged) :], 0.0)):
             if chosen:
                 targets, sources = ([s[i] for i in chosen] for s in (self.targets, self.sources))
-                _by_operators.write(targets, sources, decay)
+                operators.write(targets, sources, decay)

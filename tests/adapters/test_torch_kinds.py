@@ -11,25 +11,38 @@ from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastclone
-from fastclone._graph import interface as registry
+from fastclone import _adapters  # noqa: F401
+from fastclone._graph import interface
 from fastclone._internals import handles
 from tests.support import jit
 from tests.support.cases import Net, X
 from tests.support.cases.modules import Forwarding
 from tests.support.clones import checked_clone, holding, independent_clone, storage
 
-NAMED = [(entry.module, entry.cls) for entry in registry._ENTRIES] + list(handles._HANDLES)
+ENTRIES = {
+    f"{name}-{match}": (operation, match, function)
+    for name, operation in vars(interface).items()
+    if isinstance(operation, interface.Operation)
+    for match, function, _ in operation.entries
+    if isinstance(match, str)
+}
 
 
-@pytest.mark.parametrize(("module", "name"), NAMED)
-def test_each_class_that_an_adapter_names_exists(module, name):
-    assert isinstance(vars(importlib.import_module(module))[name], type)
+def named(name):
+    module, _, attribute = name.rpartition(".")
+    return vars(
+        pytest.importorskip(module) if "numpy" in name else importlib.import_module(module)
+    )[attribute]
 
 
-@pytest.mark.parametrize("entry", registry._ENTRIES, ids=lambda entry: entry.cls)
-def test_no_adapter_yields_to_the_hook_that_it_replaces(entry):
-    cls = getattr(importlib.import_module(entry.module), entry.cls)
-    assert registry.find(cls) is registry._load(entry.adapter)
+@pytest.mark.parametrize("name", handles._HANDLES)
+def test_each_handle_exists(name):
+    assert isinstance(named(name), type)
+
+
+@pytest.mark.parametrize(("operation", "name", "function"), ENTRIES.values(), ids=ENTRIES)
+def test_each_adapter_is_found_for_the_class_that_it_names(operation, name, function):
+    assert operation.find(named(name)) is function
 
 
 def in_place(net, **options):

@@ -278,6 +278,22 @@ def test_a_variable_of_a_running_function_needs_no_collection(monkeypatch):
     assert calls == 1
 
 
+def test_a_variable_that_an_outside_closure_reads_needs_no_collection(monkeypatch):
+    def counting():
+        calls = 0
+
+        def count():
+            nonlocal calls
+            calls += 1
+
+        return count, lambda: calls
+
+    count, read = counting()
+    monkeypatch.setattr("gc.collect", lambda: pytest.fail("collected"))
+    fastclone.clone(holding(count=count)).count()
+    assert read() == 1
+
+
 def test_a_captured_activation_is_detached():
     net = Net()
     net.run = over(net.a(X), torch.add)

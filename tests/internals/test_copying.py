@@ -11,29 +11,30 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fastclone._internals import classes as stock
-from fastclone._internals import dynamo, hooks, memory
+from fastclone import _adapters  # noqa: F401
+from fastclone._graph import modules
+from fastclone._internals import classes, dynamo, memory, stdlib, torch_nn
 from tests.support.parity import Plain, having
 
-# stock
+# stdlib, classes and torch_nn
 
 
 def test_the_standard_function_is_found():
-    assert stock.DEEPCOPY is copy.deepcopy
-    assert stock.DEEPCOPY.__code__.co_varnames[:2] == ("x", "memo")
+    assert stdlib.DEEPCOPY is copy.deepcopy
+    assert stdlib.DEEPCOPY.__code__.co_varnames[:2] == ("x", "memo")
 
 
 def test_the_tables_are_those_that_copy_reads(monkeypatch):
-    monkeypatch.setitem(stock.REDUCERS, Plain, lambda x: (str, ("reduced",)))
+    monkeypatch.setitem(stdlib.REDUCERS, Plain, lambda x: (str, ("reduced",)))
     assert copy.deepcopy(Plain()) == "reduced"
-    monkeypatch.setitem(stock.COPIERS, Plain, lambda x, memo: "copied")
+    monkeypatch.setitem(stdlib.COPIERS, Plain, lambda x, memo: "copied")
     assert copy.deepcopy(Plain()) == "copied"
 
 
 def test_every_builtin_copier_is_one_that_we_know():
-    builtin = {cls for cls, copier in stock.COPIERS.items() if copier.__module__ == "copy"}
-    assert builtin - stock.ATOMS == {list, tuple, dict, types.MethodType}
-    assert {type(None), int, bool, float, str, type, types.FunctionType} <= stock.ATOMS
+    builtin = {cls for cls, copier in stdlib.COPIERS.items() if copier.__module__ == "copy"}
+    assert builtin - stdlib.ATOMS == {list, tuple, dict, types.MethodType}
+    assert {type(None), int, bool, float, str, type, types.FunctionType} <= stdlib.ATOMS
 
 
 def test_slot_names_are_mangled_and_inherited():
@@ -43,14 +44,14 @@ def test_slot_names_are_mangled_and_inherited():
     class Derived(Base):
         __slots__ = ("shown",)
 
-    assert stock.slot_names(Derived) == ["shown", "_Base__hidden"]
+    assert stdlib.slot_names(Derived) == ["shown", "_Base__hidden"]
 
 
 def test_a_modules_state_is_its_attributes_but_the_compiled_call():
     layer = having(nn.Linear(1, 1), extra=[])
     attributes = list(vars(layer).items())
     layer.compile(backend="eager")
-    assert vars(layer).keys() - dict(attributes).keys() == {stock.COMPILED_CALL}
+    assert vars(layer).keys() - dict(attributes).keys() == {torch_nn.COMPILED_CALL}
     make, arguments, state, *rest = layer.__reduce_ex__(4)
     assert (make, arguments, rest) == (copyreg.__newobj__, (nn.Linear,), [None, None])
     assert state is not vars(layer)
@@ -58,10 +59,12 @@ def test_a_modules_state_is_its_attributes_but_the_compiled_call():
 
 
 def test_setstate_adds_the_backfilled_fields_and_nothing_else():
-    classes = [c for c in vars(nn).values() if isinstance(c, type) and issubclass(c, nn.Module)]
+    known_classes = [
+        c for c in vars(nn).values() if isinstance(c, type) and issubclass(c, nn.Module)
+    ]
     # Dynamo wraps `Module.__setstate__` at its first compilation, and it then does more.
-    is_stock = stock.has_module_hook(nn.Module, "__setstate__")
-    known = {cls: fields for cls in classes if (fields := stock.backfilled_fields(cls))}
+    is_stock = torch_nn.has_module_hook(nn.Module, "__setstate__")
+    known = {cls: fields for cls in known_classes if (fields := torch_nn.backfilled_fields(cls))}
     assert (nn.Conv2d in known, nn.LSTM in known) == (is_stock, False)
     for cls, fields in known.items():
         state, blank = {name: object() for name in fields}, object.__new__(cls)
@@ -71,8 +74,8 @@ def test_setstate_adds_the_backfilled_fields_and_nothing_else():
 
 def test_the_registries_hold_a_modules_parts():
     layer = having(nn.BatchNorm1d(1), child=nn.ReLU())
-    assert set(vars(nn.Module())) == stock.MODULE_FIELDS
-    for registry, name in zip(stock.REGISTRIES, ("weight", "running_var", "child"), strict=True):
+    assert set(vars(nn.Module())) == torch_nn.MODULE_FIELDS
+    for registry, name in zip(torch_nn.REGISTRIES, ("weight", "running_var", "child"), strict=True):
         assert vars(layer)[registry][name] is getattr(layer, name)
 
 
@@ -82,33 +85,33 @@ def test_classes_are_read_past_their_metaclass():
             raise AssertionError(name)
 
     cls = Meta("Guarded", (Plain,), {"own": 1})
-    assert stock.bases_of(cls)[1:] == (Plain, object)
-    assert stock.namespace_of(cls)["own"] == stock.class_attribute(cls, "own") == 1
+    assert classes.bases_of(cls)[1:] == (Plain, object)
+    assert classes.namespace_of(cls)["own"] == classes.class_attribute(cls, "own") == 1
 
 
 def test_a_wrapped_hook_does_not_pass_for_torchs():
     wrapper = functools.wraps(nn.Module.__getstate__)(lambda self: {})
     cls = type("Wrapped", (nn.Module,), {"__getstate__": wrapper})
-    assert stock.has_foreign_hook(cls, "__getstate__")
-    assert not stock.has_module_hook(cls, "__getstate__")
+    assert classes.has_foreign_hook(cls, "__getstate__")
+    assert not torch_nn.has_module_hook(cls, "__getstate__")
 
 
 @pytest.mark.parametrize("hook", ["__getattr__", "__getstate__", "__setstate__"])
 def test_module_hooks_are_recognised(hook):
     # After the first `torch.compile`, Dynamo's wrapper stands in for `__setstate__` and must run.
     is_wrapped = vars(nn.Module)[hook].__module__.startswith("torch._dynamo")
-    assert stock.has_module_hook(nn.Linear, hook) != is_wrapped
+    assert torch_nn.has_module_hook(nn.Linear, hook) != is_wrapped
 
 
 def test_a_recurrent_layer_hands_over_its_tensors():
     layer = nn.LSTM(1, 1)
-    assert stock.hands_over_its_attributes(nn.LSTM)
+    assert torch_nn.hands_over_its_attributes(nn.LSTM)
     assert layer.__getstate__()["_parameters"] is layer._parameters
 
 
 def test_a_classs_bookkeeping_is_read_from_torchs_code():
-    assert {"_flat_weights", "_flat_weights_names"} <= stock.bookkeeping(nn.LSTM)
-    assert "_flat_weights" not in stock.bookkeeping(nn.Linear)
+    assert {"_flat_weights", "_flat_weights_names"} <= torch_nn.bookkeeping(nn.LSTM)
+    assert "_flat_weights" not in torch_nn.bookkeeping(nn.Linear)
 
 
 def test_every_table_that_a_hook_is_registered_in_is_found():
@@ -118,19 +121,21 @@ def test_every_table_that_a_hook_is_registered_in_is_found():
         assert names
         for name in names:
             with getattr(owner, name)(lambda *_: None):
-                assert [len(table) for _, table in hooks.tables(owner)] == [1], name
+                assert [len(table) for _, table in modules.hook_tables(owner)] == [1], name
             # torch allows a module only one kind of backward hook.
             layer._is_full_backward_hook = None
 
 
 def test_the_parametrized_copier_is_recognised():
     layer = parametrizations.weight_norm(nn.Linear(1, 1))
-    assert stock.is_parametrized_copier(type(layer).__deepcopy__)
-    assert not stock.is_parametrized_copier(type(layer).__getstate__)
+    assert torch_nn.is_parametrized_copier(type(layer).__deepcopy__)
+    assert not torch_nn.is_parametrized_copier(type(layer).__getstate__)
 
 
 def test_the_tensor_copiers_are_recognised():
-    assert stock.copies_as_torch_does(torch.Tensor) and stock.copies_as_torch_does(nn.Parameter)
+    assert torch_nn.copies_as_torch_does(torch.Tensor) and torch_nn.copies_as_torch_does(
+        nn.Parameter
+    )
 
 
 # dynamo

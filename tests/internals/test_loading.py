@@ -6,7 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from fastclone import _adapters  # noqa: F401
+from fastclone._graph import modules
 from fastclone._internals import loading, wrappers
+from fastclone._update.state import is_plain
 from tests.inplace.test_sources import checkpointed, compiled
 from tests.support import jit
 from tests.support.distributed import fake_group, scoped_group
@@ -17,7 +20,7 @@ from tests.support.updates import Counted, normed
 def test_a_wrapper_holds_its_module_under_the_known_name(wrap):
     inner = nn.Linear(1, 1)
     wrapper = wrap(inner)
-    assert wrappers.unwrap(wrapper) is inner and not loading.is_plain(type(wrapper))
+    assert wrappers.unwrap(wrapper) is inner and not is_plain(type(wrapper))
     keys = [wrappers.without_wrappers(key) for key in wrapper.state_dict()]
     names = wrappers.without_parallel_wrappers(keys, {"weight", "bias"})
     assert list(names.values()) == ["weight", "bias"]
@@ -41,14 +44,14 @@ def test_savers_and_loaders_take_the_arguments_that_they_are_given():
 
 
 def test_stock_modules_keep_all_their_state_in_the_registries():
-    assert all(loading.is_plain(type(module)) for module in normed().modules())
+    assert all(is_plain(type(module)) for module in normed().modules())
     assert loading.outside_state(Counted(1)) == {"_extra_state": [1]}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_registries_agree_with_the_public_iterators():
     for module in (nn.BatchNorm1d(2), jit.script(nn.BatchNorm1d(2))):
-        parameters, buffers, _ = loading.registries(module)
+        parameters, buffers, _ = modules.registries(module)
         assert list(parameters.keys()) == list(dict(module.named_parameters()))
         assert list(buffers.keys()) == list(dict(module.named_buffers()))
 
@@ -56,8 +59,7 @@ def test_registries_agree_with_the_public_iterators():
 def test_persistence_and_versions_agree_with_the_state_dict():
     model = normed()
     model[1].register_buffer("cache", torch.ones(1), persistent=False)
-    assert loading.is_persistent(model[1], "running_mean")
-    assert not loading.is_persistent(model[1], "cache")
+    assert list(loading.non_persistent(model[1])) == ["cache"]
     assert loading.saved_version(model.state_dict(), "1") == loading.version_of(model[1]) > 1
 
 

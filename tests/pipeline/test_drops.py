@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 import fastclone
-from fastclone import CloneError
-from fastclone._graph import objects as _graph
+from fastclone import CloneError, _graph
 from tests.support import jit
-from tests.support.clones import checked_clone, holding
+from tests.support.clones import calls_of, checked_clone, holding
 
 X = torch.ones(1, 2)
 
@@ -127,10 +126,9 @@ def test_a_constant_is_dropped_only_where_it_is_named(value):
     assert (source.one, source.table, source.pair) == (value, {0: [value, value]}, (value, value))
 
 
-def test_constants_are_dropped_in_one_pass_over_their_holder(monkeypatch):
+def test_constants_are_dropped_in_one_pass_over_their_holder():
     source = holding(sizes=list(range(200)), names=tuple("abc" * 50))
-    parts, reads = _graph.parts, []
-    monkeypatch.setattr(_graph, "parts", lambda obj: reads.append(obj) or parts(obj))
+    reads = calls_of(_graph.parts, lambda: fastclone.clone(source, drop=["sizes.*", "names.*"]))
     made = fastclone.clone(source, drop=["sizes.*", "names.*"])
     assert (made.sizes, made.names) == ([None] * 200, (None,) * 150)
     assert 0 < sum(type(obj) in (list, tuple) for obj in reads) < 20

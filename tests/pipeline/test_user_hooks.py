@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastclone
-from fastclone._graph import backrefs as _leaks
-from fastclone._graph import objects as _graph
-from fastclone._pipeline.user_hooks import ownership as _ownership
+from fastclone import _graph
+from fastclone._graph import backrefs
+from fastclone._pipeline.user_hooks import ownership
 from tests.support.cases import Net, X
-from tests.support.clones import checked_clone, holding, no_collector, storage
+from tests.support.clones import calls_of, checked_clone, holding, no_collector, storage
 
 
 def built(build):
@@ -108,6 +108,25 @@ def test_garbage_is_collected_only_if_a_tensor_seems_to_be_outside(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda: pytest.fail("collected"))
     made = fastclone.clone(built(lambda *_: Net()), dtype=torch.float64)
     assert made.part.a.weight.dtype == torch.float64
+
+
+SCALE = torch.ones(2)
+
+
+@pytest.mark.parametrize("name", ["global", "class", "closure"])
+def test_a_tensor_that_the_hooks_code_can_name_needs_no_collection(name, monkeypatch):
+    captured = torch.ones(2)
+
+    class Attaching(Net):
+        kept = torch.ones(2)
+
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.scale = {"global": SCALE, "class": Attaching.kept, "closure": captured}[name]
+
+    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("collected"))
+    assert fastclone.clone(Attaching(), dtype=torch.float64).scale.dtype == torch.float64
+    assert {SCALE.dtype, Attaching.kept.dtype, captured.dtype} == {torch.float32}
 
 
 def test_an_outside_object_is_warned_of_only_if_an_option_would_change_it():
@@ -252,7 +271,7 @@ def test_a_drop_never_writes_to_what_a_hook_took_from_the_source(hook, path):
         fastclone.clone(source, drop=path)
     for place, parts in before:
         now = _graph.parts(_graph.follow(source, place.split(".") if place else []))
-        assert [id(part.value) for part in now] == [id(part.value) for part in parts]
+        assert [id(value) for _, value, _ in now] == [id(value) for _, value, _ in parts]
 
 
 def test_a_drop_adds_no_blank_to_a_part_of_the_source():
@@ -322,11 +341,11 @@ def test_a_drop_leaves_alone_the_defaults_that_a_hook_attached():
     assert list(defaults) == ["mask"] and defaults["mask"] is X
 
 
-def test_dropping_the_items_of_a_hooked_modules_list_takes_no_pass_for_each(calls):
+def test_dropping_the_items_of_a_hooked_modules_list_takes_no_pass_for_each():
     def walked(count):
         source = with_state()
         source.cache = list(torch.ones(count, 1))
-        return calls(_graph, "_items", lambda: fastclone.clone(source, drop="cache.*"))
+        return len(calls_of(_graph.objects._items, lambda: fastclone.clone(source, drop="cache.*")))
 
     assert walked(40) - walked(20) <= 20 * 4
 
@@ -397,18 +416,6 @@ def test_a_snapshot_runs_hooks_in_the_mode_that_it_was_taken_in():
         assert snapshot.clone().part.grad_fn is not None
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    def count(module, name, action):
-        function, made = getattr(module, name), []
-        with monkeypatch.context() as patch:
-            patch.setattr(module, name, lambda *args: made.append(None) or function(*args))
-            action()
-        return len(made)
-
-    return count
-
-
 class Passing:
     def __init__(self):
         self.function = lambda: X
@@ -424,31 +431,33 @@ class Refilling(nn.Sequential):
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float64}], ids=str)
-def test_the_layers_that_no_hook_touched_are_not_walked(calls, options):
+def test_the_layers_that_no_hook_touched_are_not_walked(options):
     if not fastclone.info().native:
         pytest.skip("without the native module every search is a walk")
 
     def walked(layers):
         source = Refilling(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))), nn.LSTM(2, 2))
         source.passing = Passing()
-        return calls(_graph, "parts", lambda: fastclone.clone(source, **options))
+        return len(calls_of(_graph.parts, lambda: fastclone.clone(source, **options)))
 
     assert walked(40) == walked(2)
 
 
-def test_ownership_is_not_worked_out_for_strays_that_need_nothing(calls):
+def test_ownership_is_not_worked_out_for_strays_that_need_nothing():
     source = Refilling(nn.Sequential(nn.Linear(2, 2)))
-    assert calls(_ownership, "scope_of", lambda: checked_clone(source, dtype=torch.float32)) == 0
-    assert calls(_ownership, "scope_of", lambda: checked_clone(source, dtype=torch.float64)) == 1
+    assert not calls_of(ownership.scope_of, lambda: checked_clone(source, dtype=torch.float32))
+    assert (
+        len(calls_of(ownership.scope_of, lambda: checked_clone(source, dtype=torch.float64))) == 1
+    )
 
 
-def test_a_log_that_many_hooks_read_is_searched_once(calls):
+def test_a_log_that_many_hooks_read_is_searched_once():
     def steps(layers):
         log = [torch.ones(1) for _ in range(10 * layers)]
         source = nn.Sequential(*(nn.Identity() for _ in range(layers)))
         for layer in source:
             layer.register_forward_hook(lambda module, args, out: out * len(log))
-        return calls(_leaks, "_steps", lambda: checked_clone(source))
+        return len(calls_of(backrefs._steps, lambda: checked_clone(source)))
 
     assert steps(40) <= 2 * steps(20)
 
@@ -476,12 +485,12 @@ def trained_with(count):
     return source, trainer
 
 
-def test_a_trainer_is_not_searched_once_for_each_subset_of_its_callbacks(calls):
+def test_a_trainer_is_not_searched_once_for_each_subset_of_its_callbacks():
     def steps(count):
         source, _ = trained_with(count)
-        return calls(_leaks, "_steps", lambda: fastclone.clone(source))
+        return len(calls_of(backrefs._steps, lambda: fastclone.clone(source)))
 
-    assert steps(12) <= 8 * steps(6)
+    assert steps(40) <= 2 * steps(20)
     source, trainer = trained_with(30)
     trainer.callbacks[-1].own29 = source
     with pytest.warns(UserWarning, match="through the variable 'trainer'"):

@@ -69,10 +69,10 @@ void expect_equal(const Tensors& copies, const Tensors& sources) {
 
 // Empty where the system has no images.
 Tensors through_image(const Tensors& sources) {
-  std::vector<fastclone::Image::Request> requests;
+  std::vector<fastclone::SealedTensors::Request> requests;
   for (const at::Tensor& source : sources) requests.push_back({source, at::kFloat});
   try {
-    const fastclone::Image image(requests);
+    const fastclone::SealedTensors image(requests);
     return image.map(image.layouts()).value();
   } catch (const std::system_error&) {
     return {};

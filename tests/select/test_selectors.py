@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import fastclone
-from fastclone._graph import objects as _graph
+from fastclone import _graph
 from tests.support.cases import Net
-from tests.support.clones import checked_clone, holding, kinds
+from tests.support.clones import calls_of, checked_clone, holding, kinds
 
 X = torch.ones(1, 2)
 
@@ -82,11 +82,12 @@ def test_a_selecting_function_may_be_kept_on_the_model():
 
 @pytest.mark.parametrize("option", ["share", "drop"])
 @pytest.mark.parametrize("selector", ["data", ["data", "layer.*"], types.SimpleNamespace], ids=str)
-def test_data_that_is_selected_whole_is_not_searched(selector, option, monkeypatch):
+def test_data_that_is_selected_whole_is_not_searched(selector, option):
     records = [{"number": n} for n in range(50)]
     source = holding(layer=nn.Linear(2, 2), data=types.SimpleNamespace(records=records))
-    parts, reads = _graph.parts, set()
-    monkeypatch.setattr(_graph, "parts", lambda obj: reads.add(id(obj)) or parts(obj))
+    reads = set(
+        map(id, calls_of(_graph.parts, lambda: fastclone.clone(source, **{option: selector})))
+    )
     made = fastclone.clone(source, **{option: selector})
     assert made.data is (source.data if option == "share" else None)
     assert id(source) in reads and reads.isdisjoint(map(id, records))

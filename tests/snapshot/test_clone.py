@@ -11,7 +11,7 @@ from torch import nn
 
 import fastclone
 from fastclone import Snapshot
-from fastclone._pipeline import store as _images
+from fastclone._pipeline import store
 from tests.support.snapshots import large
 from tests.support.updates import Holder, assert_same, normed, train, values
 
@@ -33,7 +33,7 @@ OPTIONS = [
 
 @pytest.fixture
 def always_mapped(monkeypatch):
-    monkeypatch.setattr(_images, "_SMALLEST_IMAGE", 1)
+    monkeypatch.setattr(store, "_SMALLEST_FILE", 1)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import warnings
 
 import torch
@@ -53,3 +54,19 @@ def no_collector():
         yield
     finally:
         gc.enable()
+
+
+def calls_of(function, action):
+    """The first argument of each call of `function` during `action`, under whatever name."""
+    code, frames = function.__code__, {}
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is code:
+            frames.setdefault(frame, frame.f_locals[code.co_varnames[0]])
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return list(frames.values())

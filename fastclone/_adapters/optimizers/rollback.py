@@ -15,35 +15,36 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._graph import closures as _callables
-from ..._graph import objects as _graph
-from ..._graph.objects import is_a, item_name, join
-from ..._internals import classes as stock
-from ..._internals import handles, memory
+from ... import _graph
+from ..._graph import closures, interface, is_a, item_name, join
+from ..._internals import classes, handles, memory, stdlib
 from ..._restore.dropped import Filler
 from ..._restore.plan import Plan
 from ..._update.pairing import Problem, shape_complaint
-from .. import generators as _generators
-from . import state as optimizers
+from .state import (
+    counts_on_host,
+    has_step,
+    is_counter,
+    is_hook_table,
+    is_or_lists_optimizer,
+    is_wrapper,
+    steps_an_optimizer,
+    suited,
+)
 
 _REFILLABLE = (dict, list, set, deque)
-_CODE = tuple(cls for cls in _callables.CARRIERS if cls not in (tuple, frozenset))
+_CODE = tuple(cls for cls in closures.HOLDERS if cls not in (tuple, frozenset))
 
 
 def is_restored_by_parts(obj: Any) -> bool:
     """An optimizer, or something else that steps one and has no other way back."""
     if isinstance(obj, Optimizer):
         return True
-    if not optimizers.steps_an_optimizer(obj):
+    if not steps_an_optimizer(obj):
         return False
-    if optimizers.is_wrapper(obj) and hasattr(obj, "param_groups"):
+    if is_wrapper(obj) and hasattr(obj, "param_groups"):
         return True
     return not (hasattr(obj, "load_state_dict") or _holds_a_module(obj))
-
-
-def prefers_its_loader(obj: Any) -> bool:
-    has_own = getattr(type(obj), "load_state_dict", None) is not Optimizer.load_state_dict
-    return has_own and not optimizers.steps_an_optimizer(obj)
 
 
 class _Parameter(NamedTuple):
@@ -65,36 +66,42 @@ class _Refill(NamedTuple):
 
 
 class Rollback:
-    def __init__(self, plan: Plan, add_member: Callable[[str, Any, Any], None]) -> None:
-        """`add_member` plans the restore of what has a way of its own, such as a module."""
-        self._plan, self._add_member = plan, add_member
-        self._filler = Filler(plan.contents.holes)
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._filler = Filler(plan.contents.dropped_places)
         # By the `id` of each of the snapshot's objects, the live one that is restored from it.
-        self.links: dict[int, Any] = {}
+        self._links: dict[int, Any] = {}
         self._taken: set[int] = set()
         self._parameters: dict[int, _Parameter] = {}
         # By `id`, the paths of the parameters that a wrapper keeps, such as float32 masters.
         self._kept_parameters: dict[int, str] = {}
         self._refills: list[_Refill] = []
+        self._undecided: list[tuple[Any, Callable[[], None]]] = []
+
+    def unless_added(self, saved: Any, otherwise: Callable[[], None]) -> None:
+        self._undecided.append((saved, otherwise))
 
     def add(self, path: str, live: Any, saved: Any) -> None:
-        if id(saved) in self.links:
+        if id(saved) in self._links:
             return
         self._link(live, saved)
         ours, theirs = _graph.attributes(live), _graph.attributes(saved)
         # First what tells which parameter is which.
         for name, value in theirs.items():
-            if optimizers.is_or_lists_optimizer(value):
+            if is_or_lists_optimizer(value):
                 self._pair(join(path, name), ours.get(name), value)
         if "param_groups" in theirs and not self._pair_groups(path, live, saved):
             return
-        if optimizers.steps_an_optimizer(live):
+        if steps_an_optimizer(live):
             self._note_hidden_parameters(path, live, saved)
         self._pair_attributes(path, live, saved)
 
     def finish(self) -> None:
         """Call it once the whole group is in the plan."""
         plan = self._plan
+        for saved, otherwise in self._undecided:
+            if id(saved) not in self._links:
+                otherwise()
         # Optimizers that are restored without their model leave its weights alone.
         for key, path in self._kept_parameters.items() if plan.has_module() else ():
             plan.update.add_tensor(path, self._parameters[key].live, self._parameters[key].saved)
@@ -106,17 +113,17 @@ class Rollback:
                 plan.later(_refill, refill.live, contents, refill.kept)
         if unlinked:
             named = {f"{refill.path}#{n}": refill.contents for n, refill in enumerate(unlinked)}
-            thawed = plan.thaw("", named, self._filler, plan.counterparts | self.links)
-            for refill, contents in zip(unlinked, thawed.values(), strict=True):
+            copied = plan.copy_out("", named, self._filler, plan.counterparts | self._links)
+            for refill, contents in zip(unlinked, copied.values(), strict=True):
                 plan.later(_refill, refill.live, self._suited(refill, contents), refill.kept)
 
     def _link(self, live: Any, saved: Any) -> None:
-        self.links[id(saved)] = live
+        self._links[id(saved)] = live
         self._taken.add(id(live))
 
     def _pair_groups(self, path: str, live: Any, saved: Any) -> bool:
         ours, theirs = live.param_groups, saved.param_groups
-        if id(theirs) in self.links:
+        if id(theirs) in self._links:
             return True
         if problems := _mismatches(path, ours, theirs):
             self._plan.problems += problems
@@ -137,14 +144,14 @@ class Rollback:
         for name, inner in _graph.attributes(saved).items() if shown else ():
             for group in getattr(inner, "param_groups", ()) if is_a(inner, Optimizer) else ():
                 for key in self._parameters.keys() & map(id, group["params"]):
-                    if id(self.links[key]) not in shown:
+                    if id(self._links[key]) not in shown:
                         self._kept_parameters[key] = join(path, name)
 
     def _pair(self, path: str, live: Any, saved: Any, parameter: _Parameter | None = None) -> None:
         """Links `saved` to `live` if that can be restored in place. If not, it will be copied."""
         if id(saved) in self._parameters and parameter is None:
             self._kept_parameters[id(saved)] = path
-        if id(saved) in self.links or _graph.is_value(saved) or live is None:
+        if id(saved) in self._links or _graph.is_value(saved) or live is None:
             return
         if live is saved or is_a(saved, _CODE) or handles.is_opaque(type(saved)):
             self._link(live, saved)
@@ -156,7 +163,7 @@ class Rollback:
             self._pair_member(path, live, saved)
         elif type(live) is not type(saved) or id(live) in self._taken:
             return
-        elif _generators.is_generator(saved):
+        elif interface.restore.find(type(saved)) and not has_step(type(saved)):
             self._pair_member(path, live, saved)
         elif is_a(saved, tuple):
             for position, sides in enumerate(zip(live, saved, strict=False)):
@@ -180,15 +187,15 @@ class Rollback:
             id(parameter) in self._parameters for parameter in saved.parameters()
         )
         if not is_the_model:
-            self._add_member(path, live, saved)
+            self._plan.add(path, live, saved)
         self._link(live, saved)
 
     def _pair_attributes(self, path: str, live: Any, saved: Any) -> None:
         ours = _graph.attributes(live)
         theirs = {n: v for n, v in _graph.attributes(saved).items() if not _is_machinery(n, v)}
         # A class that chooses its own state may have left out what the live object needs.
-        is_complete = not stock.has_foreign_hook(type(saved), *stock.STATE_HOOKS)
-        is_complete = is_complete or optimizers.is_wrapper(saved)
+        is_complete = not classes.has_foreign_hook(type(saved), *classes.STATE_HOOKS)
+        is_complete = is_complete or is_wrapper(saved)
         lost = self._plan.dropped(saved, theirs)
         lost.update(
             name
@@ -223,11 +230,11 @@ class Rollback:
         is_orphaned = None in saved and None not in live
         orphans = (key for key in live if is_a(key, Tensor) and id(key) not in self._taken)
         kept = {key: live[key] for key in orphans} if is_orphaned else {}
-        keys = {self.links.get(id(key), key) for key in lost}
+        keys = {self._links.get(id(key), key) for key in lost}
         for position, (key, value) in enumerate(saved.items()):
             if key in lost or (key is None and is_orphaned):
                 continue
-            held = live.get(own_key := self.links.get(id(key), key))
+            held = live.get(own_key := self._links.get(id(key), key))
             owner = self._parameters.get(id(key))
             if (
                 owner
@@ -237,7 +244,7 @@ class Rollback:
                 # Without all of its entries, a parameter's state could not be stepped.
                 keys.add(own_key)
                 continue
-            if parameter and optimizers.is_counter(key, held) and _is_misplaced(held, parameter):
+            if parameter and is_counter(key, held) and _is_misplaced(held, parameter):
                 held = None
             place = join(path, str(position) if owner else item_name(position, key))
             self._pair(place, held, value, owner or parameter)
@@ -246,12 +253,12 @@ class Rollback:
         self._refills.append(_Refill(path, live, contents, kept, parameter))
 
     def _filled(self, saved: Any, live: Any) -> Any:
-        return saved if id(saved) in self.links else self._filler.filled(saved, live)
+        return saved if id(saved) in self._links else self._filler.filled(saved, live)
 
     def _linked(self, contents: Any) -> Any:
         """With the live objects in place of the snapshot's. None if any is yet to be copied."""
         items = [*contents, *contents.values()] if type(contents) is dict else contents
-        links = self.links
+        links = self._links
         if not all(id(item) in links or _graph.is_value(item) for item in items):
             return None
         items, half = [links.get(id(item), item) for item in items], len(contents)
@@ -278,7 +285,7 @@ class Rollback:
             return state
         with memory.ordinary_tensors():
             name = name if type(name) is str else None
-            return optimizers.suited(name, state, owner.saved, owner.live, owner.group)
+            return suited(name, state, owner.saved, owner.live, owner.group)
 
 
 def _refill(live: Any, contents: Any, kept: dict[Any, Any]) -> None:
@@ -292,14 +299,12 @@ def _refill(live: Any, contents: Any, kept: dict[Any, Any]) -> None:
 
 def _is_misplaced(counter: Any, parameter: _Parameter) -> bool:
     """Whether the restored group's settings want it beside the parameter, and it is not."""
-    return (
-        not optimizers.counts_on_host(parameter.group) and counter.device != parameter.live.device
-    )
+    return not counts_on_host(parameter.group) and counter.device != parameter.live.device
 
 
 def _is_machinery(name: str, value: Any) -> bool:
     """Hooks, and a scheduler's wrapper of `step`, stay as they are."""
-    return optimizers.is_hook_table(name) or is_a(value, _CODE)
+    return is_hook_table(name) or is_a(value, _CODE)
 
 
 def _is_data(value: Any) -> bool:
@@ -317,8 +322,8 @@ def _shares_its_attributes(obj: Any) -> bool:
 
 def _is_only_attributes(obj: Any) -> bool:
     cls = type(obj)
-    is_namespace = stock.native_new(cls) is object.__new__ or is_a(obj, types.SimpleNamespace)
-    return is_namespace and not stock.slot_names(cls)
+    is_namespace = classes.native_new(cls) is object.__new__ or is_a(obj, types.SimpleNamespace)
+    return is_namespace and not stdlib.slot_names(cls)
 
 
 def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -> list[Problem]:

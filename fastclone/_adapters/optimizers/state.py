@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._internals import classes as stock
+from ..._graph import attributes, interface
+from ..._internals import classes
 
 _HOST_COUNTERS = ("step", "mu_product")
 _DEVICE_COUNTERS = ("eta", "mu")
@@ -23,8 +24,12 @@ def is_optimizer_class(cls: type) -> bool:
     return _defines(cls, "step") and (_defines(cls, "zero_grad") or _defines(cls, "param_groups"))
 
 
+def has_step(cls: type) -> bool:
+    return _defines(cls, "step") and not issubclass(cls, (nn.Module, type))
+
+
 def _defines(cls: type, name: str) -> bool:
-    return stock.class_attribute(cls, name) is not None
+    return classes.class_attribute(cls, name) is not None
 
 
 def is_or_lists_optimizer(value: Any) -> bool:
@@ -35,9 +40,7 @@ def is_or_lists_optimizer(value: Any) -> bool:
 
 def steps_an_optimizer(obj: Any) -> bool:
     """True for a wrapper, such as Lookahead or SAM, and for a scheduler."""
-    if not _defines(type(obj), "step") or issubclass(type(obj), (nn.Module, type)):
-        return False
-    return any(map(is_or_lists_optimizer, getattr(obj, "__dict__", {}).values()))
+    return has_step(type(obj)) and any(map(is_or_lists_optimizer, attributes(obj).values()))
 
 
 def is_wrapper(obj: Any) -> bool:
@@ -46,6 +49,11 @@ def is_wrapper(obj: Any) -> bool:
 
 def is_hook_table(name: str) -> bool:
     return name.startswith("_optimizer_") and name.endswith("_hooks")
+
+
+@interface.hook_tables.register("torch.optim.Optimizer")
+def hook_tables(optimizer: Optimizer) -> list[tuple[str, Any]]:
+    return [(n, table) for n, table in vars(optimizer).items() if is_hook_table(n) and table]
 
 
 def was_constructed(attributes: dict[str, Any]) -> bool:
@@ -66,6 +74,7 @@ def is_state_dict(obj: Any) -> bool:
     return isinstance(obj, dict) and "param_groups" in obj and isinstance(obj.get("state"), dict)
 
 
+@interface.fixed_tensors.register("torch.optim.Optimizer")
 def counters(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
     """Each tensor that must keep its type, and whether it stays on its device too."""
     own = vars(optimizer)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import types
+import gc
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._graph import closures as _callables
-from ..._graph import objects as _graph
-from ..._graph.objects import is_a
-from ..._internals import refcounts as references
-from ..index import Index
+from ... import _graph
+from ..._graph import backrefs, closures, is_a, is_like
+from ..._internals import classes, refcounts
+from ..index import Index, everything_in
 
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
@@ -45,7 +44,7 @@ class Scope(NamedTuple):
 def tensors_under(root: Any, stops: dict[int, Any]) -> tuple[Index, list[Tensor]]:
     """An index of `root`, and all of its tensors, with those that its callables hold."""
     index = Index(root, stops)
-    held = list(_callables.reachable(index.others, lambda carrier: id(carrier) not in stops))
+    held = list(closures.reachable(index.others, lambda holder: id(holder) not in stops))
     captured = Index(held, stops).tensors if held else []
     return index, list({id(t): t for t in (*index.tensors, *captured)}.values())
 
@@ -55,25 +54,37 @@ def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
     stops = {**rebuilt.known, **originals}
     own = _own(rebuilt, stops)
 
-    # Made anew each time: a list kept here would pass for an outside holder of the strangers.
+    # Made anew each time: a list kept here would pass for an outside holder of the unlike.
     def roots() -> list[Any]:
-        return [*own, *_strangers(rebuilt).values()]
+        return [*own, *_unlike_results(rebuilt).values()]
 
     # Neither the copy's rebuilt callables nor `rebuilt` itself is a holder outside the copy.
     callables = {
         key: obj
         for key, obj in rebuilt.known.items()
-        if key in rebuilt.copies and key not in originals and is_a(obj, _callables.CAPTURING)
+        if key in rebuilt.copies and key not in originals and is_a(obj, closures.CAPTURING)
     }
     holders, ends = [*own, *callables.values(), rebuilt, rebuilt.hooked], stops.keys() - callables
-    outside = references.past_garbage(
-        lambda: references.held_from_outside(holders, ends),
-        set(map(id, tensors_under(roots(), stops)[1])),
-    )
+    outside = refcounts.held_from_outside(holders, lambda obj: id(obj) in ends)
+    doubtful = outside.intersection(map(id, tensors_under(roots(), stops)[1]))
+    if doubtful and not doubtful <= _named_by_hooks(rebuilt):
+        # The holder may be garbage, and a copy must not depend on when the collector last ran.
+        gc.collect()
+        outside = refcounts.held_from_outside(holders, lambda obj: id(obj) in ends)
     return Scope(roots(), stops, outside)
 
 
-def _strangers(rebuilt: Rebuilt) -> dict[int, Any]:
+def _named_by_hooks(rebuilt: Rebuilt) -> set[int]:
+    """The `id` of all that the hooked classes and their code can reach, such as a global."""
+    bases = {base for old, _ in rebuilt.hooked for base in classes.bases_of(type(old))}
+    own = (base for base in bases if not classes.is_library(base.__module__))
+    members = [member for base in own for member in classes.namespace_of(base).values()]
+    functions = filter(classes.is_users, members)
+    named = (route.target for f in functions for route in backrefs.routes(f, lambda _: False))
+    return set(everything_in([*members, *named]))
+
+
+def _unlike_results(rebuilt: Rebuilt) -> dict[int, Any]:
     """By `id`, each hook's result of a class that its source is not of. It may be a global."""
     unlike = ((old, new) for old, new in rebuilt.hooked if not is_like(old, new))
     return {id(new): new for old, new in unlike if not is_a(old, type(new))}
@@ -87,32 +98,32 @@ def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
     copy can be given another if it proves to be a global.
     """
     hooked = [(old, new) for old, new in rebuilt.hooked if id(new) not in stops]
-    strangers = _strangers(rebuilt)
-    roots = {id(new): new for _, new in hooked if id(new) not in strangers}
+    unlike = _unlike_results(rebuilt)
+    roots = {id(new): new for _, new in hooked if id(new) not in unlike}
     # Whatever these hold is found when their own turn comes.
     ends = {**stops, **roots}
-    queue = deque([*hooked, (rebuilt.source, rebuilt.result)])
-    seen: dict[tuple[int, bool], Any] = {}
-    while queue:
-        old, new = queue.popleft()
-        key = id(new)
+    seen: set[tuple[int, bool]] = set()
+
+    def enters(new: Any, old: Any) -> bool:
+        key, is_paired = id(new), is_like(old, new)
         if old is new:
             stops[key] = new
-        is_paired = is_like(old, new)
         if key in stops or (key, is_paired) in seen:
-            continue
-        seen[key, is_paired] = new
-        is_copy = (key in rebuilt.copies or new is rebuilt.result) and key not in strangers
+            return False
+        seen.add((key, is_paired))
+        is_copy = (key in rebuilt.copies or new is rebuilt.result) and key not in unlike
         if is_copy and key not in roots:
             # Asked natively, which spares a walk through all that no hook has touched.
             if _is_empty(new) or not tensors_under(new, ends)[1]:
                 stops[key] = ends[key] = new
-                continue
+                return False
             roots[key] = ends[key] = new
         elif is_paired and not is_a(new, Tensor):
             roots[key] = new
-        partners = dict(_named(old)) if is_paired else {}
-        queue += ((partners.get(name), value) for name, value in _named(new))
+        return True
+
+    for old, new in (*hooked, (rebuilt.source, rebuilt.result)):
+        deque(_graph.walk_pairs(new, old, enters, _parts_and_captures, is_like), maxlen=0)
     return list(roots.values())
 
 
@@ -120,19 +131,9 @@ def _is_empty(obj: Any) -> bool:
     return type(obj) in _PLAIN_CONTAINERS and not obj and not _graph.attributes(obj)
 
 
-def _named(obj: Any) -> Iterator[tuple[str | int, Any]]:
-    """Its parts by name, and what it captures by position."""
-    captured = _callables.captures(obj) if is_a(obj, _callables.CAPTURING) else ()
-    yield from ((position, value) for position, (_, value) in enumerate(captured))
-    yield from ((p.name, p.value) for p in _graph.parts(obj) if type(p.value) not in _graph.SCALARS)
-
-
-def is_like(old: Any, new: Any) -> bool:
-    if type(old) is type(new) is types.FunctionType:
-        return bool(old.__code__ is new.__code__)
-    # By name, since parametrize and FX make a class for each instance.
-    old_name, new_name = ((cls.__module__, cls.__qualname__) for cls in (type(old), type(new)))
-    return old_name == new_name
+def _parts_and_captures(obj: Any) -> list[_graph.Part]:
+    captured = closures.captures(obj) if is_a(obj, closures.CAPTURING) else ()
+    return [(f"<{at}>", value, True) for at, (_, value) in enumerate(captured)] + _graph.parts(obj)
 
 
 def own_parts(scope: Scope) -> Iterator[tuple[Any, _graph.Part]]:

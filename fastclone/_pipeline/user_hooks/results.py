@@ -1,4 +1,4 @@
-"""Strays: the tensors in a copy that a hook put there, which `clone`'s rules have not reached."""
+"""The tensors that a hook has put in a copy by itself, which `clone`'s rules have not reached."""
 
 from __future__ import annotations
 
@@ -8,25 +8,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._adapters import script_parts as script
-from ..._errors import Refusal, show, warn_caller
-from ..._graph import objects as _graph
-from ..._graph.objects import is_a
+from ... import _graph
+from ..._errors import Refusal
+from ..._graph import interface, is_a
 from ..._internals import autograd, composite, memory
-from .. import tensors as _tensors
-from ..batch import Copier
+from ..batch import BatchCopier
 from ..cloner import Context
 from ..index import everything_in
 from ..options import Options
-from ..tensors import TensorStage
-from . import ownership as _ownership
+from ..tensors import TensorStage, storage_ids, why_uncopyable
+from . import ownership
 from .ownership import Rebuilt, Scope
 
-_MOST_PATHS = 5
 
-
-def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
-    """Detaches the strays from the source, and applies the options to them.
+def apply_options(context: Context, rebuilt: Rebuilt, copier: BatchCopier) -> list[str]:
+    """Detaches them from the source, and applies the options to them.
 
     Returns the paths of those that it had to leave, because they are inside an outside object.
     """
@@ -39,33 +35,33 @@ def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
         return any(key in originals() and key not in shared for key in leaves)
 
     def survey(root: Any, stops: dict[int, Any]) -> tuple[list[Tensor], TensorStage]:
-        index, tensors = _ownership.tensors_under(root, stops)
+        index, tensors = ownership.tensors_under(root, stops)
         return [t for t in tensors if not memory.is_freed(t)], TensorStage(index, options, copier)
 
     @functools.cache
     def placed() -> set[int]:
         """Storages that are already where they should be. A view of one must stay on it."""
         tensors = [obj for obj in rebuilt.known.values() if is_a(obj, Tensor)]
-        return set(_tensors.storage_ids(tensors)) - {0}
+        return set(storage_ids(tensors)) - {0}
 
     def relocates(tensor: Tensor) -> bool:
         if options.allocate is None or memory.is_wrapper(tensor) or not _on_cpu(tensor):
             return False
-        return _tensors.storage_ids([tensor])[0] not in placed()
+        return storage_ids([tensor])[0] not in placed()
 
-    def unsettled(strays: list[Tensor], stage: TensorStage) -> set[int]:
-        return {id(t) for t in strays if _changes(t, stage) or relocates(t) or is_tied(t)}
+    def unsettled(tensors: list[Tensor], stage: TensorStage) -> set[int]:
+        return {id(t) for t in tensors if _changes(t, stage) or relocates(t) or is_tied(t)}
 
     if not unsettled(*survey(rebuilt.result, rebuilt.known)):
         return []
-    scope = _ownership.scope_of(rebuilt, originals())
-    strays, stage = survey(scope.roots, scope.stops)
-    held = list(_ownership.own_parts(scope))
-    within_reach = {id(obj) for _, part in held for obj in _unpacked(part.value)}
-    left = unsettled([t for t in strays if id(t) in scope.outside], stage)
+    scope = ownership.scope_of(rebuilt, originals())
+    tensors, stage = survey(scope.roots, scope.stops)
+    held = list(ownership.own_parts(scope))
+    within_reach = {id(obj) for _, (_, value, _) in held for obj in _unpacked(value)}
+    left = unsettled([t for t in tensors if id(t) in scope.outside], stage)
     untouched = scope.outside - (left & within_reach)
-    strays = [t for t in strays if id(t) not in untouched]
-    own = {id(t): t for t in strays if id(t) not in scope.outside}
+    tensors = [t for t in tensors if id(t) not in untouched]
+    own = {id(t): t for t in tensors if id(t) not in scope.outside}
 
     # History that was recorded for another type or device cannot be run backwards.
     changed = {key for key, tensor in own.items() if _changes(tensor, stage)}
@@ -75,7 +71,7 @@ def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
             _detach(tensor)
 
     replacements: dict[int, Tensor] = {}
-    for tensor, new in _converted(strays, relocates, stage, options):
+    for tensor, new in _converted(tensors, relocates, stage, options):
         if id(tensor) in own:
             _overwrite(tensor, new, stage)
         else:
@@ -84,18 +80,9 @@ def settle(context: Context, rebuilt: Rebuilt, copier: Copier) -> list[str]:
     return _paths(rebuilt.result, left, scope) if left else []
 
 
-def warn(paths: list[str]) -> None:
-    more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
-    warn_caller(
-        f"clone has left {', '.join(map(show, paths[:_MOST_PATHS]))}{more} unchanged, with no "
-        "option applied and no history cut: a copy hook attached an object that something outside "
-        "the copy holds too. Let the hook copy that object, or change it yourself."
-    )
-
-
 def _paths(result: Any, tensors: set[int], scope: Scope) -> list[str]:
     """What only a callable holds has no path, and stays shared as in any other callable."""
-    index, _ = _ownership.tensors_under(scope.roots, scope.stops)
+    index, _ = ownership.tensors_under(scope.roots, scope.stops)
     if tensors.isdisjoint(map(id, index.tensors)):
         return []
     return [path for path, obj in _graph.walk(result) if id(obj) in tensors]
@@ -121,17 +108,17 @@ def _detach(tensor: Tensor) -> None:
 
 
 def _converted(
-    strays: list[Tensor], relocates: Callable[[Tensor], bool], stage: TensorStage, options: Options
+    tensors: list[Tensor], relocates: Callable[[Tensor], bool], stage: TensorStage, options: Options
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each stray, and a converted copy if it needs one."""
+    """Each tensor, and a converted copy if it needs one."""
     # Wrappers go first, while the tensors in them are still where they claim to be.
-    for wrapper in filter(memory.is_wrapper, strays):
+    for wrapper in filter(memory.is_wrapper, tensors):
         needs_copy = stage.converts(wrapper)
         yield wrapper, stage.convert_wrapper(wrapper, wrapper.detach()) if needs_copy else None
-    plain = [tensor for tensor in strays if not memory.is_wrapper(tensor)]
+    plain = [tensor for tensor in tensors if not memory.is_wrapper(tensor)]
     moving = []
     for tensor in plain:
-        if reason := _tensors.why_uncopyable(tensor, options):
+        if reason := why_uncopyable(tensor, options):
             raise Refusal(reason, "Leave device= out, or select it with drop=.")
         if relocates(tensor) or stage.converts(tensor):
             moving.append(tensor)
@@ -170,9 +157,9 @@ def _on_cpu(tensor: Tensor) -> bool:
 def _put_in_place(held: list[tuple[Any, _graph.Part]], replacements: dict[int, Tensor]) -> None:
     for holder, (name, value, _) in held:
         replaced = _replaced(value, replacements)
-        if script.is_scripted(holder) and is_a(value, Tensor):
+        if (put := interface.set_hidden_part.find(type(holder))) and is_a(value, Tensor):
             # C++ holds the tensor's insides, which a move to the meta device has exchanged.
-            script.put(holder, name, replaced)
+            put(holder, name, replaced)
         if replaced is not value:
             _graph.replace(holder, {name: replaced})
 

@@ -1,4 +1,4 @@
-#include "twins.h"
+#include "by_position.h"
 
 #include <c10/util/flat_hash_map.h>
 
@@ -27,17 +27,17 @@ void prefetch_entries(PyObject* object) {
   if (dict->ma_values) prefetch(dict->ma_values, 2 * kCacheLine);
 }
 
-class TwinWalk {
+class PairingWalk {
  public:
-  explicit TwinWalk(const TwinRules& rules) : rules_(rules) {}
+  explicit PairingWalk(const PairingRules& rules) : rules_(rules) {}
 
-  std::optional<Twins> run(PyObject* target, PyObject* source) {
+  std::optional<Pairs> run(PyObject* target, PyObject* source) {
     meet({Ref::borrow(target), Ref::borrow(source)});
     while (!queue_.empty()) {
       if (!enter_group()) return std::nullopt;
     }
-    twins_.all_ordinary = are_ordinary(twins_.parameters) && are_ordinary(twins_.buffers);
-    return std::move(twins_);
+    pairs_.all_ordinary = are_ordinary(pairs_.parameters) && are_ordinary(pairs_.buffers);
+    return std::move(pairs_);
   }
 
  private:
@@ -80,8 +80,8 @@ class TwinWalk {
     }
     return std::all_of(group.begin(), group.end(), [&](const Visit& visit) {
       const auto& [parameters, buffers, children] = visit.registries;
-      return pair_entries(parameters, [&](Pair pair) { add(pair, twins_.parameters); }) &&
-             pair_entries(buffers, [&](Pair pair) { add(pair, twins_.buffers); }) &&
+      return pair_entries(parameters, [&](Pair pair) { add(pair, pairs_.parameters); }) &&
+             pair_entries(buffers, [&](Pair pair) { add(pair, pairs_.buffers); }) &&
              pair_entries(children, [&](Pair pair) { meet(std::move(pair)); }) &&
              (PyDict_GET_SIZE(buffers[0].get()) == 0 || note_caches(visit));
     });
@@ -91,14 +91,14 @@ class TwinWalk {
     const Ref names = lookup(visit.attributes[0], rules_.non_persistent);
     if (!names || !PyAnySet_Check(names.get())) return false;
     Pair modules = visit.modules;
-    if (PySet_GET_SIZE(names.get()) > 0) add(modules, twins_.caching_modules);
+    if (PySet_GET_SIZE(names.get()) > 0) add(modules, pairs_.caching_modules);
     return true;
   }
 
   bool admit(const Ref& module, size_t side) {
     Ref& verdict = verdicts_[Py_TYPE(module.get())];
     if (!verdict) verdict = call(rules_.judge, reinterpret_cast<PyObject*>(Py_TYPE(module.get())));
-    if (verdict.get() == Py_True) twins_.marked_modules[side].push_back(module);
+    if (verdict.get() == Py_True) pairs_.marked_modules[side].push_back(module);
     return verdict.get() != Py_None;
   }
 
@@ -148,8 +148,8 @@ class TwinWalk {
            std::none_of(unusual.begin(), unusual.end(), is_set);
   }
 
-  const TwinRules& rules_;
-  Twins twins_;
+  const PairingRules& rules_;
+  Pairs pairs_;
   std::deque<Pair> queue_;
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
   ska::flat_hash_map<const PyTypeObject*, Ref> verdicts_;
@@ -157,8 +157,9 @@ class TwinWalk {
 
 }  // namespace
 
-std::optional<Twins> pair_twins(PyObject* target, PyObject* source, const TwinRules& rules) {
-  return TwinWalk(rules).run(target, source);
+std::optional<Pairs> pair_by_position(PyObject* target, PyObject* source,
+                                      const PairingRules& rules) {
+  return PairingWalk(rules).run(target, source);
 }
 
 }  // namespace fastclone::python

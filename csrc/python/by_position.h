@@ -1,5 +1,5 @@
-// Pairs the tensors of two modules by position, in the usual case that they are twins: the same
-// names in the same order. A shortcut past fastclone/_pairing.py, which pairs by name.
+// Pairs the tensors of two modules by position, in the usual case that they have the same
+// names in the same order. A shortcut past fastclone/_update/pairing.py, which pairs by name.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@ namespace fastclone::python {
 // The target's, then the source's.
 using Sides = std::array<std::vector<Ref>, 2>;
 
-struct Twins {
+struct Pairs {
   Sides parameters;
   Sides buffers;
   Sides marked_modules;
@@ -23,7 +23,7 @@ struct Twins {
   bool all_ordinary = true;
 };
 
-struct TwinRules {
+struct PairingRules {
   // The attributes that hold a module's parameters, buffers and submodules.
   std::array<PyObject*, 3> registries;
   // The one that names its non-persistent buffers.
@@ -33,6 +33,7 @@ struct TwinRules {
   PyObject* judge;
 };
 
-std::optional<Twins> pair_twins(PyObject* target, PyObject* source, const TwinRules& rules);
+std::optional<Pairs> pair_by_position(PyObject* target, PyObject* source,
+                                      const PairingRules& rules);
 
 }  // namespace fastclone::python

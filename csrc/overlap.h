@@ -1,0 +1,22 @@
+// Which pieces of memory overlap.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+namespace fastclone {
+
+struct Range {
+  const char* begin;
+  const char* end;
+};
+
+// Of its whole storage. Nothing if it has none, or on a device whose addresses mean nothing.
+std::optional<Range> storage_range(const at::Tensor& tensor);
+
+// In order, the indices of the ranges that overlap another, and of those that are not known.
+std::vector<size_t> may_overlap(const std::vector<std::optional<Range>>& ranges);
+
+}  // namespace fastclone

@@ -1,0 +1,164 @@
+"""Every name of every part of an object, and the patterns that match those names."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+import types
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._internals import classes, torch_nn, wrappers
+from .objects import SCALARS, is_a, is_value, parts, registry_of
+
+# An object is searched under this many of its names. Submodules are searched under all of theirs,
+# but references in every direction could give an object more paths than there is time for.
+_MOST_ALIASES = 8
+# Never bookkeeping, whatever its name.
+_STATE = (nn.Module, Tensor, torch.ScriptObject)
+# With more patterns than this, trying each on every path takes longer than an index.
+_FEW_PATTERNS = 4
+
+
+class Place(NamedTuple):
+    path: str
+    value: Any
+    name: str
+    holder: Place | None
+
+    def _way_here(self) -> list[Place]:
+        way = [self]
+        while holder := way[-1].holder:
+            way.append(holder)
+        return way[::-1]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(place.name for place in self._way_here()[1:])
+
+    @property
+    def holders(self) -> tuple[int, ...]:
+        """The `id` of each object on the way to it, from the root on."""
+        return tuple(id(place.value) for place in self._way_here()[:-1])
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether its place is what is meant: a number or `F.relu` may be in many others."""
+        value = self.value
+        if type(value) is types.BuiltinFunctionType:
+            return value.__self__ is None or is_a(value.__self__, (type, types.ModuleType))
+        if type(value) is types.FunctionType:
+            return not (value.__closure__ or classes.is_users(value))
+        return is_value(value) or is_a(value, enum.Enum)
+
+
+def places(root: object, enters: Callable[[str, Any], bool] | None = None) -> list[Place]:
+    """The root, then every public part under each of its names. No path passes an object twice."""
+    found = [Place("", root, "", None)]
+    entries: dict[int, int] = {}
+    for place in found:
+        path, obj, _, _ = place
+        if type(obj) in SCALARS or (enters and not enters(path, obj)):
+            continue
+        entries[id(obj)] = count = entries.get(id(obj), 0) + 1
+        if count > _MOST_ALIASES and not _is_submodule(place):
+            continue
+        prefix = path and path + "."
+        for name, value in _public_parts(obj):
+            if id(value) not in entries or (value is not obj and id(value) not in place.holders):
+                found.append(Place(prefix + name, value, name, place))
+    return found
+
+
+def _is_submodule(place: Place) -> bool:
+    holder = place.holder and place.holder.value
+    return is_a(holder, nn.Module) and registry_of(holder, place.name) == torch_nn.SUBMODULES
+
+
+_bookkeeping = classes.per_class(torch_nn.bookkeeping)
+
+
+def _public_parts(obj: Any) -> list[tuple[str, Any]]:
+    private = _bookkeeping(type(obj)) if is_a(obj, nn.Module) else ()
+    return [
+        (name, value)
+        for name, value, is_public in parts(obj)
+        if is_public and (name not in private or is_a(value, _STATE))
+    ]
+
+
+class Patterns:
+    """Paths, in which `*` stands for anything. A path may leave out the steps through wrappers."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._all = dict.fromkeys(patterns)
+        self._globs = [pattern for pattern in self._all if "*" in pattern]
+        self._stems = {glob.partition("*")[0] for glob in self._globs}
+        self._stem_lengths = set(map(len, self._stems))
+        self.lead_everywhere = "" in self._stems
+        stems = (pattern.partition("*")[0] for pattern in self._all)
+        self._above = {"", *(s[:end] for s in stems for end, c in enumerate(s) if c == ".")}
+
+    def lead_below(self, path: str, or_to: bool) -> bool:
+        return any(
+            spelling in self._above
+            or (or_to and spelling in self._all)
+            or any(spelling[:length] in self._stems for length in self._stem_lengths)
+            for spelling in {path, wrappers.without_wrappers(path)}
+        )
+
+    def match(self, among: list[Place]) -> dict[str, list[Place]]:
+        """The places that each matches."""
+        found: dict[str, list[Place]] = {pattern: [] for pattern in self._all}
+        named = [(place.path, place) for place in among if place.holder] if found else []
+        if wrappers.has_wrapper("".join([path for path, _ in named])):
+            bare = ((wrappers.without_wrappers(path), place) for path, place in named)
+            named += [(path, place) for path, place in bare if path != place.path]
+        for path, place in named if len(self._globs) < len(found) else ():
+            if path in found and "*" not in path:
+                found[path].append(place)
+        for glob, candidates in self._candidates(named).items():
+            fits = _matcher(glob)
+            found[glob] = [place for path, place in candidates if fits(path)]
+        return found
+
+    def _candidates(self, named: list[tuple[str, Place]]) -> dict[str, list[tuple[str, Place]]]:
+        """For each glob, the paths that hold the piece of it which the fewest other globs have."""
+        if len(self._globs) <= _FEW_PATTERNS:
+            return dict.fromkeys(self._globs, named)
+        pieces = {glob: set(re.split(r"[.*]", glob)) - {""} or {""} for glob in self._globs}
+        uses = Counter(piece for own in pieces.values() for piece in own)
+        rarest = {glob: min(own, key=lambda p: (uses[p], -len(p))) for glob, own in pieces.items()}
+        holding: dict[str, list[tuple[str, Place]]] = {piece: [] for piece in rarest.values()}
+        lengths = set(map(len, holding))
+
+        @functools.cache
+        def pieces_in(word: str) -> set[str]:
+            return holding.keys() & {word[at : at + n] for n in lengths for at in range(len(word))}
+
+        for entry in named:
+            for piece in set[str]().union(*map(pieces_in, entry[0].split("."))):
+                holding[piece].append(entry)
+        return {glob: holding[piece] for glob, piece in rarest.items()}
+
+
+def _matcher(glob: str) -> Callable[[str], bool]:
+    """Not a regular expression, which takes longer to compile than to try on a few paths."""
+    first, *middle, last = glob.split("*")
+
+    def fits(path: str) -> bool:
+        if not (path.endswith(last) and path.startswith(first)):
+            return False
+        at, end = len(first), len(path) - len(last)
+        for piece in middle:
+            if (at := path.find(piece, at, end)) < 0:
+                return False
+            at += len(piece)
+        return at <= end
+
+    return fits

@@ -1,0 +1,108 @@
+"""The fields of a module, and the copy hooks that torch ships."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from .classes import (
+    bases_of,
+    class_attribute,
+    defining_module,
+    has_foreign_hook,
+    is_torch,
+    is_written_in,
+    namespace_of,
+)
+
+# The one attribute that `Module.__getstate__` leaves out.
+COMPILED_CALL = "_compiled_call_impl"
+
+SUBMODULES = "_modules"
+REGISTRIES = ("_parameters", "_buffers", SUBMODULES)
+NON_PERSISTENT = "_non_persistent_buffers_set"
+
+
+def _fields_after(cls: type, method: str, *arguments: object) -> tuple[str, ...]:
+    blank: object = object.__new__(cls)
+    getattr(blank, method)(*arguments)
+    return tuple(vars(blank))
+
+
+# What every module has.
+MODULE_FIELDS = frozenset(_fields_after(nn.Module, "__init__"))
+HOOK_TABLES = tuple(sorted(name for name in MODULE_FIELDS if name.endswith("_hooks")))
+
+# Each `__setstate__` in these files only supplies the fields that an old pickle lacks.
+_BACKFILLERS = frozenset(
+    f"torch.nn.modules.{name}"
+    for name in ("module", "activation", "conv", "pooling", "transformer", "upsampling")
+)
+
+
+def has_module_hook(cls: type, hook: str) -> bool:
+    return is_written_in(cls, hook, "torch.nn.modules.module") and (
+        class_attribute(cls, hook) is vars(nn.Module).get(hook)
+    )
+
+
+def backfilled_fields(cls: type) -> tuple[str, ...] | None:
+    """Given a state with these fields, `__setstate__` just takes it. None if it may do more."""
+    owners = [base for base in bases_of(cls) if "__setstate__" in namespace_of(base)]
+    if nn.Module not in owners or any(
+        defining_module(namespace_of(owner)["__setstate__"]) not in _BACKFILLERS
+        or owner.__module__ not in _BACKFILLERS
+        for owner in owners
+    ):
+        return None
+    return tuple({name for owner in owners for name in _fields_after(owner, "__setstate__", {})})
+
+
+def unsaved(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those of a module's attributes that `Module.__getstate__` leaves out."""
+    return [(COMPILED_CALL, attributes[COMPILED_CALL])] if COMPILED_CALL in attributes else []
+
+
+def hands_over_its_attributes(cls: type) -> bool:
+    """Whether a module class's `__getstate__` keeps every tensor that the instance holds."""
+    return has_module_hook(cls, "__getstate__") or is_written_in(
+        cls, "__getstate__", "torch.nn.modules.rnn"
+    )
+
+
+def is_parameter(obj: object) -> bool:
+    # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
+    return issubclass(type(obj), Tensor) and isinstance(obj, nn.Parameter)
+
+
+def bookkeeping(cls: type) -> frozenset[str]:
+    """The private names that torch's own code for this class uses, such as `_flat_weights`."""
+    members = (member for base in bases_of(cls) for member in namespace_of(base).values())
+    functions = (
+        f for f in members if type(f) is types.FunctionType and is_torch(defining_module(f))
+    )
+    return frozenset(name for f in functions for name in f.__code__.co_names if name[0] == "_")
+
+
+def is_parametrized(cls: type) -> bool:
+    """Whether parametrize made this class, for one module alone."""
+    hook = namespace_of(cls).get("__getstate__")
+    return defining_module(hook) == "torch.nn.utils.parametrize"
+
+
+def is_parametrized_copier(hook: Any) -> bool:
+    """Whether this is the `__deepcopy__` that parametrize makes anew for each module."""
+    return (
+        defining_module(hook) == "torch.nn.utils.parametrize"
+        and hook.__code__.co_name == "default_deepcopy"
+    )
+
+
+def copies_as_torch_does(cls: type) -> bool:
+    """For Tensor and Parameter: whether nobody has replaced how they are copied and made."""
+    return not has_foreign_hook(cls, "__deepcopy__") and not any(
+        defining_module(class_attribute(cls, hook)) and has_foreign_hook(cls, hook)
+        for hook in ("__new__", "__init__")
+    )
