@@ -74,7 +74,7 @@ class Environment:
         return run(*command, cwd=self.root, **{"FASTCLONE_CACHE_DIR": self.cache, **variables})
 
     def pip(self, *arguments, **variables):
-        return self.run(self.python, "-m", "pip", *arguments, **QUICK_PIP, **variables)
+        return self.run(self.python, "-m", "pip", *arguments, **QUICK_PIP | variables)
 
     def copy_a_model(self, **variables):
         result = self.run(self.python, "-c", COPY_A_MODEL, **variables)
@@ -137,7 +137,7 @@ def test_a_wheel_with_a_binary_is_tagged_typed_and_ready(environment, wheel):
     assert {"fastclone/py.typed", "fastclone/_C.pyi", "fastclone/csrc/batch.h"} <= names
     assert all(name.startswith(("fastclone/", "torch_fastclone-")) for name in names)
 
-    environment.pip("install", wheel)
+    environment.pip("install", wheel, PIP_COMPILE=None)
     environment.assert_needs_no_build()
     # Processor time, and the best of three, so that a busy machine cannot fail this.
     assert any(environment.copy_a_model()["seconds"] < 0.030 for _ in range(3))
