@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from . import _adapters as _adapters
 from . import _graph
 from ._graph import ABSENT, Pair, backrefs, closures, interface, is_a, join, modules, overlap
 from ._internals import autograd, classes, composite, forks, memory, torch_nn

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from . import _adapters as _adapters
 from . import _graph
 from ._graph import is_a
 from ._internals.dynamo import untraced

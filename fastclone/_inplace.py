@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from . import _adapters  # noqa: F401
+from . import _adapters as _adapters
 from ._internals.dynamo import untraced
 from ._restore.group import restore_group
 from ._select import Selector

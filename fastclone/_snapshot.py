@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from . import _adapters as _adapters
 from . import _graph
 from ._graph import interface
 from ._internals import memory

@@ -139,11 +139,19 @@ _PARAMETER_RESETS: _Resets = {
     "sharded_state": lambda state: type(state).SHARDED,
     "all_gather_outputs": _new,
     "_unsharded_inner_tensors": _new,
-    "unsharded_accumulated_grad": _none,
     "grad_offload_event": _none,
 }
 # These exist only in some states, or in some versions of torch.
 _OCCASIONAL_RESETS: _Resets = {
+    "_post_backward_pending": lambda _: False,
+    "_partial_reduce_output_layout": _new,
+    "_fsdp_params_deferring_grad_upcast": _new,
+    "_reduce_scatter_param_indices": _new,
+    "unsharded_accumulated_grad": _none,
+    "_sharding_spec_by_dtype": _new,
+    "_all_gather_metadata": _none,
+    "_extension_all_gather_output_layouts": _none,
+    "_extension_layouts_by_key": _new,
     "_sharded_post_forward_param": _none,
     "_sharded_post_forward_param_data": _none,
     "_extensions_data": _new,
@@ -213,6 +221,14 @@ def copy_fsdp_state(cloner: Cloner, x: Any) -> Any:
     if any(cloner.is_dropped(module) for module in x._modules):
         raise Refusal("it was sharded in one list with a module that is dropped", "Drop them all.")
     y = _copy_at_rest(cloner, x, _STATE_RESETS)
+    if cloner.options.grads and getattr(x._state_ctx, "gradient_reduction_pending", False):
+        raise Refusal(
+            "its gradients are still being reduced over the ranks",
+            "Wait on the handle from finalize_backward first, or leave out grads=True.",
+        )
+    # The blocks under a root share its context, but only the root may start with this set.
+    if x._is_root is not False and getattr(x._state_ctx, "manual_backward_finalization", False):
+        y._state_ctx.manual_backward_finalization = True
     # Emptied, not replaced: the hooks of a group of modules hold this very set.
     y._modules_to_run_forward.clear()
     register = forks.import_module(_MODULE_STATES)._insert_module_state

@@ -17,40 +17,47 @@ REVIEWED = {
         _training_state
     """,
     "FSDPStateContext": """
-        all_states is_last_backward iter_forward_root post_backward_final_callback_queued
-        post_optim_event
+        all_states gradient_reduction_pending is_last_backward iter_forward_root
+        manual_backward_finalization manual_backward_finalization_active
+        post_backward_final_callback_queued post_optim_event
     """,
     "FSDPParamGroup": """
-        _all_gather_comm _all_gather_output _all_gather_result _all_reduce_hook
-        _all_reduce_hook_stream _all_reduce_state _module_fqn
-        _module_to_pre_load_state_dict_hook_handle _module_to_pre_save_state_dict_hook_handle
-        _num_param_groups _orig_dtype _param_group_index _partial_reduce_output
-        _post_forward_indices _post_reduce_event _reduce_dtype _reduce_scatter_comm
-        _reset_sharded_params _reshard_after_forward_event _sharded_state _training_state
-        all_reduce_grads comm_ctx device device_handle force_sum_reduction_for_comms fsdp_params
-        gradient_divide_factor mesh_info modules mp_policy offload_policy post_forward_mesh_info
-        reduce_grads reduce_scatter_max_input_buffers reduce_scatter_unused_params
-        reshard_after_backward unshard_async_op unshard_in_backward
+        _all_gather_comm _all_gather_output _all_gather_output_fn _all_gather_result
+        _all_reduce_comm _all_reduce_hook _all_reduce_hook_stream _all_reduce_state
+        _fsdp_params_deferring_grad_upcast _module_fqn _module_to_pre_load_state_dict_hook_handle
+        _module_to_pre_save_state_dict_hook_handle _num_param_groups _orig_dtype _param_group_index
+        _partial_reduce_output _partial_reduce_output_layout _post_backward_pending
+        _post_forward_indices _post_reduce_event _prepare_reduce_scatter_inputs _reduce_dtype
+        _reduce_scatter_comm _reduce_scatter_param_indices _reset_sharded_params
+        _reshard_after_forward_event _sharded_state _training_state all_reduce_grads comm_ctx device
+        device_handle force_sum_reduction_for_comms fsdp_params gradient_divide_factor mesh_info
+        modules mp_policy offload_policy post_forward_mesh_info reduce_grads
+        reduce_scatter_max_input_buffers reduce_scatter_unused_params reshard_after_backward
+        unshard_async_op unshard_in_backward
     """,
     "FSDPParam": """
-        _contiguous_orig_stride _module_info _orig_param_uid _orig_size _param_fqn
-        _post_load_hook_handle _shard_mesh _sharded_param_data _sharding_spec _spmd_mesh
-        _spmd_placements _unsharded_dtensor_spec _unsharded_inner_tensors _unsharded_param
-        all_gather_outputs contiguous_sharded_post_forward_stride contiguous_sharded_stride device
-        fsdp_placement grad_offload_event is_dtensor is_spmd_types mesh_info mp_policy
-        offload_to_cpu orig_dtype padded_sharded_param_size param_dtype pin_memory
-        post_forward_mesh_info reduce_dtype sharded_param sharded_post_forward_size sharded_size
-        sharded_state unsharded_accumulated_grad
+        _all_gather_metadata _contiguous_orig_stride _default_all_gather_output_layouts
+        _extension_all_gather_output_layouts _extension_layouts_by_key
+        _has_sharded_grad_dtype_override _module_info _orig_param_uid _orig_size _param_fqn
+        _post_load_hook_handle _release_all_gather_outputs_after_post_all_gather _shard_mesh
+        _sharded_param_data _sharding_spec _sharding_spec_by_dtype _spmd_mesh _spmd_placements
+        _unsharded_dtensor_spec _unsharded_inner_tensors _unsharded_param all_gather_outputs
+        contiguous_sharded_post_forward_stride contiguous_sharded_stride device fsdp_placement
+        grad_offload_event is_dtensor is_spmd_types keep_unsharded_storage mesh_info mp_policy
+        needs_nonzero_dim_padding offload_to_cpu orig_dtype padded_sharded_param_size param_dtype
+        pin_memory post_forward_mesh_info reduce_dtype sharded_grad_dtype sharded_param
+        sharded_post_forward_size sharded_size sharded_state unsharded_accumulated_grad
     """,
     "DistributedDataParallel": """
         _accum_grad_hooks _bucket_config _comm_hooks _ddp_sink_clone _delay_all_reduce_all_params
         _delay_all_reduce_params _delay_grad_buffer _delay_grad_views _has_rebuilt_buckets
-        _join_config _lazy_init_ran _module_parameters _use_python_reducer batched_grad_copy
-        broadcast_bucket_size broadcast_buffers bucket_bytes_cap bucket_bytes_cap_default
-        bucket_bytes_cap_list device device_ids device_type dim find_unused_parameters
-        forward_sync_buffers gradient_as_bucket_view is_multi_device_module logger mixed_precision
-        modules_buffers named_module_buffers output_device parameters_to_ignore process_group
-        reducer require_backward_grad_sync require_forward_param_sync skip_all_reduce_unused_params
+        _join_config _lazy_init_ran _module_parameters _require_manual_backward_finalization
+        _use_python_reducer batched_grad_copy broadcast_bucket_size broadcast_buffers
+        bucket_bytes_cap bucket_bytes_cap_default bucket_bytes_cap_list device device_ids
+        device_type dim find_unused_parameters forward_sync_buffers gradient_as_bucket_view
+        is_multi_device_module lazy_bucket_allocation logger mixed_precision modules_buffers
+        named_module_buffers output_device parameters_to_ignore process_group reducer
+        require_backward_grad_sync require_forward_param_sync skip_all_reduce_unused_params
         static_graph use_side_stream_for_tensor_copies
     """,
 }

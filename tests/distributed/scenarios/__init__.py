@@ -4,7 +4,11 @@ import importlib
 import inspect
 import itertools
 
-FILES = ("ddp", "dtensor", "fsdp", "inplace", "refusals", "recipe")
+import torch
+
+FILES = ["ddp", "dtensor", "fsdp", "inplace", "refusals", "recipe"]
+if torch.__version__ >= "2.16":
+    FILES.append("recent")
 
 
 def each(**choices):
