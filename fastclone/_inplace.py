@@ -101,5 +101,6 @@ def _check_sides(target: Any, source: Any) -> None:
     if not isinstance(source, (nn.Module, Mapping)):
         raise TypeError(
             "source must be a module, a state dict or a Snapshot of either, "
-            f"not {type(source).__qualname__}"
+            f"not {type(source).__qualname__}. For one member of a Snapshot's group, pass "
+            "snapshot.clone()[position]"
         )

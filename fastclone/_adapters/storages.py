@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _graph
 from .._graph import interface, overlap
 from .._internals import autograd, composite, memory
 from .._pipeline import ties
@@ -56,7 +57,10 @@ def copy_storage(cloner: Cloner, x: Any) -> Any:
 @interface.copy.register("numpy.ndarray", yields_to=())
 def copy_array(cloner: Cloner, x: Any) -> Any:
     """One that shares memory with a tensor does so in the copy too."""
-    if (span := cloner.stage.span_of(x)) is not None:
-        return ties.array_over(cloner.copy(span), x)
     # An array of numbers holds nothing that the rules must reach.
-    return x.__deepcopy__({}) if overlap.is_plain_array(x) else cloner.run_hook(x, x.__deepcopy__)
+    y = x.__deepcopy__({}) if overlap.is_plain_array(x) else cloner.run_hook(x, x.__deepcopy__)
+    if (span := cloner.stage.span_of(x)) is None or type(y) is not type(x) or y is x:
+        return y
+    tied = ties.array_over(cloner.copy(span), x)
+    _graph.attributes(tied).update(_graph.attributes(y))
+    return tied

@@ -9,6 +9,8 @@ import math
 import types
 from typing import NamedTuple
 
+from .._internals import classes
+from . import closures
 from .objects import is_a
 
 _WRITING_METHODS = frozenset({"append", "appendleft", "add", "extend", "update", "clear"})
@@ -21,6 +23,10 @@ class Names(NamedTuple):
     # How many levels of items are read from each variable: none in `log.append(x)`, one in
     # `log[key].append(x)`, and all if it is used for more than adding to it.
     depths: dict[str, float]
+    # The attributes that it assigns, and its strings, from which `setattr` may get a name.
+    assigned: frozenset[str]
+    # Whether it assigns any attribute or item, or adds to a container.
+    writes: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,12 +47,21 @@ def names_in(code: types.CodeType) -> Names:
             loaded = step.argval if type(step.argval) is tuple else (step.argval,)
             for above, name in enumerate(reversed(loaded)):
                 uses.append((name, _depth_read(steps[position + 1 :], above)))
+    assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    writes = bool(assigned) or any(step.opname == "STORE_SUBSCR" for step in steps)
+    writes |= "setattr" in global_names or not _WRITING_METHODS.isdisjoint(attributes)
+    assigned.update(text for text in code.co_consts if type(text) is str and text.isidentifier())
     for inner in (names_in(c) for c in code.co_consts if is_a(c, types.CodeType)):
         global_names |= inner.globals
         attributes |= inner.attributes
         uses += inner.depths.items()
+        assigned |= inner.assigned
+        writes |= inner.writes
     # Sorted, so that the deepest use of each is the one that stays.
-    return Names(frozenset(global_names), frozenset(attributes), dict(sorted(uses)))
+    depths = dict(sorted(uses))
+    return Names(
+        frozenset(global_names), frozenset(attributes), depths, frozenset(assigned), writes
+    )
 
 
 def _names_for_getattr(code: types.CodeType, following: list[dis.Instruction]) -> list[str]:
@@ -81,3 +96,10 @@ def _depth_read(following: list[dis.Instruction], above: int) -> float:
         elif above <= 0:
             break
     return math.inf
+
+
+def methods_of(cls: type) -> list[Names]:
+    """The code that this very class runs after its constructor, behind any decorators too."""
+    members = [m for name, m in classes.namespace_of(cls).items() if name != "__init__"]
+    functions = filter(classes.is_users, members + closures.reachable(members))
+    return [names_in(function.__code__) for function in functions]

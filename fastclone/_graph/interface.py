@@ -92,3 +92,5 @@ managers: list[Callable[[Any], list[Any]]] = []
 restore = Operation[Callable[[Any, str, Any, Any], bool]]()
 # Whether an object that a module holds is restored with it.
 follows_module = Operation[Callable[[Any], bool]]()
+# Given such an object and a snapshot's, why it must be left as it is, if it must.
+misfit = Operation[Callable[[Any, Any], str | None]]()

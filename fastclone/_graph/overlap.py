@@ -68,7 +68,7 @@ class Coverage:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._starts: list[int] = []
         self._ends: list[int] = []
-        for start, end in sorted(map(extent, filter(_fills_its_extent, tensors))):
+        for start, end in sorted(map(extent, filter(fills_its_extent, tensors))):
             if self._ends and start <= self._ends[-1]:
                 self._ends[-1] = max(self._ends[-1], end)
             else:
@@ -81,7 +81,7 @@ class Coverage:
         return start < end and before > 0 and end <= self._ends[before - 1]
 
 
-def _fills_its_extent(tensor: Tensor) -> bool:
+def fills_its_extent(tensor: Tensor) -> bool:
     return memory.is_dense(tensor) or (memory.is_functional(tensor) and functional.is_whole(tensor))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,10 @@ def is_whole(view: Tensor) -> bool:
 
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:
-    return memory.storage_id(a) == memory.storage_id(b) and is_whole(a) and is_whole(b)
+    if memory.storage_id(a) != memory.storage_id(b):
+        return False
+    ours, theirs = ([(type(step), step.as_tuple()) for step in _operations(t)] for t in (a, b))
+    return ours == theirs
 
 
 def view_like(view: Tensor, whole: Tensor) -> Tensor:
@@ -38,3 +42,18 @@ def view_like(view: Tensor, whole: Tensor) -> Tensor:
         for dim, size in enumerate(view.shape)
     ]
     return whole.as_strided(view.shape, strides, first).detach()
+
+
+def view_in(
+    data: Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    """A view of the storage of `data`, on any back end."""
+    if not memory.is_functional(data):
+        return memory.view_of(data.untyped_storage(), dtype, offset, shape, strides)
+    typed = data if data.dtype == dtype else data.view(dtype)
+    if all(strides) or not all(shape):
+        return typed.as_strided(shape, strides, offset).detach()
+    # Such a back end has no stride of 0, and spells an expanded tensor out.
+    distinct = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
+    repeats = [n // once for n, once in zip(shape, distinct, strict=True)]
+    return typed.as_strided(distinct, [s or 1 for s in strides], offset).repeat(repeats)

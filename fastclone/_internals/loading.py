@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-import types
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import classes, torch_nn
+from . import torch_nn
 
 _SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
 _EXTRA_STATE = "_extra_state"
@@ -53,15 +51,6 @@ def put_non_persistent(module: Any, name: str, tensor: Tensor | None) -> None:
 def remove_buffer(module: Any, name: str) -> None:
     del module._buffers[name]
     module._non_persistent_buffers_set.discard(name)
-
-
-def registers_buffers_late(cls: type) -> bool:
-    """Whether a method other than its constructor registers buffers."""
-    own = (base for base in classes.bases_of(cls) if base is not nn.Module)
-    members = (m for base in own for n, m in classes.namespace_of(base).items() if n != "__init__")
-    functions = (inspect.unwrap(m) for m in members if type(m) is types.FunctionType)
-    codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
-    return any(not {"register_buffer", "Buffer"}.isdisjoint(code.co_names) for code in codes)
 
 
 def outside_state(module: Any) -> dict[str, Any]:

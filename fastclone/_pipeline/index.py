@@ -64,6 +64,7 @@ class Index:
         self.others = found.others
         # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
         self.annotated = found.annotated
+        self.arrays += (o for o in self.others if overlap.is_array(o) and not o.dtype.hasobject)
         storages = (obj for obj in self.others if type(obj) is torch.UntypedStorage)
         self.storage_views = {id(storage): memory.bytes_of(storage) for storage in storages}
         self.real_parameters = modules.real_parameters(self.others)

@@ -190,8 +190,9 @@ class TensorStage:
 
         def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             if shape is not None and shape != data.shape:
-                strides = data.expand(shape).stride()
-                data = memory.view_of(data.untyped_storage(), data.dtype, 0, shape, strides)
+                sides = zip(shape, data.shape, data.stride(), strict=True)
+                strides = [stride if n == once else 0 for n, once, stride in sides]
+                data = functional.view_in(data, data.dtype, 0, shape, strides)
             yield tensor, self.as_leaf(tensor, data)
 
         return Request(elements, *self.destination(tensor), Tensor, False), finish
@@ -206,7 +207,12 @@ class TensorStage:
             if memory.is_functional(group[0]):
                 yield from self._plan_recorded_views(group, (dtype, device))
             else:
-                yield self._plan_span(group, old_dtype or torch.uint8, (dtype, device))
+                # Views of one type are copied in it, as not every back end can reinterpret bytes.
+                (unit, *others) = {memory.as_plain(view).dtype for view in group}
+                is_moved = device is not None and not others and not memory.is_packed(unit)
+                yield self._plan_span(
+                    group, old_dtype or (unit if is_moved else torch.uint8), (dtype, device)
+                )
 
     def _plan_recorded_views(
         self, views: list[Tensor], destination: Destination
@@ -248,7 +254,7 @@ class TensorStage:
             for source, old in zip(views, plain, strict=True):
                 offset = max(0, int(old.storage_offset()) - start // old.element_size())
                 dtype = destination[0] or old.dtype
-                new = memory.view_of(data.untyped_storage(), dtype, offset, old.shape, old.stride())
+                new = functional.view_in(data, dtype, offset, old.shape, old.stride())
                 yield source, self.as_leaf(source, memory.with_signs_of(old, new))
 
         return Request(span, *destination, Tensor, False), finish

@@ -66,6 +66,8 @@ def array_over(span: Tensor, like: Any) -> Any:
     """An array laid out as `like` is, over the copy of the bytes that it spans."""
     numpy = sys.modules["numpy"]
     offset = like.__array_interface__["data"][0] - overlap.extent(like).start
-    array = numpy.ndarray(like.shape, like.dtype, span.numpy(), offset, like.strides)
+    array = numpy.ndarray.__new__(
+        type(like), like.shape, like.dtype, span.numpy(), offset, like.strides
+    )
     array.flags.writeable = like.flags.writeable
     return array

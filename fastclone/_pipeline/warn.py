@@ -6,11 +6,12 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _graph
 from .._errors import show, warn_caller
-from .._graph import backrefs, is_a
+from .._graph import backrefs, bytecode, closures, is_a
+from .._internals import classes
 from .cloner import Context, Replica
 from .index import Index
 
@@ -21,6 +22,8 @@ class Backref(NamedTuple):
     # The part of the source that gives the callable a path.
     part: Any
     routes: list[backrefs.Route]
+    # Whether its code stores anything, which the copy may count on.
+    writes: bool
     # Whether something shared runs it, so that it was not rebuilt.
     is_in_shared: bool
 
@@ -63,15 +66,21 @@ def _find(context: Context, replica: Replica) -> list[Backref]:
         return ((b, b) for b in blocks if id(b) not in selection.aliased and not copy_owns(b))
 
     source = backrefs.Source(owns, copy_owns, own_memory)
-    found = [Backref(part, source.routes_from(stored), False) for part, stored in callables]
-    found += (Backref(part, source.routes_from(hook), True) for part, hook in in_shared)
-    return list({id(backref.part): backref for backref in found if backref.routes}.values())
+    starts = [(*found, False) for found in callables] + [(*found, True) for found in in_shared]
+    reaching = ((part, f, source.routes_from(f), is_shared) for part, f, is_shared in starts)
+    found = [Backref(part, routes, _writes(f), s) for part, f, routes, s in reaching if routes]
+    return list({id(backref.part): backref for backref in found}.values())
+
+
+def _writes(start: Any) -> bool:
+    held = [start, backrefs.call_of(type(start)), *closures.reachable([start])]
+    return any(bytecode.names_in(f.__code__).writes for f in held if classes.is_users(f))
 
 
 def _warn_of_ties(source: Any, found: list[Backref]) -> None:
     paths = {id(obj): path for path, obj in _graph.walk(source)}
     lines: list[str] = []
-    for part, (route, *_), _ in found[:_MOST_LINES]:
+    for part, (route, *_), *_ in found[:_MOST_LINES]:
         name = show(paths.get(id(part), ""))
         if is_a(part, Tensor):
             name = f"a post-accumulate hook of {name}"
@@ -102,20 +111,20 @@ def _ways_out(found: list[Backref], paths: dict[int, str]) -> str:
     if any(is_a(backref.part, Tensor) or not paths.get(id(backref.part)) for backref in found):
         return f"{advice}, or remove the hook before copying."
 
-    def to_share(backref: Backref) -> list[str]:
-        """What it reaches, unless that would share the callable's own holder."""
-        own, targets = paths[id(backref.part)], [paths.get(id(t), "") for t, _ in backref.routes]
+    shares, may_drop = [], not in_shared
+    for part, routes_found, writes, _ in found:
+        own, targets = paths[id(part)], [paths.get(id(target), "") for target, _ in routes_found]
+        # To share the callable's own holder would leave nothing to copy.
         holds_it = any(not target or own.startswith(f"{target}.") for target in targets)
-        return [own] if holds_it else targets
-
-    shares = _selector(path for backref in found for path in to_share(backref))
-    choices = f"share={shares} lets both models use the source's"
-    # The copy would miss a callable that fills a container for it, and a shared one stays.
-    targets = (route.target for backref in found for route in backref.routes)
-    if not in_shared and all(is_a(target, (nn.Module, Tensor)) for target in targets):
-        drops = _selector(paths[id(backref.part)] for backref in found)
-        choices += f", and drop={drops} leaves the callable out"
-    return f"{advice}. Or add to share= or drop=: {choices}."
+        if holds_it and writes:
+            return f"{advice}."
+        shares += [own] if holds_it else targets
+        may_drop &= "_hooks." in own and not writes
+    drops = _selector(paths[id(backref.part)] for backref in found)
+    return (
+        f"{advice}. Or add to share= or drop=: share={_selector(shares)} lets both models use the "
+        f"source's{f', and drop={drops} leaves the hook out' if may_drop else ''}."
+    )
 
 
 def _selector(paths: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph
+from .._errors import warn_caller
 from .._graph import ABSENT, interface, is_a, join
 from .._internals import torch_nn
 from .._select import Selector
@@ -62,7 +63,15 @@ def _add_module(plan: Plan, path: str, target: nn.Module, saved: Any) -> None:
     skipped = plan.update.add_module(path, target, saved).skipped
     if isinstance(saved, nn.Module):
         for name, live, old in _held_members(target, saved, plan.contents):
-            if skipped.isdisjoint(lineage(name)):
+            if not skipped.isdisjoint(lineage(name)):
+                continue
+            # Its weights are still wanted after gradual unfreezing, or a change of optimizer.
+            if (adapter := interface.misfit.find(type(old))) and (why := adapter(live, old)):
+                warn_caller(
+                    f"{join(path, name)!r} is not restored, since {why}. If that is meant, use "
+                    f"copy_into(model, snapshot, skip={name!r})."
+                )
+            else:
                 _add(plan, join(path, name), live, old)
 
 
@@ -109,7 +118,7 @@ def _other_kind(target: Any, saved: Any) -> str:
     if isinstance(saved, (tuple, list)):
         return (
             f"{what}. Pass the whole group that the snapshot was taken of, or restore one member "
-            "with copy_into(member, snapshot.clone()[position])"
+            "with Snapshot(snapshot.clone()[position]).restore(member)"
         )
     if isinstance(target, (tuple, list)):
         return f"{what}. Pass only the member that the snapshot was taken of"
@@ -143,6 +152,9 @@ def _held_members(
 
 
 def _is_member(obj: Any) -> bool:
+    if type(obj) is Tensor:
+        # Such as SAC's temperature, which an optimizer steps though it is no parameter.
+        return obj.requires_grad and obj.is_leaf
     adapter = interface.follows_module.find(type(obj))
     return adapter is not None and adapter(obj)
 

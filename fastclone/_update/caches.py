@@ -7,51 +7,91 @@ it was computed for. A target must never be left with one but not the other.
 from __future__ import annotations
 
 import functools
+import numbers
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._graph import is_a, join, modules, overlap
-from .._internals import forks, loading, memory, torch_nn
+from .. import _graph
+from .._graph import ABSENT, bytecode, is_a, join, modules, overlap
+from .._internals import autograd, classes, forks, loading, memory, torch_nn
 from .operators import same_values
 from .state import ModuleState, lineage
 
 Action = Callable[[], object]
 
-_ABSENT: Any = object()
-_NUMBERS = frozenset({type(None), bool, int, float, complex, torch.dtype})
+# A longer container is data of the module's, and no description of a cache.
+_LONGEST_KEY = 16
 
 
 def differing_attributes(target: nn.Module, source: nn.Module) -> list[str]:
-    """The plain numbers that differ, and the plain tensors, which would take a wait to compare."""
+    """The plain attributes that would arrive with a cache, and that differ.
+
+    Tensors are taken to differ, since comparing them would wait for the device.
+    """
     ours, theirs = vars(target), vars(source)
     names = ours.keys() | theirs.keys() if type(target) is type(source) else ours.keys() & theirs
     return [
         name
         for name in names - torch_nn.MODULE_FIELDS
-        if (old := ours.get(name, _ABSENT)) is not (new := theirs.get(name, _ABSENT))
-        if _is_plain(old) and _is_plain(new)
-        if _holds_tensor(old) or _holds_tensor(new) or old != new
+        if (old := ours.get(name, ABSENT)) is not (new := theirs.get(name, ABSENT))
+        if _is_data(old) and _is_data(new) and (_tensors_in(old) or _tensors_in(new) or old != new)
+        if (_is_number(old) and _is_number(new) and new is not ABSENT)
+        or _is_key(name, target, source)
     ]
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, torch.Size):
-        return all(map(_is_plain, value))
-    return type(value) in _NUMBERS or value is _ABSENT or is_a(value, Tensor)
+def _is_number(value: Any) -> bool:
+    if is_a(value, tuple):
+        return all(map(_is_number, value))
+    return value is None or value is ABSENT or is_a(value, (numbers.Number, Tensor))
 
 
-def _holds_tensor(value: Any) -> bool:
-    return any(map(_holds_tensor, value)) if type(value) is tuple else is_a(value, Tensor)
+def _is_data(value: Any) -> bool:
+    if is_a(value, Tensor):
+        # One that is being trained is a weight, which an optimizer knows by its identity.
+        return not (value.requires_grad and autograd.is_leaf(value))
+    if type(value) in (tuple, list, dict):
+        return len(value) <= _LONGEST_KEY and all(map(_is_data, _graph.values_of(value)))
+    return _graph.is_value(value) or _is_number(value)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (tuple, list, dict):
+        return [tensor for item in _graph.values_of(value) for tensor in _tensors_in(item)]
+    return [value] if is_a(value, Tensor) else []
+
+
+def _is_key(name: str, *sides: nn.Module) -> bool:
+    """Whether the code that manages a cache assigns it too: a string, a type, a late attribute."""
+    caches = [cache for module in sides for cache in loading.non_persistent(module)]
+    return any(
+        any(_is_among(cache, assigned) for cache in caches) and _is_among(name, assigned)
+        for assigned in map(_assigned_by, classes.bases_of(type(sides[0])))
+    )
+
+
+@classes.per_class
+def _assigned_by(cls: type) -> tuple[str, ...]:
+    return tuple({name for method in bytecode.methods_of(cls) for name in method.assigned})
+
+
+def _is_among(name: str, assigned: tuple[str, ...]) -> bool:
+    # With a prefix too, as in `setattr(self, f"{layer}_length", length)`.
+    return any(name == one or name.endswith("_" + one.lstrip("_")) for one in assigned)
+
+
+def _registers_buffers_late(cls: type) -> bool:
+    methods = (method for base in classes.bases_of(cls) for method in bytecode.methods_of(base))
+    return any(m.attributes & {"register_buffer", "Buffer"} for m in methods)
 
 
 def _can_be_read(value: Any) -> bool:
-    if not is_a(value, Tensor):
-        return type(value) is not tuple or all(map(_can_be_read, value))
-    return not (nn.parameter.is_lazy(value) or value.is_meta or memory.is_freed(value))
+    return not any(
+        nn.parameter.is_lazy(t) or t.is_meta or memory.is_freed(t) for t in _tensors_in(value)
+    )
 
 
 class Caches:
@@ -94,7 +134,7 @@ class Caches:
             elif new is not None or local in modules.registries(source)[1]:
                 self.actions.append(replace())
                 self.replaced.add(name)
-            elif loading.registers_buffers_late(type(source)):
+            elif _registers_buffers_late(type(source)):
                 self.actions.append(functools.partial(loading.remove_buffer, target, local))
                 self.replaced.add(name)
         attributes = differing_attributes(target, source)
@@ -110,13 +150,13 @@ class Caches:
 
     def _carry(self, owner: str, local: str, target: Any, source: Any) -> None:
         name, own = join(owner, local), vars(target)
-        old, new = own.get(local), vars(source).get(local, _ABSENT)
+        old, new = own.get(local), vars(source).get(local, ABSENT)
         is_registered = name in self._ours.values or name in self._theirs.values
         if is_registered or self._is_ignored(name) or not _can_be_read(new):
             return
         if self._weights.find(old) is not None:
             return  # A view of a weight follows it.
-        if new is _ABSENT:
+        if new is ABSENT:
             self.actions.append(functools.partial(own.pop, local, None))
         else:
             copy = self._copy(owner, old, new)
@@ -124,8 +164,10 @@ class Caches:
 
     def _copy(self, owner: str, old: Any, new: Any) -> Any:
         """Converted as the weights around it are."""
-        if type(new) is tuple:
-            return tuple(self._copy(owner, None, item) for item in new)
+        if type(new) in (tuple, list):
+            return type(new)(self._copy(owner, None, item) for item in new)
+        if type(new) is dict:
+            return {key: self._copy(owner, None, item) for key, item in new.items()}
         if is_a(new, Tensor) and id(new) not in self._copies:
             like = old if is_a(old, Tensor) and not old.is_meta else new
             device = self._converted(owner, new.device) or like.device

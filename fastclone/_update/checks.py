@@ -87,7 +87,7 @@ def _forbidden_overlaps(
         elif found := skipped.find(target):
             neighbour: Any = found[0]
             # Two views with gaps, such as columns of one matrix, only seem to overlap.
-            if memory.is_dense(target) or memory.is_dense(neighbour):
+            if overlap.fills_its_extent(target) or overlap.fills_its_extent(neighbour):
                 yield name, f"shares memory with {found[1]!r}, which is skipped"
 
 

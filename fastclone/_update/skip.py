@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._graph import overlap
-from .._internals import memory, wrappers
+from .._graph import is_a, overlap
+from .._internals import wrappers
 from .._select import frozen, select, selected_objects
 from .state import ModuleState, State, lineage
 
@@ -55,5 +55,5 @@ def _identity(state: ModuleState, name: str) -> object:
     if name in state.outside:
         return id(state.modules[state.outside[name]]), name.rpartition(".")[2]
     value = state.values[name]
-    is_solid = overlap.has_memory(value) and memory.is_dense(value)
+    is_solid = is_a(value, Tensor) and overlap.has_memory(value) and overlap.fills_its_extent(value)
     return overlap.extent(value) if is_solid else id(value)

@@ -167,3 +167,51 @@ def test_a_generator_of_another_algorithm_is_refused():
     snapshot = Snapshot(np.random.default_rng())
     with pytest.raises(CloneError, match="cannot take the snapshot's state"):
         snapshot.restore(np.random.Generator(np.random.MT19937()))
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_wrapper_with_a_step_of_another_name_and_the_model(is_held):
+    class Scheduled:
+        def __init__(self, model):
+            self.model, self.optimizer, self.count = model, optim.Adam(model.parameters()), 0
+
+        def step_and_update_lr(self):
+            self.count += 1
+            self.optimizer.step()
+
+    model = normed()
+    run = wrapper = Scheduled(model)
+    if is_held:
+        run, model.wrapper = model, wrapper
+    snapshot, expected = Snapshot(run), values(model)
+    model(torch.randn(3, 4)).sum().backward()
+    wrapper.step_and_update_lr()
+    snapshot.restore(run)
+    assert_same(model, expected)
+    assert wrapper.count == 0 and not wrapper.optimizer.state and wrapper.model is model
+
+
+def test_a_plain_tensor_that_a_held_optimizer_steps():
+    model = normed()
+    model.log_alpha = log_alpha = torch.zeros(1, requires_grad=True)
+    model.alpha_optimizer = optim.Adam([log_alpha])
+    snapshot = Snapshot(model)
+    (log_alpha * torch.nan).sum().backward()
+    model.alpha_optimizer.step()
+    assert snapshot.restore(model).log_alpha is log_alpha and log_alpha.item() == 0
+
+
+@pytest.mark.parametrize("change", ["unfreezing", "switch"])
+def test_the_weights_come_back_though_a_held_optimizer_has_changed(change):
+    model = normed()
+    model.optimizer = optim.Adam(model[3].parameters())
+    snapshot, expected = Snapshot(model), values(model)
+    if change == "switch":
+        model.optimizer = optim.SGD(model.parameters())
+    else:
+        model.optimizer.add_param_group({"params": model[0].parameters()})
+    train(model, model.optimizer)
+    with pytest.warns(UserWarning, match="'optimizer' is not restored.*skip='optimizer'"):
+        assert_same(snapshot.restore(model), expected)
+    train(model, model.optimizer)
+    assert_same(copy_into(model, snapshot, skip="optimizer"), expected)

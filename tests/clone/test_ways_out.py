@@ -64,6 +64,25 @@ def test_a_warning_agrees_with_audit_and_each_offer_works(text, share):
         assert torch.equal(made(X), source(X)) == (option == "share")
 
 
+@pytest.mark.parametrize(
+    "store", ["model.taps.update(first=o)", "setattr(model, 'taps', {'first': o})"]
+)
+def test_nothing_is_offered_that_would_leave_the_copy_without_what_a_hook_stores(store):
+    source = notebook(TAPPED.replace("taps.update(first=o.detach())", store) % "")
+    with pytest.warns(UserWarning, match="hold the object itself") as caught:
+        clone(source)
+    assert "share=" not in str(caught[0].message) and "drop=" not in str(caught[0].message)
+
+
+def test_a_stored_forward_is_not_offered_for_dropping():
+    source = notebook(
+        NOTEBOOKS["root"].partition("W =")[0] + "model.forward = lambda x: model[0](x)"
+    )
+    with pytest.warns(UserWarning) as caught:
+        clone(source)
+    assert offers(caught[0].message) == [("share", "forward")]
+
+
 def test_a_callable_that_holds_the_object_itself_needs_nothing():
     source = notebook(TAPPED % ", taps=taps")
     made = checked_clone(source)
@@ -106,9 +125,9 @@ def test_share_against_dtype():
 def test_one_member_of_a_snapshots_group():
     source, target = Net(), Net()
     snapshot = Snapshot((source, torch.optim.SGD(source.parameters())))
-    with pytest.raises(CloneError, match=r"whole group.*copy_into\(member, snapshot.clone\(\)\["):
+    with pytest.raises(CloneError, match=r"whole group.*Snapshot\(snapshot.clone\(\)\["):
         snapshot.restore(target)
-    assert torch.equal(copy_into(target, snapshot.clone()[0])(X), source(X))
+    assert torch.equal(Snapshot(snapshot.clone()[0]).restore(target)(X), source(X))
     other = Net()
     assert torch.equal(
         snapshot.restore((other, torch.optim.SGD(other.parameters())))[0](X), source(X)

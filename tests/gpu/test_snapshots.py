@@ -6,6 +6,7 @@ from torch import nn
 
 from fastclone import Snapshot
 from tests.gpu import kit
+from tests.support.optimizers import Thin
 
 pytestmark = pytest.mark.gpu
 
@@ -45,3 +46,14 @@ def test_pinned_or_shared_memory_means_the_host(option):
     twin = snapshot.clone()
     assert kit.devices(twin) == kit.devices(model)
     kit.assert_holds(twin, kit.values(model))
+
+
+def test_a_wrappers_own_tensors_follow_it_to_another_gpu(second_gpu):
+    def run_on(device):
+        model = nn.Linear(2, 2, device=device)
+        return model, Thin(model.parameters())
+
+    old, new = run_on("cuda:0"), run_on(second_gpu)
+    old[1].totals = [torch.ones(2, device="cuda:0"), torch.ones(2)]
+    Snapshot(old).restore(new)
+    assert [total.device for total in new[1].totals] == [second_gpu, torch.device("cpu")]

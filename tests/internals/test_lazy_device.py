@@ -91,3 +91,29 @@ def test_skip_and_a_missing_key_concern_one_tensor():
     assert_same(on_host(copy_into(target, source, skip="0.bias")), expected)
     with pytest.raises(CloneError, match="bias: missing"):
         copy_into(target, {k: v for k, v in source.state_dict().items() if k != "0.bias"})
+
+
+def test_tied_and_expanded_tensors_are_moved_there():
+    weight = nn.Parameter(torch.randn(3, 4))
+    source = Holder(w=weight, view=weight.detach().t(), wide=torch.arange(3).expand(2, 3))
+    made = clone(source, device="lazy")
+    assert_same(on_host(made), values(source))
+    made.w.detach().fill_(7)
+    assert made.view.cpu().eq(7).all()
+    source = viewing(VIEWS["alias"])
+    assert_same(on_host(Snapshot(source, device="cpu").clone()), on_host(source))
+
+
+def test_either_name_of_a_tie_is_skipped():
+    target, source = (Holder(tied=viewing(VIEWS["alias"]), other=nn.Linear(1, 1)) for _ in range(2))
+    expected = on_host(target.tied)
+    assert_same(on_host(copy_into(target, source, skip="tied.w").tied), expected)
+
+
+def test_a_view_that_both_sides_share_is_left_alone():
+    source = viewing(VIEWS["part"])
+    target, expected = (
+        Holder(w=nn.Parameter(source.w.detach()), view=source.view.detach()),
+        on_host(source),
+    )
+    assert_same(on_host(ema_update(target, source, decay=0.5)), expected)

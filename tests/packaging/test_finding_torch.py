@@ -1,5 +1,6 @@
 """pip builds ahead against the user's torch, wherever that is and however the build is isolated."""
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -7,7 +8,6 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pip
 import pytest
 from sandbox import QUICK_PIP, REPOSITORY, Sandbox, run
 
@@ -47,7 +47,9 @@ def test_pip_builds_ahead(tmp_path, new_pip, flags, python, pythonpath):
     box, prefix = Sandbox(tmp_path), tmp_path / "env"
     venv.create(prefix, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": prefix}))
-    (site / "pip").symlink_to(new_pip if flags else Path(pip.__file__).parent)
+    (site / "pip").symlink_to(
+        new_pip if flags else Path(importlib.util.find_spec("pip").origin).parent
+    )
     if pythonpath is None:
         shutil.move(box.torch, site)
     python = python.format(root=tmp_path)

@@ -25,6 +25,8 @@ TIES = {
     "array": lambda: from_tensor(torch.Tensor.numpy),
     "reversed part": lambda: from_tensor(lambda t: t.numpy()[::-1, 1::2]),
     "other type": lambda: from_tensor(lambda t: t.numpy().view(np.int32).T),
+    "subclass": lambda: from_tensor(lambda t: np.ma.MaskedArray(t.numpy())),
+    "matrix": lambda: from_tensor(lambda t: np.asmatrix(t.numpy())),
     "dlpack array": lambda: from_tensor(np.from_dlpack),
     "dlpack tensor": lambda: from_tensor(lambda t: torch.from_dlpack(t[1:])),
     "tensor": lambda: from_array(lambda array: array),

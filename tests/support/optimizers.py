@@ -165,4 +165,50 @@ class Counting(optim.SGD):
         return super().step(closure)
 
 
-WRAPPERS = [Thin, Constructed, Relinking, Slow, Forgetful, Forwarding, Nested, Several, Masters]
+class Noam:
+    """Its own state dict leaves the optimizer out."""
+
+    def __init__(self, parameters):
+        self.optimizer, self.count = optim.Adam(parameters), 0
+
+    def __getattr__(self, name):
+        return getattr(vars(self)["optimizer"], name)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+    def step(self, closure):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.count**-0.5
+        return self.optimizer.step(closure)
+
+
+class ById(Thin):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.counts = collections.Counter()
+
+    def step(self, closure):
+        loss = self.inner.step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            self.counts[id(parameter)] += 1
+            parameter.detach().add_(self.counts[id(parameter)] / 10)
+        return loss
+
+
+WRAPPERS = [
+    Noam,
+    ById,
+    Thin,
+    Constructed,
+    Relinking,
+    Slow,
+    Forgetful,
+    Forwarding,
+    Nested,
+    Several,
+    Masters,
+]

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -73,7 +74,7 @@ class Stretching(nn.Module):
 
     def stretch(self, length):
         self.table, self.length = self.original / length, torch.tensor(length)
-        self.shape, self.label, self.only_now = (length, 3), "stretched", 1.5
+        self.shape, self.only_now = (length, 3), 1.5
         return self
 
 
@@ -81,6 +82,7 @@ class Stretching(nn.Module):
 @pytest.mark.parametrize("original_is_buffer", [False, True])
 def test_a_table_of_the_same_shape_takes_its_numbers_along(call, original_is_buffer):
     target, source = Stretching(original_is_buffer).eval(), Stretching(original_is_buffer)
+    source.label = "stretched"
     call(target, source.stretch(4))
     assert_same((target.table, target.original), (source.table, torch.ones(3)))
     assert (target.length, target.shape, target.only_now) == (4, (4, 3), 1.5)
@@ -164,3 +166,47 @@ def test_dynamic_rotary_embeddings(call):
     for _ in range(2):
         source(long)
         assert_same(call(target, source)(short).logits, expected)
+
+
+class Keyed(nn.Module):
+    def __init__(self, make_key):
+        super().__init__()
+        self.make_key, self.key = make_key, None
+        self.register_buffer("table", None, persistent=False)
+
+    def forward(self, length):
+        if self.key != self.make_key(length):
+            self.key = self.make_key(length)
+            self.rebuild(length)
+        return self.table.sum()
+
+    def rebuild(self, length):
+        self.table = torch.arange(length)
+
+
+@each_call
+@pytest.mark.parametrize(
+    "make_key",
+    [
+        lambda n: (n, torch.device("cpu"), torch.float32),
+        lambda n: [n],
+        lambda n: {"n": n},
+        str,
+        np.int64,
+    ],
+)
+def test_whatever_the_modules_code_keys_its_table_by_arrives(call, make_key):
+    target = call(run(Keyed(make_key), 3), run(Keyed(make_key), 5))
+    assert (target(3), target(5)) == (3, 10)
+
+
+@each_call
+def test_what_describes_no_table_stays(call):
+    target, source = Growing(), run(Growing(), 5)
+    for side, name in ((target, "teacher"), (source, "student")):
+        side.name, side.temperature = name, torch.zeros(1, requires_grad=True)
+    target.is_teacher, target.kind, source.kind = True, torch.float64, torch.float32
+    temperature = target.temperature
+    call(target, source)
+    assert (target.name, target.is_teacher, target.kind) == ("teacher", True, torch.float64)
+    assert target.temperature is temperature and target.length == 5

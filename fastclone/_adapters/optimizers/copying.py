@@ -13,7 +13,7 @@ from ..._internals import classes
 from ..._pipeline import advice
 from ..._pipeline.cloner import Cloner
 from ..._protocol.copier import fill_attributes
-from .state import is_optimizer_class, is_wrapper, was_constructed
+from .state import is_optimizer_class, is_wrapper, rekeyed, was_constructed
 
 
 @interface.copy.register(
@@ -21,6 +21,21 @@ from .state import is_optimizer_class, is_wrapper, was_constructed
 )
 def copy_optimizer(cloner: Cloner, x: Any) -> Any:
     """Keeps hooks, a subclass's attributes and a scheduler's wrapper of `step`."""
+    y = _copy_attributes(cloner, x)
+
+    def new_ids(key: int) -> int:
+        return id(cloner.memo[key]) if is_a(cloner.memo.get(key), Tensor) else key
+
+    for table in _graph.attributes(y).values():
+        if (new := rekeyed(table, new_ids)) is not table and id(
+            table
+        ) not in cloner.selection.shared:
+            table.clear()
+            table.update(new)
+    return y
+
+
+def _copy_attributes(cloner: Cloner, x: Any) -> Any:
     cls, own, wraps = type(x), _graph.attributes(x), is_wrapper(x)
     chooses_state = classes.has_foreign_hook(cls, "__getstate__")
     if not wraps and (chooses_state or not is_a(x, Optimizer)):

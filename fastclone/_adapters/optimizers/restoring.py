@@ -10,15 +10,25 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..._graph import interface
 from ..._restore.dropped import Filler
 from ..._restore.plan import Plan
-from .rollback import Rollback, group_mismatches, is_restored_by_parts
-from .state import has_step, has_stock_loader, is_state_dict, steps_an_optimizer
+from .rollback import Rollback, group_mismatches, is_restored_by_parts, misfit
+from .state import (
+    has_step,
+    has_stock_loader,
+    holds_an_optimizer,
+    is_optimizer_class,
+    is_state_dict,
+    steps_an_optimizer,
+)
 
 
 @interface.follows_module.register(has_step)
 def is_training_state(obj: Any) -> bool:
     return is_restored_by_parts(obj) or (
-        steps_an_optimizer(obj) and hasattr(obj, "load_state_dict")
+        holds_an_optimizer(obj) and hasattr(obj, "load_state_dict")
     )
+
+
+interface.misfit.register(has_step)(misfit)
 
 
 @interface.restore.register(has_step)
@@ -33,6 +43,9 @@ def restore_stepping(plan: Plan, path: str, live: Any, saved: Any) -> bool:
             # A wrapper may yet turn out to hold it, and its loader would part the two.
             rollback.unless_added(saved, lambda: _load(plan, path, live, saved))
         else:
+            if hasattr(live, "load_state_dict") and not is_optimizer_class(type(live)):
+                # It may do more than fill attributes. The refills come after it.
+                _load(plan, path, live, saved)
             rollback.add(path, live, saved)
     elif hasattr(live, "load_state_dict") and (is_alike or isinstance(saved, dict)):
         _load(plan, path, live, saved)

@@ -28,6 +28,7 @@ from .state import (
     is_hook_table,
     is_or_lists_optimizer,
     is_wrapper,
+    rekeyed,
     steps_an_optimizer,
     suited,
 )
@@ -37,14 +38,8 @@ _CODE = tuple(cls for cls in closures.HOLDERS if cls not in (tuple, frozenset))
 
 
 def is_restored_by_parts(obj: Any) -> bool:
-    """An optimizer, or something else that steps one and has no other way back."""
-    if isinstance(obj, Optimizer):
-        return True
-    if not steps_an_optimizer(obj):
-        return False
-    if is_wrapper(obj) and hasattr(obj, "param_groups"):
-        return True
-    return not (hasattr(obj, "load_state_dict") or _holds_a_module(obj))
+    """An optimizer, or something else that steps one."""
+    return isinstance(obj, Optimizer) or steps_an_optimizer(obj)
 
 
 class _Parameter(NamedTuple):
@@ -76,6 +71,8 @@ class Rollback:
         # By `id`, the paths of the parameters that a wrapper keeps, such as float32 masters.
         self._kept_parameters: dict[int, str] = {}
         self._refills: list[_Refill] = []
+        # False inside something that steps an optimizer but has no groups, such as an agent.
+        self._is_in_optimizer = True
         self._undecided: list[tuple[Any, Callable[[], None]]] = []
 
     def unless_added(self, saved: Any, otherwise: Callable[[], None]) -> None:
@@ -94,7 +91,9 @@ class Rollback:
             return
         if steps_an_optimizer(live):
             self._note_hidden_parameters(path, live, saved)
+        outer, self._is_in_optimizer = self._is_in_optimizer, hasattr(live, "param_groups")
         self._pair_attributes(path, live, saved)
+        self._is_in_optimizer = outer
 
     def finish(self) -> None:
         """Call it once the whole group is in the plan."""
@@ -182,9 +181,11 @@ class Rollback:
         if is_restored_by_parts(saved) and type(live).__qualname__ == type(saved).__qualname__:
             self._plan.restored[id(saved)] = saved, live
             return self.add(path, live, saved)
-        # A module with none of the optimizer's parameters is its own, such as an average.
-        is_the_model = is_a(saved, nn.Module) and any(
-            id(parameter) in self._parameters for parameter in saved.parameters()
+        # An optimizer alone leaves the weights. A module with none of them is its own: an average.
+        is_the_model = (
+            self._is_in_optimizer
+            and is_a(saved, nn.Module)
+            and any(id(parameter) in self._parameters for parameter in saved.parameters())
         )
         if not is_the_model:
             self._plan.add(path, live, saved)
@@ -206,6 +207,7 @@ class Rollback:
         self._pair_entries(path, ours, theirs, lost, None)
 
     def _pair_items(self, path: str, live: Any, saved: Any, parameter: _Parameter | None) -> None:
+        saved = rekeyed(saved, self._live_id)
         if is_a(saved, dict):
             self._pair_entries(path, live, saved, self._plan.dropped(saved, saved), parameter)
             return
@@ -252,6 +254,9 @@ class Rollback:
         kept.update((key, live[key]) for key in keys if key in live)
         self._refills.append(_Refill(path, live, contents, kept, parameter))
 
+    def _live_id(self, key: int) -> int:
+        return id(self._parameters[key].live) if key in self._parameters else key
+
     def _filled(self, saved: Any, live: Any) -> Any:
         return saved if id(saved) in self._links else self._filler.filled(saved, live)
 
@@ -275,7 +280,7 @@ class Rollback:
         return {key: self._suited_to(owner, key, value) for owner, (key, value) in entries}
 
     def _suited_to(self, owner: _Parameter | None, name: Any, state: Any) -> Any:
-        if owner is None or id(state) in self._taken:
+        if id(state) in self._taken:
             return state
         if type(state) is dict:
             return {key: self._suited_to(owner, key, value) for key, value in state.items()}
@@ -284,6 +289,10 @@ class Rollback:
         if not is_a(state, Tensor):
             return state
         with memory.ordinary_tensors():
+            if owner is None:
+                devices = [parameter.live.device for parameter in self._parameters.values()]
+                is_astray = devices and not state.is_cpu and state.device not in devices
+                return state.to(devices[0]) if is_astray else state
             name = name if type(name) is str else None
             return suited(name, state, owner.saved, owner.live, owner.group)
 
@@ -331,6 +340,18 @@ def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -
     what = f"groups of {sizes[0]} parameters in the target, but {sizes[1]} in the snapshot"
     way_out = "Restore into an optimizer with the same groups, or let drop= select it"
     return [] if sizes[0] == sizes[1] else [(join(path, "param_groups"), f"{what}. {way_out}")]
+
+
+def misfit(live: Any, saved: Any) -> str | None:
+    """Why one's state does not suit the other, or an optimizer inside it."""
+    if type(live).__qualname__ != type(saved).__qualname__:
+        return f"it is now a {type(live).__qualname__}, not a {type(saved).__qualname__}"
+    ours, theirs = _graph.attributes(live), _graph.attributes(saved)
+    if groups := theirs.get("param_groups"):
+        has_changed = _mismatches("", ours.get("param_groups", []), groups)
+        return "its parameter groups have changed" if has_changed else None
+    inner = (name for name in ours if isinstance(theirs.get(name), Optimizer))
+    return next(filter(None, (misfit(ours[name], theirs[name]) for name in inner)), None)
 
 
 def _mismatches(path: str, ours: Any, saved: Any) -> list[Problem]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._graph import attributes, interface
+from ..._graph import CONTAINERS, attributes, bytecode, interface, is_a
 from ..._internals import classes
 
 _HOST_COUNTERS = ("step", "mu_product")
@@ -24,8 +25,20 @@ def is_optimizer_class(cls: type) -> bool:
     return _defines(cls, "step") and (_defines(cls, "zero_grad") or _defines(cls, "param_groups"))
 
 
+@classes.per_class
 def has_step(cls: type) -> bool:
-    return _defines(cls, "step") and not issubclass(cls, (nn.Module, type))
+    """Or a method such as `step_and_update_lr`, or a `__getattr__` that may find one."""
+    names = (name for base in classes.bases_of(cls) for name in classes.namespace_of(base))
+    is_other_kind = issubclass(cls, (nn.Module, Tensor, type, types.ModuleType, *CONTAINERS))
+    return not is_other_kind and any(n.startswith("step") or n == "__getattr__" for n in names)
+
+
+@classes.per_class
+def _may_call_step(cls: type) -> bool:
+    """Tells a wrapper from a scheduler, which only sets the optimizer's rates."""
+    methods = (method for base in classes.bases_of(cls) for method in bytecode.methods_of(base))
+    calls = _defines(cls, "__getattr__") or any("step" in method.attributes for method in methods)
+    return is_optimizer_class(cls) or (calls and not issubclass(cls, LRScheduler))
 
 
 def _defines(cls: type, name: str) -> bool:
@@ -38,9 +51,13 @@ def is_or_lists_optimizer(value: Any) -> bool:
     return any(is_optimizer_class(type(item)) for item in listed)
 
 
-def steps_an_optimizer(obj: Any) -> bool:
+def holds_an_optimizer(obj: Any) -> bool:
     """True for a wrapper, such as Lookahead or SAM, and for a scheduler."""
     return has_step(type(obj)) and any(map(is_or_lists_optimizer, attributes(obj).values()))
+
+
+def steps_an_optimizer(obj: Any) -> bool:
+    return holds_an_optimizer(obj) and _may_call_step(type(obj))
 
 
 def is_wrapper(obj: Any) -> bool:
@@ -112,3 +129,11 @@ def is_counter(name: object, value: object) -> bool:
     """Whether this entry of a parameter's state counts steps, or follows from their number."""
     is_scalar = isinstance(value, Tensor) and value.dim() <= 1 and value.numel() == 1
     return is_scalar and name in _HOST_COUNTERS + _DEVICE_COUNTERS
+
+
+def rekeyed(value: Any, new_ids: Callable[[int], int]) -> Any:
+    """A dict or a set that knows parameters by their `id`, with the `id` of another for each."""
+    if not is_a(value, (dict, set)) or not any(type(k) is int and new_ids(k) != k for k in value):
+        return value
+    keys = [new_ids(key) if type(key) is int else key for key in value]
+    return dict(zip(keys, value.values(), strict=True)) if is_a(value, dict) else set(keys)
