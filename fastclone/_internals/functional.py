@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def view_like(view: Tensor, whole: Tensor) -> Tensor:
         int(positions.select(dim, min(1, size - 1)).flatten()[0]) - first
         for dim, size in enumerate(view.shape)
     ]
-    return whole.as_strided(view.shape, strides, first).detach()
+    return view_in(whole, whole.dtype, first, view.shape, [stride or 1 for stride in strides])
 
 
 def view_in(
@@ -51,9 +52,13 @@ def view_in(
     if not memory.is_functional(data):
         return memory.view_of(data.untyped_storage(), dtype, offset, shape, strides)
     typed = data if data.dtype == dtype else data.view(dtype)
-    if all(strides) or not all(shape):
-        return typed.as_strided(shape, strides, offset).detach()
-    # Such a back end has no stride of 0, and spells an expanded tensor out.
+    order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+    if torch.empty_strided(shape, strides, device="meta").permute(order).is_contiguous():
+        # Nothing can be written through `as_strided`.
+        block = typed.view(-1).narrow(0, offset, math.prod(shape)).view([shape[d] for d in order])
+        return block.permute(sorted(range(len(shape)), key=order.__getitem__)).detach()
+    # There is no stride of 0 either, so an expanded tensor is spelled out.
     distinct = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
+    view = typed.as_strided(distinct, [stride or 1 for stride in strides], offset)
     repeats = [n // once for n, once in zip(shape, distinct, strict=True)]
-    return typed.as_strided(distinct, [s or 1 for s in strides], offset).repeat(repeats)
+    return view.detach() if all(strides) else view.repeat(repeats)
