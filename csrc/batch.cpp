@@ -1,18 +1,14 @@
 #include "batch.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty_ops.h>
-#include <c10/core/CPUAllocator.h>
 
 #include "pages.h"
-#include "system.h"
 
 namespace fastclone {
 namespace {
 
-// Smaller storages, and batches, are cheaper from the ordinary allocator than from a mapping.
+// Smaller storages are cheaper from the ordinary allocator than from a mapping.
 constexpr size_t kSmallestMappedStorage = size_t{16} << 10;
-constexpr size_t kSmallestMapping = size_t{4} << 20;
 
 constexpr size_t kFewTensors = 12;
 
@@ -58,7 +54,7 @@ at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dt
   }
   at::Tensor copy = layout.over(allocate_alone(nbytes, destination));
   if (allocator_) check_unchanged(source, copy);
-  transfers_.add_copy(copy, source);
+  transfers_.add(copy, source);
   return copy;
 }
 
@@ -97,7 +93,7 @@ void Batch::allocate() {
     layout.apply_to(to);
     if (from.defined()) {
       check_unchanged(from, to);
-      transfers_.add_copy(to, from);
+      transfers_.add(to, from);
     }
   }
   deferred_.clear();
@@ -108,26 +104,14 @@ std::vector<c10::DataPtr> Batch::allocate_deferred() {
   for (const Deferred& copy : deferred_) {
     if (copy.from.defined()) blocks.append(copy.layout.nbytes());
   }
-  const size_t nbytes = blocks.mapping_size();
-  if (char* mapping =
-          nbytes >= kSmallestMapping && can_spare_mapping() ? os::map_fresh(nbytes) : nullptr) {
-    transfers_.use_fresh_mapping(mapping, nbytes);
-    return carve(mapping, blocks);
-  }
-  std::vector<c10::DataPtr> memory;
-  memory.reserve(blocks.all().size());
-  for (const Block& block : blocks.all()) {
-    memory.push_back(c10::GetCPUAllocator()->allocate(block.nbytes));
-  }
-  return memory;
+  Allocation memory = allocate_blocks(blocks);
+  transfers_.use_fresh_mapping(memory.fresh, memory.fresh_size);
+  return std::move(memory.blocks);
 }
 
 c10::Storage Batch::allocate_alone(size_t nbytes, at::Device device) const {
-  if (!device.is_cpu()) {
-    const c10::SymInt size(static_cast<int64_t>(nbytes));
-    return at::_ops::empty_memory_format::call({size}, at::kByte, {}, device, {}, {}).storage();
-  }
-  if (!allocator_) return cpu_storage(c10::GetCPUAllocator()->allocate(nbytes), nbytes);
+  if (!device.is_cpu()) return new_flat(static_cast<int64_t>(nbytes), at::kByte, device).storage();
+  if (!allocator_) return cpu_storage(allocate_ordinary(nbytes), nbytes);
   c10::Storage storage = allocator_(nbytes);
   TORCH_CHECK(storage.device().is_cpu() && storage.nbytes() >= nbytes,
               "the allocator did not return ", nbytes, " bytes of CPU memory");

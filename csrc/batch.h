@@ -36,7 +36,7 @@ class Batch {
   // Two steps, so that a caller can drop its lock for the second. Each is called once.
   void allocate();
   bool is_slow() const { return transfers_.is_slow(); }
-  void fill() const { transfers_.run(Method::kIntoFresh); }
+  void fill() const { transfers_.run(); }
 
  private:
   // A copy that waits for its memory.

@@ -1,14 +1,26 @@
 #include "fused.h"
 
+#include <ATen/ops/_foreach_add_ops.h>
+#include <ATen/ops/_foreach_clamp_max_ops.h>
+#include <ATen/ops/_foreach_clamp_min_ops.h>
 #include <ATen/ops/_foreach_copy_ops.h>
+#include <ATen/ops/_foreach_lerp_ops.h>
+#include <ATen/ops/_foreach_mul_ops.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
+#include <numeric>
 
+#include "pages.h"
 #include "plan.h"
+#include "staging.h"
+#include "strided.h"
 
 namespace fastclone {
 namespace {
+
+using Tensors = std::vector<at::Tensor>;
 
 // From this size on a launch costs nothing beside the copy, and a plain copy is the device's own
 // memcpy, which a multi-tensor kernel does not match.
@@ -26,63 +38,165 @@ at::Tensor as_bits(const at::Tensor& tensor) {
   return layout.over(tensor.storage());
 }
 
-// One pair that fails _foreach_copy_'s checks sends its whole list down the per-tensor path.
-bool is_fusable(const TensorPair& pair) {
-  return pair.to.device() == pair.from.device() && pair.to.nbytes() < kWorthOwnLaunch &&
-         pair.to.is_non_overlapping_and_dense() && pair.to.strides() == pair.from.strides() &&
-         (pair.to.dtype() == pair.from.dtype() ||
-          (is_common_float(pair.to.scalar_type()) && is_common_float(pair.from.scalar_type())));
-}
-
-// Any other transfer goes through a temporary, which torch does not wait for unless it blocks.
-bool is_plain_host_transfer(const TensorPair& pair) {
-  return pair.to.is_cpu() != pair.from.is_cpu() && pair.to.dtype() == pair.from.dtype() &&
-         are_dense_alike(pair.to, pair.from);
-}
-
+// Transfers that one fused call can take: one pair that fails its checks would send the whole list
+// down the per-tensor path.
 struct Group {
-  std::vector<at::Tensor> to;
-  std::vector<at::Tensor> from;
+  Tensors to, from;
+  Change change;
+
+  bool takes(const Transfer& t) const {
+    const auto are_alike = [](const at::Tensor& a, const at::Tensor& b) {
+      return a.device() == b.device() && a.dtype() == b.dtype();
+    };
+    return are_alike(to[0], t.to) && are_alike(from[0], t.from) && change.weight == t.change.weight;
+  }
 };
 
-// Adds the pair to the group whose first pair it is `alike`, or to a new one.
-template <typename Alike>
-void join(std::vector<Group>& groups, const TensorPair& pair, Alike alike) {
-  auto group = std::find_if(groups.begin(), groups.end(), [&](const Group& g) {
-    return alike(g.to[0], pair.to) && alike(g.from[0], pair.from);
+void join(std::vector<Group>& groups, Transfer transfer) {
+  if (transfer.to.strides() != transfer.from.strides()) {
+    // They differ only where a dimension has one element.
+    transfer.to = flat_piece(transfer.to, 0, transfer.to.numel());
+    transfer.from = flat_piece(transfer.from, 0, transfer.from.numel());
+  }
+  auto group =
+      std::find_if(groups.begin(), groups.end(), [&](const Group& g) { return g.takes(transfer); });
+  if (group == groups.end()) group = groups.insert(group, {{}, {}, transfer.change});
+  group->to.push_back(std::move(transfer.to));
+  group->from.push_back(std::move(transfer.from));
+}
+
+void copy_all(const Tensors& to, const Tensors& from) {
+  at::_ops::_foreach_copy_::call(to, from, /*non_blocking=*/false);
+}
+
+// lerp turns equal infinities into NaN, so this scales and adds instead. Equal finite values stay
+// as they are too: the two factors sum to exactly 1, and the add is fused with its multiplication,
+// so it undoes the rounding of the scaling, which is under half a unit or a tie to an even number.
+template <typename T>
+void blend_wide(const Tensors& to, const Tensors& from, double weight) {
+  const T larger = static_cast<T>(std::max(weight, 1 - weight));
+  // Not 0, which would turn an infinity into NaN as well.
+  const double smaller = larger < 1 ? 1 - larger : std::min(weight, 1 - weight);
+  at::_ops::_foreach_mul__Scalar::call(to, weight > 0.5 ? smaller : larger);
+  at::_ops::_foreach_add__List::call(to, from, weight > 0.5 ? larger : smaller);
+}
+
+// Two roundings are too coarse for 16 bits. From a finite target, lerp towards an infinity gives
+// that infinity, for weights under a half.
+void blend_narrow(const Tensors& to, const Tensors& from, double weight) {
+  const double largest = to[0].scalar_type() == at::kHalf
+                             ? static_cast<double>(std::numeric_limits<at::Half>::max())
+                             : static_cast<double>(std::numeric_limits<at::BFloat16>::max());
+  at::_ops::_foreach_clamp_min__Scalar::call(to, -largest);
+  at::_ops::_foreach_clamp_max__Scalar::call(to, largest);
+  at::_ops::_foreach_lerp__Scalar::call(to, from,
+                                        std::min<double>(weight, std::nextafter(0.5f, 0.f)));
+}
+
+void blend_all(const Tensors& to, const Tensors& from, double weight) {
+  const at::ScalarType type = to[0].scalar_type();
+  (type == at::kFloat    ? blend_wide<float>
+   : type == at::kDouble ? blend_wide<double>
+                         : blend_narrow)(to, from, weight);
+}
+
+// Calls `work` with pieces of the targets, of the sources, and of a buffer like the targets.
+template <typename Work>
+void through_scratch(const Group& group, Work work) {
+  std::vector<int64_t> sizes;
+  for (const at::Tensor& to : group.to) sizes.push_back(to.numel());
+  const int64_t capacity = scratch_capacity(sizes);
+  const at::Tensor scratch = new_flat(capacity, group.to[0].scalar_type(), group.to[0].device());
+  for (const auto& load : split_into_loads(sizes, capacity)) {
+    Tensors to, from, spare;
+    for (const auto& [tensor, first, count, place] : load) {
+      to.push_back(flat_piece(group.to[tensor], first, count));
+      from.push_back(flat_piece(group.from[tensor], first, count));
+      spare.push_back(flat_piece(scratch, place, count));
+    }
+    work(to, from, spare);
+  }
+}
+
+void run_group(const Group& group) {
+  const auto& [all_to, all_from, change] = group;
+  const double weight = change.weight;
+  if (change.is_copy()) return copy_all(all_to, all_from);
+  if (change.is_swap()) {
+    return through_scratch(group, [](const Tensors& to, const Tensors& from, const Tensors& spare) {
+      copy_all(spare, to), copy_all(to, from), copy_all(from, spare);
+    });
+  }
+  if (all_to[0].dtype() == all_from[0].dtype() && all_to[0].device() == all_from[0].device()) {
+    return blend_all(all_to, all_from, weight);
+  }
+  through_scratch(group, [&](const Tensors& to, const Tensors& from, const Tensors& spare) {
+    std::vector<Transfer> arrivals;
+    for (size_t i = 0; i < to.size(); ++i) arrivals.push_back({spare[i], from[i], Change::copy()});
+    run_fused(arrivals);
+    blend_all(to, spare, weight);
   });
-  if (group == groups.end()) group = groups.emplace(groups.end());
-  group->to.push_back(pair.to);
-  group->from.push_back(pair.from);
+}
+
+bool is_fusable_copy(const at::Tensor& to, const at::Tensor& from) {
+  return to.device() == from.device() && to.nbytes() < kWorthOwnLaunch &&
+         (to.dtype() == from.dtype() ||
+          (is_common_float(to.scalar_type()) && is_common_float(from.scalar_type())));
 }
 
 }  // namespace
 
-void copy_fused(const std::vector<TensorPair>& pairs) {
-  std::vector<Group> fused, with_host;
-  for (const TensorPair& pair : pairs) {
-    if (is_fusable(pair)) {
-      const bool casts = pair.to.dtype() != pair.from.dtype();
-      join(fused, casts ? pair : TensorPair{as_bits(pair.to), as_bits(pair.from)},
-           [](const at::Tensor& a, const at::Tensor& b) {
-             return a.device() == b.device() && a.dtype() == b.dtype();
-           });
-    } else if (is_plain_host_transfer(pair)) {
-      join(with_host, pair,
-           [](const at::Tensor& a, const at::Tensor& b) { return a.device() == b.device(); });
+bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight) {
+  const bool is_on_arrival = to.is_cpu() && !from.is_cpu();
+  return are_dense_alike(to, from) && (is_on_arrival || to.itemsize() > 2 || weight <= 0.5);
+}
+
+void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
+  std::vector<Group> groups;
+  std::vector<Transfer> with_host;
+  for (const Transfer& transfer : transfers) {
+    const auto& [to, from, change] = transfer;
+    const bool crosses = to.is_cpu() != from.is_cpu();
+    if (!are_dense_alike(to, from)) {
+      change.is_copy() ? void(to.copy_(from, non_blocking))
+                       : blend_strided(to, from, change.weight);
+    } else if (crosses && (change.is_copy() ? !non_blocking : to.is_cpu())) {
+      with_host.push_back(transfer);
+    } else if (change.is_copy() && !is_fusable_copy(to, from)) {
+      to.copy_(from, non_blocking);
+    } else if (to.dtype() == from.dtype() && (change.is_copy() || change.is_swap())) {
+      join(groups, {as_bits(to), as_bits(from), change});
     } else {
-      pair.to.copy_(pair.from);
+      join(groups, transfer);
     }
   }
-  for (const Group& group : fused) {
-    at::_ops::_foreach_copy_::call(group.to, group.from, /*non_blocking=*/false);
-  }
-  // A device's transfers run in order on its current stream, so waiting for the last is enough.
-  for (const Group& group : with_host) {
-    for (size_t i = 0; i < group.to.size(); ++i) {
-      group.to[i].copy_(group.from[i], /*non_blocking=*/i + 1 < group.to.size());
+  std::for_each(groups.begin(), groups.end(), run_group);
+  if (!with_host.empty()) run_with_host(with_host);
+}
+
+std::vector<std::vector<Piece>> split_into_loads(const std::vector<int64_t>& sizes,
+                                                 int64_t capacity) {
+  std::vector<std::vector<Piece>> loads;
+  int64_t place = capacity;
+  for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {
+    for (int64_t first = 0; first < sizes[tensor];) {
+      if (place >= capacity) loads.emplace_back(), place = 0;
+      const int64_t count = std::min(sizes[tensor] - first, capacity - place);
+      loads.back().push_back({tensor, first, count, place});
+      first += count;
+      place = static_cast<int64_t>(round_up(place + count, kPieceAlignment));
     }
   }
+  return loads;
+}
+
+int64_t scratch_capacity(const std::vector<int64_t>& sizes) {
+  // Large enough to need few launches, and small enough not to matter beside the model.
+  constexpr size_t kLoads = 8, kLeast = size_t{1} << 18, kMost = size_t{1} << 24;
+  size_t total = 0;
+  for (const int64_t size : sizes) total += round_up(size, kPieceAlignment);
+  const size_t share = round_up(total / kLoads + 1, kPieceAlignment);
+  return static_cast<int64_t>(std::min(total, std::clamp(share, kLeast, kMost)));
 }
 
 void force_fused(bool forced) { fused_forced = forced; }

@@ -1,4 +1,4 @@
-// Copies through torch's operators, on any device: few launches, on the current stream.
+// Writes through torch's operators, on any device: few launches, on the current stream.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,13 +7,44 @@
 
 namespace fastclone {
 
-struct TensorPair {
-  at::Tensor to;
-  at::Tensor from;
+// What a write does: moves the target `weight` of the way to the source, or exchanges the two.
+struct Change {
+  static Change copy() { return {1}; }
+  static Change swap() { return {-1}; }
+  bool is_copy() const { return weight == 1; }
+  bool is_swap() const { return weight == -1; }
+
+  double weight;
 };
 
-// Waits for a device only where the host takes part in a transfer, and then once.
-void copy_fused(const std::vector<TensorPair>& pairs);
+struct Transfer {
+  at::Tensor to;
+  at::Tensor from;
+  Change change;
+};
+
+bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight);
+
+// Waits for a device only where the host takes part in a transfer, and if `non_blocking` not then.
+void run_fused(const std::vector<Transfer>& transfers, bool non_blocking = false);
+
+// A piece of one of several gapless tensors, and its place in a scratch buffer. Both count
+// elements.
+struct Piece {
+  size_t tensor;
+  int64_t first, count, place;
+};
+
+// Pieces start at multiples of this, which vectorised kernels need.
+constexpr size_t kPieceAlignment = 64;
+
+// How tensors of these sizes go through a scratch buffer of at most `capacity` elements: a list of
+// pieces for each time that it is filled.
+std::vector<std::vector<Piece>> split_into_loads(const std::vector<int64_t>& sizes,
+                                                 int64_t capacity);
+
+// The size of a scratch buffer on a device, for work on so many elements.
+int64_t scratch_capacity(const std::vector<int64_t>& sizes);
 
 // Sends CPU tensors down this path too, so that it can be tested without an accelerator.
 void force_fused(bool forced);

@@ -3,84 +3,152 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
-#include <map>
+#include <array>
+#include <chrono>
+#include <cstdlib>
 #include <mutex>
+#include <thread>
 
+#include "regions.h"
 #include "system.h"
 
 namespace fastclone {
 namespace {
 
-class Region {
- public:
-  Region(char* start, const Blocks& blocks)
-      : start_(start),
-        size_(blocks.mapping_size()),
-        blocks_(blocks.all()),
-        alive_(blocks_.size(), true),
-        survivors_(blocks_.size()) {}
+// Less than this is cheaper from the ordinary allocator than from a mapping.
+constexpr size_t kSmallestMapping = size_t{4} << 20;
+constexpr auto kTick = std::chrono::milliseconds(100);
 
-  // Returns whether that was the last block, in which case the mapping is gone.
-  bool release(const char* data) {
-    if (--survivors_ == 0) {
-      os::unmap(start_, size_);
-      return true;
-    }
-    if (survivors_ + 1 == blocks_.size()) os::forbid_huge_pages(start_, size_);
-    const auto block = std::partition_point(blocks_.begin(), blocks_.end(),
-                                            [&](Block b) { return start_ + b.offset < data; });
-    const size_t index = block - blocks_.begin();
-    alive_[index] = false;
-    const size_t from = first_free_page(index), to = end_of_free_pages(index);
-    if (from < to) os::discard(start_ + from, to - from);
-    return false;
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double seconds_to_keep() {
+  const char* text = std::getenv("FASTCLONE_KEEP_SECONDS");
+  if (!text || !*text) return 10;
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  TORCH_CHECK_VALUE(!*end && seconds >= 0,
+                    "FASTCLONE_KEEP_SECONDS must be 0 or a number of seconds, not '", text, "'");
+  return seconds;
+}
+
+// Decides how much to keep. A copy repeats if one of about its size has lately been freed.
+class Habit {
+ public:
+  size_t allowance() const { return std::max(repeated_[0], repeated_[1]); }
+  double seconds_since_copy() const { return seconds_now() - last_copy_; }
+  bool is_over() const { return seconds_since_copy() >= patience_; }
+
+  void note_copy(size_t nbytes, double patience) {
+    patience_ = patience;
+    if (is_over()) freed_ = {}, repeated_ = {};
+    last_copy_ = seconds_now();
+    const auto is_like = [&](size_t freed) { return freed < 2 * nbytes && nbytes < 2 * freed; };
+    // Two sizes, as a loop may copy an actor and a critic in turn.
+    if (std::any_of(freed_.begin(), freed_.end(), is_like)) repeated_ = {nbytes, repeated_[0]};
+  }
+
+  void note_freed(size_t copy_size) {
+    if (!copy_size || std::find(freed_.begin(), freed_.end(), copy_size) != freed_.end()) return;
+    std::rotate(freed_.begin(), freed_.end() - 1, freed_.end());
+    freed_[0] = copy_size;
   }
 
  private:
-  size_t end_of(size_t index) const { return blocks_[index].offset + blocks_[index].nbytes; }
-
-  size_t first_free_page(size_t index) const {
-    const size_t page = blocks_[index].offset / os::page_size() * os::page_size();
-    while (index > 0 && end_of(--index) > page) {
-      if (alive_[index]) return page + os::page_size();
-    }
-    return page;
-  }
-
-  size_t end_of_free_pages(size_t index) const {
-    const size_t end = round_up(end_of(index), os::page_size());
-    while (++index < blocks_.size() && blocks_[index].offset < end) {
-      if (alive_[index]) return end - os::page_size();
-    }
-    return end;
-  }
-
-  char* start_;
-  size_t size_;
-  std::vector<Block> blocks_;
-  std::vector<bool> alive_;
-  size_t survivors_;
+  std::array<size_t, 4> freed_{};
+  std::array<size_t, 2> repeated_{};
+  double last_copy_ = 0, patience_ = 0;
 };
 
-// torch can only clone a storage lazily if its deleter's context is the data pointer itself, so
-// the deleter finds its region by address.
-struct RegionTable {
+struct Pool {
   std::mutex mutex;
-  std::map<const char*, Region> by_start;
+  Regions regions;
+  Habit habit;
+  bool has_timer = false;
+
+  void forget() {
+    regions.release_kept();
+    habit = {};
+  }
 };
 
-// Never destroyed: storages may die after static destructors have run.
-RegionTable& regions = *[] {
-  auto* table = new RegionTable;
-  os::around_fork([] { regions.mutex.lock(); }, [] { regions.mutex.unlock(); });
-  return table;
+// Never destroyed: storages may die, and the timer may wake, after static destructors have run.
+Pool& pool = *[] {
+  os::around_fork([] { pool.mutex.lock(); }, [] { pool.mutex.unlock(); },
+                  [] {
+                    pool.forget();
+                    pool.has_timer = false;
+                    pool.mutex.unlock();
+                  });
+  return new Pool;
 }();
 
+// Runs only while pages are kept.
+void keep_time() {
+  for (;;) {
+    std::this_thread::sleep_for(kTick);
+    const std::lock_guard<std::mutex> lock(pool.mutex);
+    if (pool.habit.is_over()) pool.forget();
+    if (pool.habit.seconds_since_copy() > 0.5) pool.regions.offer_kept();
+    if (pool.regions.kept_bytes() == 0) return void(pool.has_timer = false);
+  }
+}
+
+// torch can only clone a storage lazily if its deleter's context is the data pointer itself, so
+// the deleter finds its block by address.
 void release_block(void* data) {
   c10::profiledCPUMemoryReporter().Delete(data);
-  const std::lock_guard<std::mutex> lock(regions.mutex);
-  const auto region = std::prev(regions.by_start.upper_bound(static_cast<char*>(data)));
-  if (region->second.release(static_cast<char*>(data))) regions.by_start.erase(region);
+  const std::lock_guard<std::mutex> lock(pool.mutex);
+  const size_t allowance = pool.habit.is_over() ? 0 : pool.habit.allowance();
+  pool.habit.note_freed(pool.regions.free(static_cast<char*>(data), allowance));
+  if (pool.regions.kept_bytes() > 0 && !pool.has_timer) {
+    pool.has_timer = os::run_detached(keep_time);
+    if (!pool.has_timer) pool.forget();
+  }
+}
+
+c10::DataPtr owner_of(char* block) { return {block, block, release_block, c10::Device(c10::kCPU)}; }
+
+void report(const c10::DataPtr& block, size_t nbytes) {
+  c10::profiledCPUMemoryReporter().New(block.get(), nbytes);
+}
+
+std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks, size_t copy_size) {
+  std::vector<c10::DataPtr> owners;
+  try {
+    owners.reserve(blocks.all().size());
+  } catch (...) {
+    os::unmap(mapping, blocks.mapping_size());
+    throw;
+  }
+  {
+    const std::lock_guard<std::mutex> lock(pool.mutex);
+    pool.regions.add(mapping, blocks, copy_size);
+  }
+  // Every block gets its owner before anything else can throw.
+  for (const Block& block : blocks.all()) owners.push_back(owner_of(mapping + block.offset));
+  for (size_t i = 0; i < owners.size(); ++i) report(owners[i], blocks.all()[i].nbytes);
+  return owners;
+}
+
+// Fills in the blocks that kept pages have room for, and returns the others.
+Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
+  const double patience = seconds_to_keep();
+  Blocks rest(wanted.alignment());
+  const std::lock_guard<std::mutex> lock(pool.mutex);
+  pool.habit.note_copy(wanted.mapping_size(), patience);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const size_t nbytes = wanted.all()[i].nbytes;
+    char* block = pool.regions.reuse(round_up(nbytes, wanted.alignment()), wanted.mapping_size());
+    block ? void(blocks[i] = owner_of(block)) : void(rest.append(nbytes));
+  }
+  // What did not fit must not pile up beside what takes its place.
+  if (rest.mapping_size() >= kSmallestMapping ||
+      pool.regions.kept_bytes() > pool.habit.allowance()) {
+    pool.regions.release_kept();
+  }
+  return rest;
 }
 
 }  // namespace
@@ -94,29 +162,56 @@ Block Blocks::append(size_t nbytes) {
 size_t Blocks::mapping_size() const { return round_up(end_, os::page_size()); }
 
 bool can_spare_mapping() {
-  const std::lock_guard<std::mutex> lock(regions.mutex);
-  return regions.by_start.size() < os::mapping_limit() / 2;
+  const std::lock_guard<std::mutex> lock(pool.mutex);
+  return pool.regions.count() < os::mapping_limit() / 2;
 }
 
 std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks) {
-  std::vector<c10::DataPtr> owners;
+  return carve(mapping, blocks, /*copy_size=*/0);
+}
+
+Allocation allocate_blocks(const Blocks& wanted) {
+  Allocation result{std::vector<c10::DataPtr>(wanted.all().size())};
+  std::vector<c10::DataPtr> carved;
+  if (wanted.mapping_size() >= kSmallestMapping) {
+    const Blocks rest = reuse_kept(wanted, result.blocks);
+    const size_t nbytes = rest.mapping_size();
+    if (nbytes >= kSmallestMapping && can_spare_mapping() &&
+        (result.fresh = os::map_fresh(nbytes))) {
+      result.fresh_size = nbytes;
+      carved = carve(result.fresh, rest, wanted.mapping_size());
+    }
+  }
+  auto next = carved.begin();
+  for (size_t i = 0; i < result.blocks.size(); ++i) {
+    c10::DataPtr& block = result.blocks[i];
+    if (block) {
+      report(block, wanted.all()[i].nbytes);
+    } else {
+      block = next != carved.end() ? std::move(*next++) : allocate_ordinary(wanted.all()[i].nbytes);
+    }
+  }
+  return result;
+}
+
+c10::DataPtr allocate_ordinary(size_t nbytes) {
   try {
-    owners.reserve(blocks.all().size());
-    const std::lock_guard<std::mutex> lock(regions.mutex);
-    regions.by_start.try_emplace(mapping, mapping, blocks);
-  } catch (...) {
-    os::unmap(mapping, blocks.mapping_size());
-    throw;
+    return c10::GetCPUAllocator()->allocate(nbytes);
+  } catch (const std::exception&) {
+    if (kept_bytes() == 0) throw;
   }
-  // Every block gets its owner before anything else can throw.
-  for (const Block& block : blocks.all()) {
-    char* data = mapping + block.offset;
-    owners.emplace_back(data, data, release_block, c10::Device(c10::kCPU));
-  }
-  for (const Block& block : blocks.all()) {
-    c10::profiledCPUMemoryReporter().New(mapping + block.offset, block.nbytes);
-  }
-  return owners;
+  give_back_kept_pages();
+  return c10::GetCPUAllocator()->allocate(nbytes);
+}
+
+size_t kept_bytes() {
+  const std::lock_guard<std::mutex> lock(pool.mutex);
+  return pool.regions.kept_bytes();
+}
+
+void give_back_kept_pages() {
+  const std::lock_guard<std::mutex> lock(pool.mutex);
+  pool.forget();
 }
 
 }  // namespace fastclone

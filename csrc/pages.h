@@ -21,6 +21,7 @@ class Blocks {
 
   Block append(size_t nbytes);
   const std::vector<Block>& all() const { return blocks_; }
+  size_t alignment() const { return alignment_; }
   size_t mapping_size() const;
 
  private:
@@ -32,7 +33,25 @@ class Blocks {
 // False once our mappings would crowd out those that the rest of the process needs.
 bool can_spare_mapping();
 
-// Takes over a mapping and returns an owner for each block in it.
+// Takes over a mapping of a file and returns an owner for each block in it.
 std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks);
+
+struct Allocation {
+  std::vector<c10::DataPtr> blocks;
+  // The untouched mapping that holds some of them, if there is one.
+  char* fresh = nullptr;
+  size_t fresh_size = 0;
+};
+
+// The memory of one copy: kept pages first, then a fresh mapping or the ordinary allocator.
+Allocation allocate_blocks(const Blocks& wanted);
+
+// From the ordinary allocator. Kept pages are given back before it fails.
+c10::DataPtr allocate_ordinary(size_t nbytes);
+
+// Most of a large copy's time is the kernel zeroing fresh pages. So once copies repeat, one copy's
+// worth of freed pages is kept, until FASTCLONE_KEEP_SECONDS pass without a copy.
+size_t kept_bytes();
+void give_back_kept_pages();
 
 }  // namespace fastclone

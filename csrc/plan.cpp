@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_ops.h>
 #include <c10/core/CPUAllocator.h>
 
 namespace fastclone {
@@ -100,6 +101,15 @@ at::Tensor Layout::over(c10::Storage storage) const {
 
 void Layout::apply_to(const at::Tensor& tensor) const {
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+}
+
+at::Tensor flat_piece(const at::Tensor& tensor, int64_t first, int64_t count) {
+  return Layout{{count}, {1}, tensor.storage_offset() + first, tensor.scalar_type()}.over(
+      tensor.storage());
+}
+
+at::Tensor new_flat(int64_t count, at::ScalarType dtype, at::Device device, bool pinned) {
+  return at::_ops::empty_memory_format::call({c10::SymInt(count)}, dtype, {}, device, pinned, {});
 }
 
 }  // namespace fastclone

@@ -54,4 +54,15 @@ struct Layout {
   at::ScalarType dtype;
 };
 
+// Another tensor over the same elements, which autograd does not know.
+inline at::Tensor alias_of(const at::Tensor& tensor) {
+  return Layout::of(tensor).over(tensor.storage());
+}
+
+// A run of the elements of a gapless tensor, in the order that they have in memory.
+at::Tensor flat_piece(const at::Tensor& tensor, int64_t first, int64_t count);
+
+// Uninitialised, and flat.
+at::Tensor new_flat(int64_t count, at::ScalarType dtype, at::Device device, bool pinned = false);
+
 }  // namespace fastclone

@@ -20,6 +20,14 @@ inline void prefetch(const void* start, size_t nbytes, ptrdiff_t offset = 0) {
   }
 }
 
+// For a loop that streams through memory: asks, into the second cache, for what lies further on.
+inline void fetch_ahead(const void* start, size_t nbytes, size_t distance) {
+  for (size_t done = 0; done < nbytes; done += kCacheLine) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(start) + done + distance;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), /*rw=*/0, /*locality=*/2);
+  }
+}
+
 template <typename T>
 void prefetch(const T* object) {
   prefetch(object, sizeof(T));

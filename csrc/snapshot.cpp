@@ -1,7 +1,5 @@
 #include "snapshot.h"
 
-#include "batch.h"
-
 namespace fastclone {
 
 SealedTensors::SealedTensors(const std::vector<Request>& requests) {
@@ -12,17 +10,18 @@ SealedTensors::SealedTensors(const std::vector<Request>& requests) {
     blocks_.append(layouts_.back().nbytes());
   }
   file_ = std::make_unique<os::SealedFile>(blocks_.mapping_size());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    at::Tensor bytes = requests[i].source;
-    const at::ScalarType dtype = layouts_[i].dtype;
-    if (!bytes.is_cpu() || !bytes.is_non_overlapping_and_dense() || bytes.scalar_type() != dtype) {
-      Batch batch;
-      bytes = batch.add(requests[i].source, dtype, at::kCPU);
-      batch.allocate();
-      batch.fill();
+  {
+    // Through a mapping, so that it takes every thread, and casts and transfers need no temporary.
+    const auto mapping = file_->map_for_writing(blocks_.mapping_size());
+    Transfers transfers;
+    transfers.use_fresh_mapping(mapping.get(), blocks_.mapping_size());
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const auto [offset, nbytes] = blocks_.all()[i];
+      c10::DataPtr unowned(mapping.get() + offset, c10::Device(c10::kCPU));
+      const c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes, std::move(unowned));
+      transfers.add(layouts_[i].over(storage), requests[i].source);
     }
-    // The system call checks the address, so a source that is freed meanwhile cannot crash it.
-    file_->write(blocks_.all()[i].offset, first_byte(bytes), blocks_.all()[i].nbytes);
+    transfers.run();
   }
   file_->seal();
 }

@@ -8,6 +8,7 @@
 #include "pages.h"
 #include "plan.h"
 #include "system.h"
+#include "transfers.h"
 
 namespace fastclone {
 
@@ -31,7 +32,7 @@ class SealedTensors {
 
  private:
   std::vector<Layout> layouts_;
-  Blocks blocks_{64};
+  Blocks blocks_{kSplitAlignment};
   std::unique_ptr<os::SealedFile> file_;
 };
 

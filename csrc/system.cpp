@@ -20,6 +20,7 @@ constexpr size_t kLeastStride = size_t{2} << 20;
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 
@@ -128,6 +129,8 @@ void populate(char* start, size_t nbytes) { madvise(start, nbytes, kPopulateWrit
 
 void discard(char* start, size_t nbytes) { madvise(start, nbytes, MADV_DONTNEED); }
 
+void offer_back(char* start, size_t nbytes) { madvise(start, nbytes, MADV_FREE); }
+
 void forbid_huge_pages(char* start, size_t nbytes) { madvise(start, nbytes, MADV_NOHUGEPAGE); }
 
 uintptr_t end_of_thread_stack() {
@@ -142,7 +145,22 @@ uintptr_t end_of_thread_stack() {
 
 bool is_forked_child() { return getpid() != unforked_process; }
 
-void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, after, after); }
+void around_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  pthread_atfork(before, in_parent, in_child);
+}
+
+bool run_detached(void (*function)()) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  const auto run = [](void* f) -> void* { return reinterpret_cast<void (*)()>(f)(), nullptr; };
+  const bool started =
+      pthread_create(&thread, nullptr, run, reinterpret_cast<void*>(function)) == 0;
+  if (started) pthread_detach(thread);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return started;
+}
 
 SealedFile::SealedFile(size_t nbytes) {
   // Growing a file past this limit sends a signal that kills by default.
@@ -171,16 +189,12 @@ SealedFile::~SealedFile() {
 // A daemon closes all that it has inherited, and the number then goes to another file.
 bool SealedFile::is_open() const { return identity_of(descriptor_) == identity_; }
 
-void SealedFile::write(size_t offset, const char* data, size_t nbytes) {
-  for (size_t done = 0; done < nbytes;) {
-    const ssize_t written =
-        pwrite(descriptor_, data + done, nbytes - done, static_cast<off_t>(offset + done));
-    if (written > 0) {
-      done += written;
-    } else if (written == 0 || errno != EINTR) {
-      fail("pwrite");
-    }
-  }
+std::shared_ptr<char> SealedFile::map_for_writing(size_t nbytes) {
+  void* mapped = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+  if (mapped == MAP_FAILED) fail("mmap");
+  // A child that had it too would keep the file from being sealed.
+  madvise(mapped, nbytes, MADV_DONTFORK);
+  return {static_cast<char*>(mapped), [nbytes](char* start) { munmap(start, nbytes); }};
 }
 
 void SealedFile::seal() {
@@ -211,7 +225,9 @@ void populate(char*, size_t) {}
 void discard(char*, size_t) {}
 void forbid_huge_pages(char*, size_t) {}
 uintptr_t end_of_thread_stack() { return 0; }
-void around_fork(void (*)(), void (*)()) {}
+void around_fork(void (*)(), void (*)(), void (*)()) {}
+bool run_detached(void (*)()) { return false; }
+void offer_back(char*, size_t) {}
 
 // There is no telling, and this answer cannot hang.
 bool is_forked_child() { return true; }
@@ -220,7 +236,7 @@ SealedFile::SealedFile(size_t) {
   throw std::system_error(std::make_error_code(std::errc::not_supported), "memfd_create");
 }
 SealedFile::~SealedFile() { static_cast<void>(descriptor_); }
-void SealedFile::write(size_t, const char*, size_t) {}
+std::shared_ptr<char> SealedFile::map_for_writing(size_t) { return nullptr; }
 void SealedFile::seal() {}
 char* SealedFile::map_private(size_t) const { return nullptr; }
 

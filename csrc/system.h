@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -32,6 +33,9 @@ void populate(char* start, size_t nbytes);
 // Returns a range's memory to the system without punching a hole in its mapping.
 void discard(char* start, size_t nbytes);
 
+// Lets the kernel take a range's pages if it needs them. A write keeps a page.
+void offer_back(char* start, size_t nbytes);
+
 // Stops the kernel from refilling discarded pages to make a huge page around a survivor.
 void forbid_huge_pages(char* start, size_t nbytes);
 
@@ -40,7 +44,10 @@ uintptr_t end_of_thread_stack();
 
 // True in a process that was forked and has not called exec, even if that was before we loaded.
 bool is_forked_child();
-void around_fork(void (*before)(), void (*after)());
+void around_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+// On a thread that takes no signals and that nobody waits for. False if none can be started.
+bool run_detached(void (*function)());
 
 // A file in memory that is written once, sealed, and then mapped copy-on-write.
 // All but map_private throw std::system_error, the constructor also if no descriptor can be spared.
@@ -51,7 +58,8 @@ class SealedFile {
   SealedFile& operator=(const SealedFile&) = delete;
   ~SealedFile();
 
-  void write(size_t offset, const char* data, size_t nbytes);
+  // It must be gone before the file is sealed.
+  std::shared_ptr<char> map_for_writing(size_t nbytes);
   void seal();
   char* map_private(size_t nbytes) const;
 

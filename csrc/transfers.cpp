@@ -11,18 +11,19 @@
 #include "threads.h"
 
 namespace fastclone {
-namespace {
-
-// The most that a kernel is given at once, and a task where there is no mapping.
-constexpr size_t kPiece = size_t{256} << 10;
-// A smaller job is better left in cache for whoever reads it next.
-constexpr size_t kBeyondCache = size_t{16} << 20;
-constexpr size_t kSlow = size_t{1} << 20;
-
-}  // namespace
 
 bool Transfers::is_direct(const at::Tensor& to, const at::Tensor& from) {
   return to.is_cpu() && from.is_cpu() && are_dense_alike(to, from) && !is_fused_forced();
+}
+
+bool Transfers::can_do(const at::Tensor& to, const at::Tensor& from, Change change) {
+  if (change.is_copy()) return true;
+  if (change.is_swap()) {
+    return to.dtype() == from.dtype() && to.device() == from.device() && are_dense_alike(to, from);
+  }
+  if (!is_common_float(to.scalar_type())) return false;
+  const bool is_on_host = to.is_cpu() && from.is_cpu() && !is_fused_forced();
+  return is_on_host || can_blend_fused(to, from, change.weight);
 }
 
 void Transfers::use_fresh_mapping(char* start, size_t nbytes) {
@@ -30,29 +31,24 @@ void Transfers::use_fresh_mapping(char* start, size_t nbytes) {
   mapping_size_ = nbytes;
 }
 
-void Transfers::add_copy(const at::Tensor& to, const at::Tensor& from) {
+void Transfers::add(const at::Tensor& to, const at::Tensor& from, Change change) {
   if (to.numel() == 0 || to.is_meta()) return;
-  if (is_direct(to, from)) return add_direct(to, from, 1);
+  if (is_direct(to, from)) return add_direct(to, from, change);
   // Aliases, so that assigning to a tensor's .data meanwhile changes nothing here.
-  by_operators_.push_back(
-      {Layout::of(to).over(to.storage()), Layout::of(from).over(from.storage())});
+  by_operators_.push_back({alias_of(to), alias_of(from), change});
 }
 
-void Transfers::add_average(const at::Tensor& to, const at::Tensor& from, double weight) {
-  if (to.numel() != 0) add_direct(to, from, weight);
-}
-
-void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, double weight) {
+void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, Change change) {
   const Span span{static_cast<char*>(to.mutable_data_ptr()), first_byte(from),
                   static_cast<size_t>(to.numel()), to.scalar_type(), from.scalar_type()};
   most_elements_ = std::max(most_elements_, span.count);
   const size_t offset = reinterpret_cast<size_t>(span.to) - reinterpret_cast<size_t>(mapping_);
   const size_t source_offset = from.storage_offset() * from.itemsize();
   if (offset < mapping_size_) {
-    mapped_.push_back({span, offset, weight, to.storage(), from.storage(), source_offset});
+    mapped_.push_back({span, offset, change, to.storage(), from.storage(), source_offset});
   } else {
     scattered_.push_back(
-        {span, scattered_size_, weight, to.storage(), from.storage(), source_offset});
+        {span, scattered_size_, change, to.storage(), from.storage(), source_offset});
     scattered_size_ += round_up(span.nbytes(), kSplitAlignment);
   }
 }
@@ -65,7 +61,7 @@ bool Transfers::follow_sources() {
     write.span.from = data + write.source_offset;
     return true;
   };
-  const auto fits = [](const TensorPair& pair) { return fits_storage(pair.from); };
+  const auto fits = [](const Transfer& pair) { return fits_storage(pair.from); };
   return std::all_of(mapped_.begin(), mapped_.end(), follow) &&
          std::all_of(scattered_.begin(), scattered_.end(), follow) &&
          std::all_of(by_operators_.begin(), by_operators_.end(), fits);
@@ -75,7 +71,7 @@ bool Transfers::is_slow() const {
   return mapping_size_ + scattered_size_ >= kSlow || !by_operators_.empty();
 }
 
-void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t to, Method method) {
+void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t to, Target target) {
   auto write = std::partition_point(writes.begin(), writes.end(), [&](const Write& w) {
     return w.position + w.span.nbytes() <= from;
   });
@@ -89,18 +85,24 @@ void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t 
     const size_t first = (std::max(from, write->position) - write->position) / itemsize;
     const size_t end = std::min(write->span.count, (to - write->position) / itemsize);
     const Span piece = write->span.slice(first, end - first);
-    if (write->weight == 1) {
-      copy_span(piece, method);
+    if (write->change.is_copy()) {
+      copy_span(piece, target);
+    } else if (write->change.is_swap()) {
+      swap_span(piece, target);
     } else {
-      average_span(piece, write->weight, method);
+      blend_span(piece, write->change.weight, target);
     }
   }
 }
 
-void Transfers::run(Method method) const {
+void Transfers::run(bool non_blocking) const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
+  // First, so that a device works while the host does.
+  if (!by_operators_.empty()) run_fused(by_operators_, non_blocking);
   const size_t nbytes = mapping_size_ + scattered_size_;
-  if (nbytes < kBeyondCache) method = Method::kInCache;
+  const auto unless_small = [&](Target target) {
+    return nbytes < kBeyondCache ? Target::kInCache : target;
+  };
   const size_t stride = os::stride_of(mapping_size_);
   const size_t strides = round_up(mapping_size_, stride) / stride;
   const size_t tasks = strides + round_up(scattered_size_, kPiece) / kPiece;
@@ -109,15 +111,14 @@ void Transfers::run(Method method) const {
     const size_t task = tasks - 1 - turn;
     if (task >= strides) {
       const size_t from = (task - strides) * kPiece;
-      return run_range(scattered_, from, from + kPiece, method);
+      return run_range(scattered_, from, from + kPiece, unless_small(Target::kUsed));
     }
     const size_t start = task * stride, end = std::min(mapping_size_, start + stride);
     os::populate(mapping_ + start, end - start);
     for (size_t from = start; from < end; from += kPiece) {
-      run_range(mapped_, from, std::min(end, from + kPiece), method);
+      run_range(mapped_, from, std::min(end, from + kPiece), unless_small(Target::kFresh));
     }
   });
-  if (!by_operators_.empty()) copy_fused(by_operators_);
 }
 
 }  // namespace fastclone

@@ -1,88 +1,25 @@
 #include "update.h"
 
-#include <c10/core/InferenceMode.h>
-
-#include <algorithm>
-
 #include "plan.h"
-#include "prefetch.h"
 
 namespace fastclone {
 namespace {
 
-using Verdict = Update::Verdict;
-
-struct Extent {
-  const char* begin;
-  const char* end;
-  size_t pair;
-  bool written;
-};
-
-bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
-  return first_byte(a) == first_byte(b) && a.dtype() == b.dtype() && a.sizes() == b.sizes() &&
-         a.strides() == b.strides() && a.device() == b.device();
-}
-
 // Both must be readable.
-Verdict judge(const at::Tensor& target, const at::Tensor& source) {
+Verdict judge(const at::Tensor& target, const at::Tensor& source, Change change) {
   if (target.sizes() != source.sizes()) return Verdict::kDoubtful;
+  if (change.is_swap() && target.dtype() != source.dtype()) return Verdict::kDoubtful;
   if (target.numel() == 0 || is_same_view(target, source)) return Verdict::kSkip;
-  const bool writable = target.is_non_overlapping_and_dense() &&
-                        (!target.is_inference() || c10::InferenceMode::is_enabled());
-  return writable && (target.is_complex() || !source.is_complex()) ? Verdict::kWrite
-                                                                   : Verdict::kDoubtful;
-}
-
-Extent extent_of(const at::Tensor& tensor, size_t pair, bool written) {
-  const char* begin = first_byte(tensor);
-  return {begin, begin + spanned_bytes(tensor), pair, written};
-}
-
-// Returns whether there was any.
-bool mark_overlaps(std::vector<Extent>& extents, Update::Tensors targets, Update::Tensors sources,
-                   std::vector<Verdict>& verdicts) {
-  std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) {
-    return a.begin != b.begin ? a.begin < b.begin : a.pair < b.pair;
-  });
-  bool found = false;
-  // Of the extents seen so far, those that reach furthest.
-  const Extent *write = nullptr, *read = nullptr;
-  for (const Extent& extent : extents) {
-    const size_t i = extent.pair;
-    if (extent.written && write && extent.begin == write->begin &&
-        is_same_view(targets(i), targets(write->pair)) &&
-        is_same_view(sources(i), sources(write->pair))) {
-      verdicts[i] = Verdict::kRepeat;
-      found = true;
-      continue;
-    }
-    for (const Extent* other : {write, extent.written ? read : nullptr}) {
-      if (other && extent.begin < other->end) {
-        verdicts[i] = verdicts[other->pair] = Verdict::kDoubtful;
-        found = true;
-      }
-    }
-    const Extent*& furthest = extent.written ? write : read;
-    if (!furthest || extent.end > furthest->end) furthest = &extent;
-  }
-  return found;
-}
-
-void prefetch_after(size_t index, size_t count, Update::Tensors tensors) {
-  const auto ahead = [&](size_t steps) { return tensors(index + steps).unsafeGetTensorImpl(); };
-  if (index + 2 * kLookAhead < count) prefetch(ahead(2 * kLookAhead));
-  if (index + kLookAhead < count)
-    prefetch(ahead(kLookAhead)->unsafe_storage().unsafeGetStorageImpl());
+  const bool fits = is_writable(target) && (target.is_complex() || !source.is_complex());
+  return fits && (!change.is_swap() || is_writable(source)) ? Verdict::kWrite : Verdict::kDoubtful;
 }
 
 }  // namespace
 
-Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, double weight)
-    : averaged_(averaged), weight_(weight) {
+Update::Update(size_t count, TensorAt targets, TensorAt sources, size_t changed, Change change)
+    : changed_(changed), change_(change) {
   std::vector<Verdict> verdicts(count);
-  std::vector<Extent> extents;
-  extents.reserve(2 * count);
+  Ties ties(count, targets, sources);
   written_.reserve(count);
   transfers_.reserve(count);
   // One pass, on the assumption that nothing overlaps.
@@ -92,44 +29,63 @@ Update::Update(size_t count, Tensors targets, Tensors sources, size_t averaged, 
     prefetch_after(i, count, sources);
     const at::Tensor &target = targets(i), &source = sources(i);
     const bool are_readable = is_readable(target) && is_readable(source);
-    // A lazy clone gets memory of its own now, as it would on the write.
     if (are_readable && !target.storage().is_alias_of(source.storage())) {
-      const char* before = first_byte(target);
-      moved |= target.mutable_data_ptr() != before;
+      moved |= materialise(target);
+      if (change.is_swap()) moved |= materialise(source);
     }
-    verdicts[i] = are_readable ? judge(target, source) : Verdict::kDoubtful;
+    verdicts[i] = are_readable ? judge(target, source, change) : Verdict::kDoubtful;
     if (verdicts[i] != Verdict::kDoubtful && target.numel() > 0) {
-      extents.push_back(extent_of(source, i, false));
-      if (verdicts[i] == Verdict::kWrite) extents.push_back(extent_of(target, i, true));
+      const bool is_written = verdicts[i] == Verdict::kWrite;
+      ties.add_source(i, is_written && change.is_swap());
+      if (is_written) ties.add_target(i);
     }
     add(i, target, source, verdicts[i]);
   }
   if (moved) {
-    *this = Update(count, targets, sources, averaged, weight);
-  } else if (mark_overlaps(extents, targets, sources, verdicts)) {
-    transfers_ = {};
-    written_.clear();
-    leftovers_.clear();
-    for (size_t i = 0; i < count; ++i) add(i, targets(i), sources(i), verdicts[i]);
+    *this = Update(count, targets, sources, changed, change);
+    return;
   }
+  if (!ties.resolve(verdicts, [&](size_t i) { return change_of(i, targets(i)).is_copy(); })) return;
+
+  transfers_ = {};
+  written_.clear(), doubtful_.clear(), leftovers_.clear();
+  for (const auto& [i, parts] : ties.averaged_parts()) {
+    if (verdicts[i] != Verdict::kWrite) continue;
+    // It is copied between those parts alone.
+    verdicts[i] = Verdict::kRepeat;
+    const at::Tensor& target = targets(i);
+    const auto element = [&](const char* at) {
+      return (at - first_byte(target)) / target.element_size();
+    };
+    int64_t first = 0;
+    for (size_t n = 0; n <= parts.size(); ++n) {
+      const int64_t length = (n < parts.size() ? element(parts[n].begin) : target.numel()) - first;
+      transfers_.add(flat_piece(target, first, length), flat_piece(sources(i), first, length));
+      if (n < parts.size()) first = element(parts[n].end);
+    }
+  }
+  for (size_t i = 0; i < count; ++i) add(i, targets(i), sources(i), verdicts[i]);
+}
+
+Change Update::change_of(size_t index, const at::Tensor& target) const {
+  const bool applies = change_.is_swap() || target.is_floating_point() || target.is_complex();
+  return index < changed_ && applies ? change_ : Change::copy();
 }
 
 void Update::add(size_t index, const at::Tensor& target, const at::Tensor& source,
                  Verdict verdict) {
   if (verdict == Verdict::kSkip) return;
   if (verdict == Verdict::kDoubtful) {
-    simple_ = false;
+    doubtful_.push_back(index);
     return leftovers_.push_back(index);
   }
-  const bool copies =
-      index >= averaged_ || weight_ == 1 || !(target.is_floating_point() || target.is_complex());
-  if (!copies && weight_ == 0) return;
+  const Change change = change_of(index, target);
+  if (change.weight == 0) return;
   written_.push_back(target.unsafeGetTensorImpl());
+  if (change.is_swap()) written_.push_back(source.unsafeGetTensorImpl());
   if (verdict == Verdict::kRepeat) return;
-  if (copies) {
-    transfers_.add_copy(target, source);
-  } else if (is_common_float(target.scalar_type()) && Transfers::is_direct(target, source)) {
-    transfers_.add_average(target, source, weight_);
+  if (Transfers::can_do(target, source, change)) {
+    transfers_.add(target, source, change);
   } else {
     leftovers_.push_back(index);
   }

@@ -64,20 +64,29 @@ def copy_tensors(
 ) -> list[Tensor]: ...
 
 class Update:
-    """Will average the first `averaged` pairs and copy the rest. Run it at once, or not at all."""
+    """Will average the first `changed` pairs, or with no `weight` exchange them, and copy the rest.
+
+    Run it at once, or not at all.
+    """
 
     def __init__(
-        self, targets: list[Any], sources: list[Any], averaged: int, weight: float, /
+        self, targets: list[Any], sources: list[Any], changed: int, weight: float | None, /
     ) -> None: ...
     @property
-    def is_simple(self) -> bool:
-        """False if there is any doubt about a pair."""
+    def doubtful(self) -> list[int]:
+        """The pairs that need a closer look."""
 
     @property
     def leftovers(self) -> list[int]:
         """The pairs that `run` leaves alone."""
 
-    def run(self) -> None: ...
+    def run(self, non_blocking: bool, /) -> None: ...
+
+def write_mean(targets: list[Any], sources: list[list[Any]], weights: list[float], /) -> bool:
+    """False, with nothing written, if anything needs a closer look."""
+
+def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
+    """Uninitialised, gapless tensors. None unless all are exact and ordinary."""
 
 _Sides = tuple[list[Any], list[Any]]
 
@@ -111,3 +120,9 @@ def native_calls() -> int:
 
 def force_fused(forced: bool, /) -> None:
     """Sends CPU tensors down the accelerator path. For tests."""
+
+def kept_bytes() -> int: ...
+def give_back_kept_pages() -> None: ...
+def chosen_loops() -> list[str]: ...
+def force_loop(number: int, /) -> None:
+    """Makes every job take its candidate of this number. -1 ends that. For tests."""

@@ -7,6 +7,7 @@
 
 #include <system_error>
 
+#include "../mean.h"
 #include "../overlap.h"
 #include "../snapshot.h"
 #include "../update.h"
@@ -133,21 +134,58 @@ py::object map_sealed(const SealedTensors& sealed, const std::vector<Layout>& la
   return to_list(std::move(copies));
 }
 
-Update plan_update(const py::list& targets, const py::list& sources, size_t averaged,
-                   double weight) {
-  if (targets.size() != sources.size()) throw py::value_error("every target needs one source");
-  const auto items = [](const py::list& list) {
-    return [&list](size_t i) -> const at::Tensor& {
-      return exact_tensor(PyList_GET_ITEM(list.ptr(), i));
-    };
-  };
-  return Update(targets.size(), items(targets), items(sources), averaged, weight);
+// A list's items, as a TensorAt wants them.
+struct Items {
+  const at::Tensor& operator()(size_t i) const { return exact_tensor(PyList_GET_ITEM(list, i)); }
+  PyObject* list;
+};
+
+Items items_of(py::handle list, size_t count) {
+  if (!PyList_Check(list.ptr()) || py::len(list) != count)
+    throw py::value_error("every target needs one source");
+  return {list.ptr()};
 }
 
-void run_update(const Update& plan) {
+Update plan_update(const py::list& targets, const py::list& sources, size_t changed,
+                   std::optional<double> weight) {
+  const size_t count = targets.size();
+  const Change change = weight ? Change{*weight} : Change::swap();
+  return Update(count, items_of(targets, count), items_of(sources, count), changed, change);
+}
+
+void run_update(const Update& plan, bool non_blocking) {
   ++native_calls;
   plan.bump_versions();
-  without_gil_if(plan.is_slow(), [&] { return plan.run(), true; });
+  without_gil_if(plan.is_slow(), [&] { return plan.run(non_blocking), true; });
+}
+
+bool write_mean(const py::list& targets, const py::list& sources,
+                const std::vector<double>& weights) {
+  if (sources.empty() || sources.size() != weights.size())
+    throw py::value_error("every source needs one weight");
+  std::vector<Items> lists;
+  for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
+  const Mean mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
+                  weights);
+  if (!mean.is_simple()) return false;
+  ++native_calls;
+  mean.bump_versions();
+  return without_gil_if(mean.is_slow(), [&] { return mean.run(), true; });
+}
+
+py::object empty_like(const py::list& tensors) {
+  if (!std::all_of(tensors.begin(), tensors.end(),
+                   [](py::handle t) { return is_readable(exact_tensor(t)); }))
+    return py::none();
+  Batch batch;
+  std::vector<Ref> made;
+  made.reserve(tensors.size());
+  for (py::handle tensor : tensors) {
+    made.push_back(
+        wrap(batch.add(exact_tensor(tensor)), reinterpret_cast<PyTypeObject*>(THPVariableClass)));
+  }
+  batch.allocate();
+  return to_list(std::move(made));
 }
 
 // Nothing if there is no telling where its memory lies.
@@ -273,10 +311,16 @@ void bind_graph(py::module_& module) {
 void bind_tensors(py::module_& module) {
   module.def("copy_tensors", copy_tensors);
   py::class_<Update>(module, "Update", py::module_local())
-      .def(py::init(&plan_update), py::keep_alive<1, 2>())
-      .def_property_readonly("is_simple", &Update::is_simple)
+      .def(py::init(&plan_update), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def_property_readonly("doubtful", &Update::doubtful)
       .def_property_readonly("leftovers", &Update::leftovers)
       .def("run", run_update);
+  module.def("write_mean", write_mean);
+  module.def("empty_like", empty_like);
+  module.def("kept_bytes", kept_bytes);
+  module.def("give_back_kept_pages", give_back_kept_pages);
+  module.def("chosen_loops", chosen_loops);
+  module.def("force_loop", force_loop);
   module.def("overlapping", overlapping);
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;
@@ -295,7 +339,7 @@ void bind_tensors(py::module_& module) {
           const Request request(item);
           const at::Tensor& source = request.source();
           TORCH_CHECK(is_readable(source), "only ordinary tensors can be frozen");
-          requests.push_back({Layout::of(source).over(source.storage()), request.dtype()});
+          requests.push_back({alias_of(source), request.dtype()});
         }
         ++native_calls;
         return without_gil_if(true, [&] { return std::make_unique<SealedTensors>(requests); });

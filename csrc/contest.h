@@ -1,0 +1,54 @@
+// Finds the fastest loop for a job by timing the candidates on real work.
+//
+// Which is fastest depends on the CPU, its memory and the state of the pages, so a table by vendor
+// would always be wrong somewhere. All candidates give the same bits.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+
+#include "kernels.h"
+
+namespace fastclone {
+
+struct Loop {
+  // False if it has left the span to torch.
+  bool (*run)(const Span& span, double weight);
+  const char* instructions;
+  size_t lanes;
+  bool streams;
+
+  std::string name() const;
+};
+
+class Contest {
+ public:
+  static constexpr size_t kMostLoops = 10;
+
+  // The first loop serves until there is a winner.
+  void enter(Loop loop) { loops_[count_++] = loop; }
+
+  // Safe for any number of threads, and across a fork: it takes no lock.
+  bool run(const Span& span, double weight, Target target);
+
+  // Null until one has been chosen.
+  const Loop* winner() const { return is_decided_ ? &loops_[winner_] : nullptr; }
+
+  static inline std::atomic<int> forced{-1};
+
+ private:
+  // A loop takes so many pieces in a row: cached stores leave their cost to what follows them.
+  static constexpr size_t kStreak = 32;
+  static constexpr size_t kRounds = 3;
+
+  void decide();
+
+  std::array<Loop, kMostLoops> loops_{};
+  size_t count_ = 0;
+  std::atomic<size_t> pieces_{0}, winner_{0};
+  std::atomic<bool> is_decided_{false};
+  std::array<std::atomic<float>, kMostLoops * kStreak * kRounds> seconds_per_byte_{};
+};
+
+}  // namespace fastclone

@@ -1,0 +1,207 @@
+// The loops themselves, written once for every instruction set. The compiler vectorises them.
+#pragma once
+
+#include <ATen/OpMathType.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "instructions.h"
+#include "kernels.h"
+
+namespace fastclone::loops {
+
+// A step does the work on a run of elements. It returns false to leave the span to torch.
+
+struct Copy {
+  using To = char;
+  using From = char;
+  static constexpr bool kReadsTarget = false;
+
+  template <typename>
+  C10_ALWAYS_INLINE static bool step(char* to, const char* from, size_t count, double) {
+    return std::memcpy(to, from, count), true;
+  }
+};
+
+struct Swap {
+  using To = char;
+  using From = char;
+  static constexpr bool kReadsTarget = true;
+
+  template <typename>
+  C10_ALWAYS_INLINE static bool step(char* __restrict to, const char* from, size_t count, double) {
+    char* __restrict other = const_cast<char*>(from);
+    for (size_t i = 0; i < count; ++i) std::swap(to[i], other[i]);
+    return true;
+  }
+};
+
+struct NarrowToBFloat16 {
+  using To = at::BFloat16;
+  using From = float;
+  static constexpr bool kReadsTarget = false;
+
+  // A NaN's bits are torch's to choose.
+  template <typename>
+  C10_ALWAYS_INLINE static bool step(To* __restrict to, const float* __restrict from, size_t count,
+                                     double) {
+    int met_nan = 0;
+    for (size_t i = 0; i < count; ++i) {
+      uint32_t bits;
+      std::memcpy(&bits, from + i, sizeof bits);
+      met_nan |= from[i] != from[i];
+      to[i].x = static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    }
+    return !met_nan;
+  }
+};
+
+// torch's own lerp, so that results agree with it, except that infinities do not become NaN.
+template <typename Target, typename Source = Target>
+struct Blend {
+  using To = Target;
+  using From = Source;
+  static constexpr bool kReadsTarget = true;
+
+  template <typename Set>
+  C10_ALWAYS_INLINE static bool step(To* __restrict to, const From* __restrict from, size_t count,
+                                     double exact_weight) {
+    using Math = at::opmath_type<To>;
+    const Math weight = static_cast<Math>(exact_weight),
+               decay = static_cast<Math>(1 - exact_weight);
+    const bool near_target = weight < Math(0.5);
+    const Math stride = near_target ? weight : weight - 1;
+    for (size_t i = 0; i < count; ++i) {
+      const Math old = to[i], fresh = from[i], gap = fresh - old, base = near_target ? old : fresh;
+      const Math lerp = Set::kFuses ? std::fma(stride, gap, base) : stride * gap + base;
+      const Math blend = decay * old + weight * fresh;
+      to[i] = static_cast<To>(std::abs(gap) <= std::numeric_limits<Math>::max() ? lerp : blend);
+    }
+    return true;
+  }
+};
+
+// Several lanes read several places at once, so that memory stays busy while the CPU's prefetcher
+// restarts at a new page in one.
+template <typename Set, typename Work, size_t kLanes, bool kStreams>
+C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
+  using To = typename Work::To;
+  using From = typename Work::From;
+  constexpr bool kIsCopy = std::is_same_v<Work, Copy>;
+  constexpr size_t kRunBytes = kIsCopy ? kCacheLine : 4 * kCacheLine, kRun = kRunBytes / sizeof(To);
+  auto* to = reinterpret_cast<To*>(span.to);
+  const auto* from = reinterpret_cast<const From*>(span.from);
+  const size_t count = span.nbytes() / sizeof(To);
+  const size_t to_next_line = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  const size_t head =
+      to_next_line % sizeof(To) ? count : std::min(count, to_next_line / sizeof(To));
+  const size_t lane = (count - head) / (kLanes * kRun) * kRun, tail = head + kLanes * lane;
+  bool is_done = Work::template step<Set>(to, from, head, weight);
+  for (size_t first = head; first < head + lane; first += kRun) {
+    for (size_t i = 0; i < kLanes; ++i) {
+      const size_t at = first + i * lane;
+      if constexpr (kLanes > 1) {
+        fetch_ahead(from + at, kRun * sizeof(From), kIsCopy ? 512 : 1024);
+        if (!kIsCopy && !kStreams) fetch_ahead(to + at, kRunBytes, 1024);
+      }
+      if constexpr (kIsCopy) {
+        Set::template move_line<kStreams>(to + at, from + at);
+      } else if constexpr (kStreams) {
+        alignas(kCacheLine) To run[kRun];
+        is_done &= Work::template step<Set>(run, from + at, kRun, weight);
+        for (size_t line = 0; line < kRunBytes; line += kCacheLine) {
+          Set::template move_line<true>(reinterpret_cast<char*>(to + at) + line,
+                                        reinterpret_cast<const char*>(run) + line);
+        }
+      } else {
+        is_done &= Work::template step<Set>(to + at, from + at, kRun, weight);
+      }
+    }
+  }
+  if constexpr (kStreams) Set::finish_streaming();
+  return Work::template step<Set>(to + tail, from + tail, count - tail, weight) && is_done;
+}
+
+// How many elements of a mean are summed at a time, in registers, from each source in turn.
+constexpr size_t kMeanRun = 32;
+
+template <typename Set, typename From>
+C10_ALWAYS_INLINE void sum_run(double* __restrict sums, const MeanSpan& span, size_t first,
+                               size_t count) {
+  const auto source = [&](size_t n) { return reinterpret_cast<const From*>(span.from[n]) + first; };
+  const auto wide = [](From x) {
+    return static_cast<double>(static_cast<at::opmath_type<From>>(x));
+  };
+  for (size_t i = 0; i < count; ++i) sums[i] = span.weights[0] * wide(source(0)[i]);
+  fetch_ahead(source(0), kMeanRun * sizeof(From), 1024);
+  for (size_t n = 1; n < span.from.size(); ++n) {
+    const From* __restrict from = source(n);
+    const double weight = span.weights[n];
+    fetch_ahead(from, kMeanRun * sizeof(From), 1024);
+    for (size_t i = 0; i < count; ++i) {
+      sums[i] =
+          Set::kFuses ? std::fma(weight, wide(from[i]), sums[i]) : weight * wide(from[i]) + sums[i];
+    }
+  }
+}
+
+// Rounding to a narrower type does this by itself, as long as no weight is negative.
+template <typename From>
+C10_ALWAYS_INLINE void keep_equal_values(double* sums, const MeanSpan& span, size_t first,
+                                         size_t count) {
+  using Math = at::opmath_type<From>;
+  const auto source = [&](size_t n) { return reinterpret_cast<const From*>(span.from[n]) + first; };
+  int64_t differs[kMeanRun] = {};
+  for (size_t n = 1; n < span.from.size(); ++n) {
+    for (size_t i = 0; i < count; ++i) differs[i] |= Math(source(n)[i]) != Math(source(0)[i]);
+  }
+  for (size_t i = 0; i < count; ++i) sums[i] = differs[i] ? sums[i] : Math(source(0)[i]);
+}
+
+template <typename To>
+C10_ALWAYS_INLINE void round_run(char* __restrict to, const double* __restrict sums, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    reinterpret_cast<To*>(to)[i] = static_cast<To>(static_cast<at::opmath_type<To>>(sums[i]));
+  }
+}
+
+template <typename Set, typename From>
+C10_ALWAYS_INLINE void mean(const MeanSpan& span, bool streams) {
+  const size_t itemsize = c10::elementSize(span.to_type);
+  const bool may_drift =
+      span.to_type == at::kDouble ||
+      std::any_of(span.weights.begin(), span.weights.end(), [](double w) { return w < 0; });
+  streams &= Set::kCanStream && reinterpret_cast<uintptr_t>(span.to) % kCacheLine == 0;
+  const auto run = [&](size_t first, size_t count,
+                       bool is_streamed) __attribute__((always_inline)) {
+    alignas(kCacheLine) double sums[kMeanRun];
+    alignas(kCacheLine) char rounded[kMeanRun * sizeof(double)];
+    sum_run<Set, From>(sums, span, first, count);
+    if (may_drift) keep_equal_values<From>(sums, span, first, count);
+    char *place = span.to + first * itemsize, *to = is_streamed ? rounded : place;
+    switch (span.to_type) {
+      case at::kFloat:
+        round_run<float>(to, sums, count);
+        break;
+      case at::kDouble:
+        round_run<double>(to, sums, count);
+        break;
+      case at::kHalf:
+        round_run<at::Half>(to, sums, count);
+        break;
+      default:
+        round_run<at::BFloat16>(to, sums, count);
+    }
+    for (size_t at = 0; is_streamed && at < count * itemsize; at += kCacheLine) {
+      Set::template move_line<true>(place + at, rounded + at);
+    }
+  };
+  const size_t whole = span.count / kMeanRun * kMeanRun;
+  for (size_t first = 0; first < whole; first += kMeanRun) run(first, kMeanRun, streams);
+  run(whole, span.count - whole, false);
+  if (streams) Set::finish_streaming();
+}
+
+}  // namespace fastclone::loops

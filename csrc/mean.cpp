@@ -1,0 +1,193 @@
+#include "mean.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <algorithm>
+
+#include "pages.h"
+#include "plan.h"
+#include "prefetch.h"
+#include "threads.h"
+
+namespace fastclone {
+namespace {
+
+bool can_average(const at::Tensor& target, const at::Tensor& source, const at::Tensor& first) {
+  if (!is_readable(source) || source.sizes() != target.sizes()) return false;
+  if (!first.is_floating_point() && !first.is_complex())
+    return !source.is_complex() && !source.is_floating_point();
+  return is_common_float(target.scalar_type()) && is_common_float(first.scalar_type()) &&
+         source.dtype() == first.dtype() && source.device() == target.device() &&
+         are_dense_alike(target, source);
+}
+
+struct Written {
+  Range range;
+  size_t index;
+};
+
+}  // namespace
+
+Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
+           const std::vector<double>& weights) {
+  std::copy_if(weights.begin(), weights.end(), std::back_inserter(weights_),
+               [](double w) { return w != 0; });
+  const bool has_negative =
+      std::any_of(weights.begin(), weights.end(), [](double w) { return w < 0; });
+  std::vector<Written> written;
+  written.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    prefetch_after(i, count, targets);
+    const at::Tensor& target = targets(i);
+    if (!is_readable(target) || !target.is_non_overlapping_and_dense() || !is_writable(target))
+      return;
+    if (has_negative && (!target.is_cpu() || is_fused_forced())) return;
+    materialise(target);
+    if (target.numel() > 0)
+      written.push_back({{first_byte(target), first_byte(target) + target.nbytes()}, i});
+  }
+  std::sort(written.begin(), written.end(), [](const Written& a, const Written& b) {
+    return std::pair(a.range.begin, a.index) < std::pair(b.range.begin, b.index);
+  });
+  // Only the names of a tie may overlap, and they must be tied in every source too.
+  std::vector<bool> is_repeat(count);
+  for (size_t n = 1; n < written.size(); ++n) {
+    if (written[n].range.begin >= written[n - 1].range.end) continue;
+    const auto is_tied = [&](TensorAt tensors) {
+      const at::Tensor &a = tensors(written[n].index), &b = tensors(written[n - 1].index);
+      return is_readable(a) && is_readable(b) && is_same_view(a, b);
+    };
+    if (!is_tied(targets) || !std::all_of(sources.begin(), sources.end(), is_tied)) return;
+    is_repeat[written[n].index] = true;
+  }
+  const auto is_written = [&](const at::Tensor& source) {
+    const char *begin = first_byte(source), *end = begin + spanned_bytes(source);
+    const auto after = std::partition_point(written.begin(), written.end(),
+                                            [&](const Written& w) { return w.range.begin < end; });
+    return after != written.begin() && begin < std::prev(after)->range.end;
+  };
+
+  items_.reserve(count), addresses_.reserve(count * weights_.size()),
+      held_.reserve(count * (weights_.size() + 1));
+  c10::SmallVector<const at::Tensor*, 8> weighted;
+  for (size_t i = 0; i < count; ++i) {
+    const at::Tensor &target = targets(i), &first = sources[0](i);
+    weighted.clear();
+    for (size_t n = 0; n < sources.size(); ++n) {
+      prefetch_after(i, count, sources[n]);
+      const at::Tensor& source = sources[n](i);
+      if (!can_average(target, source, first)) return;
+      if (source.numel() > 0 && is_written(source) && !is_same_view(source, target)) return;
+      if (weights[n] != 0) weighted.push_back(&source);
+    }
+    written_.push_back(target.unsafeGetTensorImpl());
+    if (is_repeat[i] || target.numel() == 0) continue;
+    if (first.is_floating_point()) {
+      add(target, weighted);
+    } else if (!is_same_view(target, first)) {
+      integers_.add(target, first);
+    }
+  }
+  is_simple_ = true;
+}
+
+void Mean::add(const at::Tensor& target, c10::ArrayRef<const at::Tensor*> sources) {
+  if (!target.is_cpu() || is_fused_forced()) {
+    Row& row = on_devices_.emplace_back(Row{alias_of(target)});
+    for (const at::Tensor* source : sources) row.push_back(alias_of(*source));
+    return;
+  }
+  const size_t count = target.numel();
+  items_.push_back({static_cast<char*>(target.mutable_data_ptr()), count, target.scalar_type(),
+                    sources[0]->scalar_type(), nbytes_});
+  nbytes_ += round_up(target.nbytes(), kSplitAlignment);
+  most_elements_ = std::max(most_elements_, count);
+  held_.push_back(target.storage());
+  for (const at::Tensor* source : sources) {
+    addresses_.push_back(first_byte(*source));
+    held_.push_back(source->storage());
+  }
+}
+
+void Mean::bump_versions() const {
+  for (c10::TensorImpl* target : written_) {
+    if (!target->is_inference()) target->bump_version();
+  }
+}
+
+void Mean::run() const {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  // A group has one device, and one type for its sums.
+  const auto kind_of = [](const Row& row) {
+    return std::pair(row[0].device(),
+                     row[0].scalar_type() == at::kDouble || row[1].scalar_type() == at::kDouble);
+  };
+  std::vector<std::vector<const Row*>> groups;
+  for (const Row& row : on_devices_) {
+    auto group = std::find_if(groups.begin(), groups.end(),
+                              [&](const auto& rows) { return kind_of(*rows[0]) == kind_of(row); });
+    (group == groups.end() ? groups.emplace_back() : *group).push_back(&row);
+  }
+  for (const auto& rows : groups) run_on_device(rows);
+  integers_.run();
+
+  // A huge page to a task, since a new target is yet to be faulted in.
+  const size_t stride = nbytes_ < kBeyondCache ? kPiece : 8 * kPiece;
+  const Target target = nbytes_ < kBeyondCache ? Target::kInCache : Target::kUsed;
+  run_tasks({round_up(nbytes_, stride) / stride, nbytes_ * weights_.size(), most_elements_},
+            [&](size_t task) { run_piece(task * stride, (task + 1) * stride, target); });
+}
+
+void Mean::run_piece(size_t from, size_t to, Target target) const {
+  const size_t sources = weights_.size();
+  std::vector<const char*> starts(sources);
+  auto item = std::partition_point(items_.begin(), items_.end(), [&](const Item& it) {
+    return it.position + it.count * c10::elementSize(it.to_type) <= from;
+  });
+  for (; item != items_.end() && item->position < to; ++item) {
+    const size_t index = item - items_.begin(), itemsize = c10::elementSize(item->to_type);
+    const size_t first = (std::max(from, item->position) - item->position) / itemsize;
+    const size_t end = std::min(item->count, (to - item->position) / itemsize);
+    for (size_t n = 0; n < sources; ++n) {
+      if (index + kLookAhead < items_.size())
+        prefetch(addresses_[(index + kLookAhead) * sources + n], 3 * kCacheLine);
+      starts[n] = addresses_[index * sources + n] + first * c10::elementSize(item->from_type);
+    }
+    mean_span({item->to + first * itemsize,
+               {starts.data(), sources},
+               weights_,
+               end - first,
+               item->to_type,
+               item->from_type},
+              target);
+  }
+}
+
+// A running mean in a scratch buffer, which keeps equal values as they are.
+void Mean::run_on_device(const std::vector<const Row*>& rows) const {
+  const Row& head = *rows[0];
+  const bool is_double =
+      head[0].scalar_type() == at::kDouble || head[1].scalar_type() == at::kDouble;
+  std::vector<int64_t> sizes;
+  for (const Row* row : rows) sizes.push_back(row->front().numel());
+  const int64_t capacity = scratch_capacity(sizes);
+  const at::Tensor sums =
+      new_flat(capacity, is_double ? at::kDouble : at::kFloat, head[0].device());
+  for (const auto& load : split_into_loads(sizes, capacity)) {
+    double total = 0;
+    for (size_t n = 0; n <= weights_.size(); ++n) {
+      const bool is_result = n == weights_.size();
+      const Change change =
+          is_result ? Change::copy() : Change{weights_[n] / (total += weights_[n])};
+      std::vector<Transfer> step;
+      for (const auto& [row, first, count, place] : load) {
+        const at::Tensor sum = flat_piece(sums, place, count),
+                         other = flat_piece((*rows[row])[is_result ? 0 : n + 1], first, count);
+        step.push_back({is_result ? other : sum, is_result ? sum : other, change});
+      }
+      run_fused(step);
+    }
+  }
+}
+
+}  // namespace fastclone

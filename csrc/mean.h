@@ -1,0 +1,54 @@
+// The weighted mean of several lists of tensors: each source is read once, and the result written
+// once.
+#pragma once
+
+#include <vector>
+
+#include "ties.h"
+#include "transfers.h"
+
+namespace fastclone {
+
+class Mean {
+ public:
+  // The weights sum to 1. Integers come from the first source. A target may be one of its sources.
+  // Nothing is written yet.
+  Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
+       const std::vector<double>& weights);
+
+  // False if anything needs a closer look. It must not be run then.
+  bool is_simple() const { return is_simple_; }
+  bool is_slow() const { return nbytes_ >= kSlow || !on_devices_.empty() || integers_.is_slow(); }
+
+  void bump_versions() const;
+  void run() const;
+
+ private:
+  struct Item {
+    char* to;
+    size_t count;
+    at::ScalarType to_type, from_type;
+    // Of its first byte, on the line that tasks divide among them.
+    size_t position;
+  };
+  // A target, then its sources.
+  using Row = std::vector<at::Tensor>;
+
+  void add(const at::Tensor& target, c10::ArrayRef<const at::Tensor*> sources);
+  void run_piece(size_t from, size_t to, Target target) const;
+  void run_on_device(const std::vector<const Row*>& rows) const;
+
+  // Of the sources whose weight is not 0.
+  std::vector<double> weights_;
+  std::vector<Item> items_;
+  // For each item, one for each weight.
+  std::vector<const char*> addresses_;
+  std::vector<c10::Storage> held_;
+  std::vector<Row> on_devices_;
+  Transfers integers_;
+  std::vector<c10::TensorImpl*> written_;
+  size_t nbytes_ = 0, most_elements_ = 0;
+  bool is_simple_ = false;
+};
+
+}  // namespace fastclone
