@@ -10,40 +10,49 @@ from ._version import __version__ as __version__
 if _typing.TYPE_CHECKING:
     from ._audit import audit
     from ._clone import clone, clones, shared_clone
+    from ._ema import EMA
     from ._errors import CloneError
-    from ._info import info
-    from ._inplace import copy_into, ema_update
+    from ._info import empty_cache, info
+    from ._inplace import average, copy_into, ema_update, swap
     from ._select import frozen
     from ._snapshot import Snapshot
 
 __all__ = [
+    "EMA",
     "CloneError",
     "Snapshot",
     "audit",
+    "average",
     "clone",
     "clones",
     "copy_into",
     "deepcopy",
     "ema_update",
+    "empty_cache",
     "frozen",
     "info",
     "patch",
     "shared_clone",
+    "swap",
     "unpatch",
 ]
 
 # Loaded on first use, so that a program which only patches `copy.deepcopy` starts quickly.
 _HOMES = {
     "CloneError": "_errors",
+    "EMA": "_ema",
     "Snapshot": "_snapshot",
     "audit": "_audit",
+    "average": "_inplace",
     "clone": "_clone",
     "clones": "_clone",
     "copy_into": "_inplace",
     "ema_update": "_inplace",
+    "empty_cache": "_info",
     "frozen": "_select",
     "info": "_info",
     "shared_clone": "_clone",
+    "swap": "_inplace",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -30,6 +30,10 @@ class Info:
     threads: int
     huge_pages: str | None
     """The system's transparent huge page mode, as the native module sees it."""
+    cached_bytes: int = 0
+    """The size of the freed pages that are kept for a loop's next copy."""
+    loops: tuple[str, ...] = ()
+    """The loop that timing has found to be the fastest, for each job that has run long enough."""
 
     def __str__(self) -> str:
         rows = {
@@ -42,6 +46,8 @@ class Info:
             "patched": "yes" if self.patched else "no",
             "threads": self.threads,
             "huge pages": self.huge_pages,
+            "kept pages": f"{self.cached_bytes} bytes",
+            "loops": "; ".join(self.loops) or None,
         }
         return "\n".join(f"{name:<12}{value}" for name, value in rows.items() if value is not None)
 
@@ -65,4 +71,22 @@ def info() -> Info:
         patched=_patch.is_patched(),
         threads=torch.get_num_threads(),
         huge_pages=module.huge_pages() if module else None,
+        cached_bytes=module.kept_bytes() if module else 0,
+        loops=tuple(module.chosen_loops()) if module else (),
     )
+
+
+def empty_cache() -> None:
+    """Gives back at once the freed pages that are kept for a loop's next copy.
+
+    Once copies repeat, up to one copy's worth of freed CPU memory is kept, which the kernel may
+    take at any time. Without this call it goes back after `FASTCLONE_KEEP_SECONDS` (default 10)
+    pass with no copy.
+
+    Examples:
+        >>> fastclone.empty_cache()
+        >>> fastclone.info().cached_bytes
+        0
+    """
+    if module := _native.load():
+        module.give_back_kept_pages()

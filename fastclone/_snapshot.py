@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from . import _adapters as _adapters
 from . import _graph
-from ._graph import interface
-from ._internals import memory
+from ._graph import interface, overlap
+from ._internals import memory, wrappers
 from ._internals.dynamo import untraced
 from ._internals.handles import Opaque
 from ._pipeline.index import Index
 from ._pipeline.options import Device, Options, checked_device, checked_options
 from ._pipeline.share import Selection, resolve
-from ._pipeline.steps import run_steps
+from ._pipeline.steps import plain_clone, run_steps
 from ._pipeline.store import Store
 from ._restore.dropped import find_dropped
 from ._restore.group import restore_group
@@ -37,11 +39,17 @@ class _Kept:
     # Copy hooks run again for each clone, and must find the mode that they first ran in.
     grad_mode: bool
     holders: dict[int, list[tuple[str, str]]] | None
+    global_state: dict[int, tuple[Any, Any]]
     # Of the template, from its first clone on.
     index: Index | None = None
 
     def copy_out(
-        self, part: Any, device: Device | None = None, *, stand_ins: dict[int, Any] | None = None
+        self,
+        part: Any,
+        device: Device | None = None,
+        *,
+        stand_ins: dict[int, Any] | None = None,
+        goes_home: bool = True,
     ) -> Any:
         options = Options(device=None if device is None else checked_device(device), grads=True)
         selection = self.selection
@@ -50,10 +58,9 @@ class _Kept:
             selection = Selection({**selection.shared, **stand_ins}, selection.aliased)
         is_whole = part is self.template and not stand_ins
         index = self.index if is_whole else None
+        copier = self.store.copy_home if goes_home else self.store.copy_out
         with torch.set_grad_enabled(self.grad_mode):
-            (replica,), index = run_steps(
-                part, options, selection, 1, self.store.copy_out, index, False
-            )
+            (replica,), index = run_steps(part, options, selection, 1, copier, index, False)
         if is_whole:
             self.index = index
         return replica.result
@@ -112,6 +119,7 @@ class Snapshot(Opaque, Generic[_T]):
             dropped_places=find_dropped(x, replica.result) if selection.drops else {},
             grad_mode=torch.is_grad_enabled(),
             holders={} if has_members else None,
+            global_state=_global_state(replica.result),
         )
 
     @property
@@ -164,6 +172,43 @@ class Snapshot(Opaque, Generic[_T]):
         restore_group(target, contents_of(self))
         return target
 
+    @untraced
+    def state_dict(self) -> dict[str, Any]:
+        """The state dict of the module that it holds, ready for `torch.save` or safetensors.
+
+        The tensors are where the snapshot is kept. Each is contiguous and has memory of its own, as
+        safetensors requires, and writing to it changes nothing else. A DDP or `torch.compile`
+        wrapper around the module leaves no prefix on the keys.
+
+        Examples:
+            >>> best = fastclone.Snapshot(nn.Linear(2, 2), device="cpu")
+            >>> list(best.state_dict())
+            ['weight', 'bias']
+        """
+        kept = self._open()
+        if not isinstance(kept.template, (nn.Module, Mapping)):
+            raise TypeError(
+                f"this is a snapshot of a {type(kept.template).__qualname__}, not of a module. Use "
+                "snapshot.clone()[position].state_dict() for a member"
+            )
+        copy = kept.copy_out(kept.template, goes_home=False)
+        state = wrappers.unwrap(copy).state_dict() if isinstance(copy, nn.Module) else copy
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        shared = [
+            t
+            for t in (*kept.selection.shared.values(), *kept.selection.aliased.values())
+            if isinstance(t, Tensor)
+        ]
+        tied = set(map(id, overlap.suspects([*tensors.values(), *shared])))
+        with memory.ordinary_tensors():
+            for key, tensor in tensors.items():
+                is_strided = memory.is_strided(tensor)
+                if is_strided and (id(tensor) in tied or not tensor.is_contiguous()):
+                    state[key] = tensor.clone(memory_format=torch.contiguous_format)
+                elif not is_strided and shared:
+                    state[key] = plain_clone(tensor)
+        return state  # type: ignore[no-any-return]
+
     def close(self) -> None:
         """Lets go of the frozen state, as the end of a `with` block does. Its copies live on.
 
@@ -203,6 +248,15 @@ class Snapshot(Opaque, Generic[_T]):
         return f"<Snapshot {held}>"
 
 
+def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
+    members = [] if isinstance(group, nn.Module) else _graph.values_of(group)
+    adapters = {cls: interface.global_state.find(cls) for cls in set(map(type, members))}
+    parts = ((m, adapter(m)) for m in members if (adapter := adapters[type(m)]))
+    return {id(member): (part, plain_clone(part)) for member, part in parts if part is not None}
+
+
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     kept = snapshot._open()
-    return Contents(kept.template, kept.dropped_places, kept.copy_out, kept.holders)
+    return Contents(
+        kept.template, kept.dropped_places, kept.copy_out, kept.holders, kept.global_state
+    )

@@ -34,7 +34,5 @@ def test_every_argument_is_typed_and_explained(call):
     text = call.__doc__ + fastclone.clone.__doc__ * ("options of `clone`" in call.__doc__)
     for name, parameter in inspect.signature(call).parameters.items():
         if name != "self" and parameter.kind is not parameter.VAR_POSITIONAL:
-            assert f" {name}: " in text or (
-                parameter.kind is parameter.VAR_KEYWORD and call.__name__ == "forward"
-            )
+            assert f" {name}: " in text
             assert parameter.annotation is not parameter.empty

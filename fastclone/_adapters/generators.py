@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
+import types
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ def rewind(plan: Plan, path: str, live: Any, saved: Any) -> bool:
         plan.problems.append((path, f"it cannot take the snapshot's state ({error})"))
     plan.later(_set_state, live, saved)
     return True
+
+
+@interface.global_state.register("types.ModuleType")
+def global_generator(module: types.ModuleType) -> Any:
+    """`random`, `numpy.random` and `torch.random` each draw from one that they keep."""
+    if module.__name__ in ("random", "numpy.random"):
+        return vars(module)["seed"].__self__ if module is random else module.mtrand._rand
+    return torch.default_generator if module in (torch, torch.random) else None
 
 
 def _set_state(live: Any, saved: Any) -> None:

@@ -94,3 +94,5 @@ restore = Operation[Callable[[Any, str, Any, Any], bool]]()
 follows_module = Operation[Callable[[Any], bool]]()
 # Given such an object and a snapshot's, why it must be left as it is, if it must.
 misfit = Operation[Callable[[Any, Any], str | None]]()
+# For an object that `clone` shares, the part of it that a snapshot is to keep a copy of, if any.
+global_state = Operation[Callable[[Any], Any]]()

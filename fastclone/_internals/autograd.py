@@ -35,6 +35,11 @@ def _history(tensor: Tensor) -> Any:
         return None
 
 
+def last_write_of(tensor: Tensor) -> tuple[int, int]:
+    """Changes whenever the tensor is written in place, or another takes its place."""
+    return id(tensor), -1 if tensor.is_inference() else tensor._version
+
+
 def gradient(tensor: Tensor) -> Tensor | None:
     with unobserved():
         return tensor.grad if is_leaf(tensor) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from . import torch_nn
 
 _SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 
 
 def _overrides(cls: type, method: str) -> bool:
@@ -72,6 +73,17 @@ def saved_version(state_dict: Any, path: str) -> int | None:
     return version
 
 
+def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """As a state dict that tells each loader which format it is in, if `state_dict` does."""
+    if not hasattr(state_dict, "_metadata"):
+        return values
+    result: Any = OrderedDict(values)
+    result._metadata = OrderedDict(
+        zip(state_dict._metadata, map(dict, state_dict._metadata.values()), strict=True)
+    )
+    return result  # type: ignore[no-any-return]
+
+
 def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
     """A quantized module's loader takes weights of any shape, without a word."""
     if not any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__):
@@ -100,9 +112,9 @@ class Load(NamedTuple):
 
     def run(self) -> None:
         """Call it once the module's other tensors are written: the loader gets those back."""
-        if self.entries.keys() == {_EXTRA_STATE} and not _takes_over_loading(self.module):
+        if self.entries.keys() == {EXTRA_STATE} and not _takes_over_loading(self.module):
             # The stock loader would also rewrite tensors that are to be left alone.
-            self.module.set_extra_state(self.entries[_EXTRA_STATE])
+            self.module.set_extra_state(self.entries[EXTRA_STATE])
         elif errors := self._run_on(self.module).errors:
             raise RuntimeError("\n".join(errors))
 

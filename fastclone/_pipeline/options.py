@@ -19,6 +19,8 @@ class Options(NamedTuple):
     grads: bool = False
     # Supplies CPU storages, where ordinary ones will not do.
     allocate: memory.Allocator | None = None
+    # Whether `dtype` is for 16-bit floats alone.
+    only_widens: bool = False
 
     @property
     def converts(self) -> bool:
@@ -30,7 +32,8 @@ class Options(NamedTuple):
     def casts(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():
             is_float = tensor.is_floating_point() and not memory.is_packed(tensor.dtype)
-            return is_float and self.dtype not in (None, tensor.dtype)
+            is_meant = is_float and (tensor.itemsize == 2 or not self.only_widens)
+            return is_meant and self.dtype not in (None, tensor.dtype)
 
     def moves(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():

@@ -76,12 +76,13 @@ class Store:
             return tensors
         return []
 
-    def copy_out(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
+    def copy_home(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
+        """Onto the devices that the originals had."""
         if self._homes:
-            requests = [
-                request._replace(device=request.device or self._home(request))
-                for request in requests
-            ]
+            requests = [r._replace(device=r.device or self._home(r)) for r in requests]
+        return self.copy_out(requests, allocate)
+
+    def copy_out(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
         wanted: dict[int, dict[int, int]] = defaultdict(dict)
         storages = batchable_storages([request.source for request in requests])
         for position, (request, storage) in enumerate(zip(requests, storages, strict=True)):

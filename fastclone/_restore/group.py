@@ -15,21 +15,26 @@ from .. import _graph
 from .._errors import warn_caller
 from .._graph import ABSENT, interface, is_a, join
 from .._internals import torch_nn
-from .._select import Selector
+from .._update.members import are_tensors, listed
+from .._update.skip import Skip
 from .._update.state import ModuleState, lineage
 from .plan import Contents, Plan
 
 
-def restore_group(target: Any, contents: Contents, skip: Selector | None = None) -> None:
+def restore_group(
+    target: Any, contents: Contents, skip: Skip | None = None, non_blocking: bool = False
+) -> None:
     """Checks all that it can before the first write: a `load_state_dict` may still raise."""
-    plan = Plan(target, contents, skip, _add)
+    plan = Plan(contents, skip, _add)
     with torch.no_grad():
         _add(plan, "", target, contents.value)
         plan.finish()
-    plan.update.run()
+    plan.update.run(non_blocking)
 
 
 def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
+    if target is saved and id(saved) in plan.contents.global_state:
+        target, saved = plan.contents.global_state[id(saved)]
     if target is saved or (id(saved) in plan.restored and plan.restored[id(saved)][1] is target):
         return
     if hasattr(target, "load_state_dict") and not isinstance(saved, Mapping):
@@ -38,8 +43,10 @@ def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
     adapter = interface.restore.find(type(target))
     if isinstance(target, nn.Module) and isinstance(saved, (nn.Module, Mapping)):
         _add_module(plan, path, target, saved)
+    elif _are_other_forms(target, saved):
+        plan.add_state(path, listed(target, "target"), saved)
     elif isinstance(target, Tensor):
-        plan.update.add_tensor(path, target, saved)
+        plan.add_tensor(path, target, saved)
     elif isinstance(target, (tuple, list)) and isinstance(saved, (tuple, list)):
         _add_sequence(plan, path, target, saved)
     elif adapter and adapter(plan, path, target, saved):
@@ -59,8 +66,19 @@ def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
         plan.problems.append((path, f"a {kind} cannot be restored in place. {way_out}"))
 
 
+def _are_other_forms(target: Any, saved: Any) -> bool:
+    """Such as a state dict and a module, or a module and a list of its weights."""
+    sides = (target, saved)
+    if isinstance(target, Iterator) or (
+        isinstance(target, Mapping) and isinstance(saved, nn.Module)
+    ):
+        return True
+    is_listed = any(isinstance(s, (list, tuple)) and s and are_tensors(s) for s in sides)
+    return is_listed and any(isinstance(side, nn.Module) for side in sides)
+
+
 def _add_module(plan: Plan, path: str, target: nn.Module, saved: Any) -> None:
-    skipped = plan.update.add_module(path, target, saved).skipped
+    skipped = plan.add_state(path, target, saved)
     if isinstance(saved, nn.Module):
         for name, live, old in _held_members(target, saved, plan.contents):
             if not skipped.isdisjoint(lineage(name)):

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from .. import _graph
 from .._graph import ABSENT, item_name, join, modules
 from .._internals import forks, wrappers
-from .._select import Selector
+from .._update.members import Stored
 from .._update.run import Update
+from .._update.skip import Skip
 from .dropped import Filler
 
 
@@ -30,6 +31,12 @@ class Contents(NamedTuple):
     # By the `id` of a module in it, its submodules' attributes that hold something which is
     # restored with it, as far as they have been looked for. None if there is no such thing.
     holders: dict[int, list[tuple[str, str]]] | None
+    # By `id`, for each member that is the process's own and so cannot be copied: a part of it that
+    # holds its state, and a copy of that part.
+    global_state: dict[int, tuple[Any, Any]]
+
+    def stored(self, part: Any) -> Stored:
+        return Stored(part, self.dropped_places, self.copy_out)
 
 
 class Load(NamedTuple):
@@ -57,17 +64,14 @@ class Plan:
 
     def __init__(
         self,
-        target: object,
         contents: Contents,
-        skip: Selector | None,
+        skip: Skip | None,
         add: Callable[[Plan, str, Any, Any], None],
     ) -> None:
         self._add = add
         self._helpers: dict[type, Any] = {}
         self.contents = contents
-        self.update = Update(
-            target, skip=skip, dropped_places=contents.dropped_places, copy_out=contents.copy_out
-        )
+        self.update = Update(skip=skip)
         self.problems = self.update.problems
         self.loads: list[Load] = []
         # By its `id`, each of the snapshot's objects that is restored, with its target.
@@ -84,6 +88,13 @@ class Plan:
     def add(self, path: str, live: Any, saved: Any) -> None:
         """Plans the restore of a member of any kind."""
         self._add(self, path, live, saved)
+
+    def add_state(self, path: str, live: Any, saved: Any) -> set[str]:
+        """As `copy_into` would. Returns the paths in it that are skipped."""
+        return self.update.add(path, live, self.contents.stored(saved))
+
+    def add_tensor(self, path: str, live: Any, saved: Any) -> None:
+        self.update.add_tensors("", [path], [live], [saved])
 
     def helper(self, cls: type[_AnyHelper]) -> _AnyHelper:
         """The one of its class that an adapter has for this restore."""

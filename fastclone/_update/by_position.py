@@ -16,7 +16,9 @@ from .state import is_plain, managers_of
 _FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT)
 
 
-def pair_by_position(target: nn.Module, source: nn.Module, buffers: str) -> Pairing | None:
+def pair_by_position(
+    target: nn.Module, source: nn.Module, buffers: str, both_ways: bool
+) -> Pairing | None:
     """The pairs, without their names. None if anything needs a closer look."""
     core = _native.usable_core()
     if core is None:
@@ -30,7 +32,9 @@ def pair_by_position(target: nn.Module, source: nn.Module, buffers: str) -> Pair
     (targets, sources), (target_buffers, source_buffers), managers, caching, ordinary = paired
     averaged = len(targets) + len(target_buffers) * (buffers == "average")
     if buffers != "keep":
-        if any(map(differing_attributes, *caching)):
+        if any(map(differing_attributes, *caching)) or (
+            both_ways and any(map(differing_attributes, *caching[::-1]))
+        ):
             return None
         targets += target_buffers
         sources += source_buffers
@@ -44,7 +48,7 @@ def pair_by_position(target: nn.Module, source: nn.Module, buffers: str) -> Pair
         targets=targets,
         sources=sources,
         averaged=averaged,
-        managers=managers[0],
+        managers=managers[0] + managers[1] * both_ways,
         all_ordinary=ordinary and not shards,
     )
 

@@ -76,6 +76,39 @@ def check(pairs: list[Write], decay: float, spared: Iterable[tuple[object, str]]
     return Verdict(writes, [*also_changed, *tangled.values()], problems, unwritable)
 
 
+def check_exchange(pairs: list[Write], spared: list[tuple[object, str]]) -> Verdict:
+    """Those of its writes that are marked as averages are exchanges."""
+    there = check([pair._replace(averages=False) for pair in pairs], 0, spared)
+    problems = there.problems + [
+        (
+            name,
+            f"{a.dtype} against {b.dtype}, and a swap never rounds: use copy_into",
+        )
+        for name, a, b, _ in pairs
+        if isinstance(b, Tensor) and a.dtype != b.dtype
+    ]
+    if problems:
+        return there._replace(
+            problems=problems, unwritable={name for name, _ in problems} | there.unwritable
+        )
+    back = check([Write(name, b, a, False) for name, a, b, _ in pairs], 0, spared)
+    returns, writes = {write.name: write for write in back.writes}, []
+    for write in there.writes:
+        other = returns.get(write.name)
+        if (
+            other
+            and _is_same_view(write.target, other.source)
+            and _is_same_view(write.source, other.target)
+        ):
+            writes.append(write._replace(averages=True))
+            del returns[write.name]
+        else:
+            # Tied in other ways on the two sides, so the old values must be set aside.
+            writes.append(write._replace(source=write.source.clone()))
+    writes += (write._replace(source=write.source.clone()) for write in returns.values())
+    return Verdict(writes, there.also_changed + back.also_changed, back.problems, back.unwritable)
+
+
 def _forbidden_overlaps(
     writes: list[Write], read: list[tuple[object, str]], spared: Iterable[tuple[object, str]]
 ) -> Iterator[Problem]:
@@ -112,6 +145,15 @@ def _writes(write: Write, decay: float) -> Iterator[Write]:
     elif not memory.is_dense(target):
         target, source = _each_element_once(target, source)
     yield Write(name, target, source, averages)
+
+
+def is_same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether an update from one to the other has nothing to write."""
+    shards = interface.shards.find(type(a)) if type(a) is type(b) and a is not b else None
+    try:
+        return a is b or _is_same_view(*(shards(a, b) if shards else (a, b)))
+    except Refusal:
+        return False
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:

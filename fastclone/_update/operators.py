@@ -16,17 +16,22 @@ from .._internals import fused, memory
 _BUCKETS = 32
 _SMALLEST_BUCKET = 1 << 17
 _LARGEST_BUCKET = 1 << 24
+_LARGEST_SWAPPED = 1 << 19
 
 
 @torch.no_grad()
-def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
+def write(
+    targets: list[Tensor], sources: list[Tensor], decay: float, non_blocking: bool = False
+) -> None:
     """`target = decay * target + (1 - decay) * source`."""
     if decay == 0:
         for target, source in zip(targets, sources, strict=True):
             if target.dtype == source.dtype:
                 target, source = memory.as_bits(target), memory.as_bits(source)
             # A lazy tensor cannot be copied into any other kind.
-            target.copy_(source.to(target.device) if memory.is_functional(source) else source)
+            target.copy_(
+                source.to(target.device) if memory.is_functional(source) else source, non_blocking
+            )
         return
     groups: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
@@ -45,6 +50,15 @@ def write(targets: list[Tensor], sources: list[Tensor], decay: float) -> None:
             old = fused.concatenate(olds)
             average = _average(old, fused.concatenate(news).to(old), decay)
             fused.copy_all(olds, fused.split_like(average, olds))
+
+
+@torch.no_grad()
+def exchange(ours: list[Tensor], theirs: list[Tensor]) -> None:
+    for pair in zip(ours, theirs, strict=True):
+        a, b = map(memory.as_bits, pair)
+        are_strided = memory.is_strided(a) and memory.is_strided(b)
+        for left, right in _pieces(a, b, _LARGEST_SWAPPED) if are_strided else [(a, b)]:
+            write([left, right], [right, left.clone()], 0)
 
 
 def _can_fuse(target: Tensor) -> bool:

@@ -3,180 +3,221 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import types
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import CloneError, Refusal, warn_caller
-from .._graph import DroppedPlaces, interface, join
+from .._errors import CloneError, Refusal
+from .._graph import interface, join, overlap
 from .._internals import signals
 from .._pipeline.steps import plain_clone
-from .._select import Selector, flatten, frozen
 from . import checks
 from .by_position import pair_by_position
 from .caches import Action
+from .checks import Verdict, Write
+from .members import Member, Stored, members, states_of
 from .pairing import Pairing, Problem, pair_by_name
-from .rounding import warn_if_stuck
+from .skip import Skip, within
+from .state import State
+from .warnings import warn_if_all_skipped, warn_if_stuck
 from .write import Writes
+
+
+class Entry(NamedTuple):
+    path: str
+    pairing: Pairing
+    # If it was made by position, what makes it anew with names.
+    by_name: Callable[[], Pairing] | None = None
 
 
 class Update:
     """Gathers what is to be written. `run` checks it as a whole, and writes all of it or none."""
 
     def __init__(
-        self,
-        owner: object,
-        *,
-        decay: float = 0.0,
-        buffers: str = "copy",
-        skip: Selector | None = None,
-        dropped_places: DroppedPlaces = types.MappingProxyType({}),
-        copy_out: Callable[[Any], Any] = plain_clone,
+        self, decay: float | None = 0.0, buffers: str = "copy", skip: Skip | None = None
     ) -> None:
-        """
-        Args:
-            owner: the call's target.
-            dropped_places: what was dropped from the source, and is left alone in the target.
-            copy_out: copies state that is handed to a loader, which may keep it.
-        """
-        self._owner, self._decay, self._buffers = owner, decay, buffers
-        self._skip = list(flatten(skip, "skip"))
-        self._dropped_places, self._copy_out = dropped_places, copy_out
+        """With no `decay`, it exchanges the two sides."""
+        self._decay, self._skip = decay, skip or Skip(None)
+        self._buffers = "average" if decay is None else buffers
+        self._first_target: object = None
         self.problems: list[Problem] = []
         # These may refuse, as a `load_state_dict` may, and so come before the writes.
         self.first: list[Action] = []
         self.last: list[Action] = []
-        self._tensors = Pairing()
-        # Each with its path and, if it lacks names, what makes it anew with them.
-        self._pairings: list[tuple[str, Pairing, Callable[[], Pairing] | None]] = []
+        self.entries: list[Entry] = []
 
-    def add_module(
-        self, path: str, target: nn.Module, source: nn.Module | Mapping[str, Any]
-    ) -> Pairing:
-        by_name = functools.partial(
-            pair_by_name,
-            target,
-            source,
-            skip=self._skip,
-            buffers=self._buffers,
-            dropped_places=self._dropped_places,
-        )
-        may_be_alike = isinstance(source, nn.Module) and not (self._skip or self._dropped_places)
-        unnamed = pair_by_position(target, source, self._buffers) if may_be_alike else None  # type: ignore[arg-type]
+    def add(self, path: str, target: Any, source: Stored) -> set[str]:
+        """Both sides must be `listed`. Returns the paths in the target that are skipped."""
+        problems: list[Problem] = []
+        found, skipped = list(members("", target, source, problems)), set[str]()
+        self._first_target = found[0].target if found else None
+        if self._skip:
+            sides = [(member.path, *states_of(member, problems)) for member in found]
+            skipped = self._skip.paths(target, source.value, sides)
+            for member, (_, *states) in zip(found, sides, strict=True):
+                pairing = self._by_name(member, states, within(member.path, skipped))
+                self.entries.append(Entry(_joined(path, member.path), pairing))
+        for member in () if self._skip else found:
+            self.entries.append(self._entry(_joined(path, member.path), member, problems))
+        self.problems += ((_joined(path, name), what) for name, what in problems)
+        return skipped
+
+    def add_tensors(
+        self, path: str, names: list[str], targets: list[Any], sources: list[Any]
+    ) -> None:
+        self.entries.append(Entry(path, Pairing(names, targets, sources)))
+
+    def _entry(self, path: str, member: Member, problems: list[Problem]) -> Entry:
+        def by_name() -> Pairing:
+            return self._by_name(member, states_of(member, problems), set())
+
+        target, (source, dropped_places, _) = member.target, member.source
+        if isinstance(target, nn.Module) and isinstance(source, nn.Module) and not dropped_places:
+            pairing = pair_by_position(target, source, self._buffers, self._decay is None)
+            if pairing is not None:
+                return Entry(path, pairing, by_name)
+        return Entry(path, by_name())
+
+    def _by_name(self, member: Member, states: Sequence[State], skipped: set[str]) -> Pairing:
+        ours, theirs = states
         with torch.no_grad():
-            pairing = unnamed or by_name()
-        self._pairings.append((path, pairing, by_name if unnamed else None))
+            pairing = pair_by_name(ours, theirs, skipped, self._buffers, member.source.copy_out)
+            if self._decay is None:
+                back = pair_by_name(theirs, ours, skipped, self._buffers, plain_clone)
+                pairing.add_way_back(back)
         return pairing
 
-    def add_tensor(self, name: str, target: Any, source: Any) -> None:
-        self._tensors.names.append(name)
-        self._tensors.targets.append(target)
-        self._tensors.sources.append(source)
+    def run(self, non_blocking: bool = False) -> None:
+        try:
+            writes, also_changed = self._checked()
+            pairings = [entry.pairing for entry in self.entries]
+            if self._decay and not all(pairing.all_ordinary for pairing in pairings):
+                warn_if_stuck(self._first_target, writes.targets[: writes.changed], self._decay)
+            warn_if_all_skipped(pairings, self._skip, bool(self._decay))
 
-    def run(self) -> None:
-        if self._tensors.targets:
-            self._pairings.append(("", self._tensors, None))
-        writes, also_changed = self._quickly_checked() or self._closely_checked()
-        pairings = [pairing for _, pairing, _ in self._pairings]
-        loads = [
-            load._replace(entries=self._copy_out(load.entries))
-            for p in pairings
-            for load in p.loads
-        ]
-        last = [
-            *(load.run for load in loads),
-            *(a for p in pairings for a in p.actions),
-            *self.last,
-        ]
-        self._warn(pairings, writes)
-        is_one_call = writes.is_one_call and not (self.first or last)
-        with contextlib.nullcontext() if is_one_call else signals.deferred():
+            def write(is_stale: bool) -> bool:
+                if also_changed:
+                    torch.autograd.graph.increment_version(also_changed)
+                (writes.replanned() if is_stale else writes).run(non_blocking)
+                return True
+
+            self.commit(write, is_one_call=not writes.leftovers)
+        finally:
+            # Its entries refer to it, and the cycle would keep both sides alive.
+            self.entries = []
+
+    def commit(self, write: Callable[[bool], bool], is_one_call: bool) -> bool:
+        """`write` is told whether other code has run meanwhile. If it gives up, so does this."""
+        pairings = [entry.pairing for entry in self.entries]
+        loads = [plan() for pairing in pairings for plan in pairing.loads]
+        last = [*loads, *(action for pairing in pairings for action in pairing.actions), *self.last]
+        # No signal handler can run within one native call.
+        with (
+            contextlib.nullcontext()
+            if is_one_call and not (self.first or last)
+            else signals.deferred()
+        ):
             _run_all(self.first)
             for module in (module for pairing in pairings for module in pairing.managers):
-                if tell := interface.before_write.find(type(module)):
-                    tell(module)
-            if also_changed:
-                torch.autograd.graph.increment_version(also_changed)
-            (writes.replanned() if self.first or loads else writes).run()
-            _run_all(last)
+                interface.before_write.of(module)(module)
+            # An open autocast block keeps its casts of the old values.
+            torch.clear_autocast_cache()
+            if is_written := write(bool(self.first or loads)):
+                _run_all(last)
+        return is_written
 
-    def _quickly_checked(self) -> tuple[Writes, list[Tensor]] | None:
-        """The writes, if the native core finds nothing in them that needs a closer look."""
-        pairings = [pairing for _, pairing, _ in self._pairings]
-        if self.problems or any(pairing.problems for pairing in pairings):
-            return None
+    def _planned(self) -> tuple[Writes, list[Tensor]]:
+        """As if nothing needed a closer look. The list has the targets that gave way to shards."""
+        pairings = [entry.pairing for entry in self.entries]
         # A tensor paired with itself is not written, but no write may overlap it.
         spared = [value for p in pairings for value, _ in p.spared if isinstance(value, Tensor)]
-        targets = _averaged_first([(p.targets, p.averaged) for p in pairings], spared)
-        sources = _averaged_first([(p.sources, p.averaged) for p in pairings], spared)
-        ordinary = all(pairing.all_ordinary for pairing in pairings)
-        if (distributed := [] if ordinary else _put_shards(targets, sources)) is None:
-            return None
-        writes = Writes(targets, sources, sum(p.averaged for p in pairings), self._decay)
-        return (writes, distributed) if writes.is_simple else None
+        targets = _changed_first([(p.targets, p.averaged) for p in pairings], spared)
+        sources = _changed_first([(p.sources, p.averaged) for p in pairings], spared)
+        sharded = (
+            []
+            if all(p.all_ordinary for p in pairings)
+            else _put_shards(targets, sources, self._decay is None)
+        )
+        return Writes(targets, sources, sum(p.averaged for p in pairings), self._decay), sharded
 
-    @torch.no_grad()
-    def _closely_checked(self) -> tuple[Writes, list[Tensor]]:
-        self._pairings = [(at, again() if again else p, None) for at, p, again in self._pairings]
-        pairs: list[checks.Write] = []
-        spared: list[tuple[Any, str]] = []
-        problems: list[Problem] = []
-        alternatives: dict[str, Callable[[], Action]] = {}
-        for path, pairing, _ in self._pairings:
-            averaged = pairing.averaged if self._decay else 0
-            sides = enumerate(zip(pairing.names, pairing.targets, pairing.sources, strict=True))
-            pairs += (checks.Write(join(path, n), t, s, at < averaged) for at, (n, t, s) in sides)
-            spared += ((value, join(path, name)) for value, name in pairing.spared)
-            problems += ((join(path, name), what) for name, what in pairing.problems)
-            alternatives.update((join(path, n), plan) for n, plan in pairing.alternatives.items())
-        verdict = checks.check(pairs, self._decay, spared)
-        if replaced := verdict.unwritable & alternatives.keys():
-            self.last += (alternatives[name]() for name in replaced)
-            verdict = checks.check(
-                [p for p in pairs if p.name not in replaced], self._decay, spared
-            )
-        raise_if_any(problems + self.problems + verdict.problems)
-        writes = sorted(verdict.writes, key=lambda write: not write.averages)
-        targets, sources = [write.target for write in writes], [write.source for write in writes]
-        averaged = sum(write.averages for write in writes)
-        return Writes(targets, sources, averaged, self._decay), verdict.also_changed
+    def _checked(self) -> tuple[Writes, list[Tensor]]:
+        writes, sharded = self._planned()
+        if not (writes.doubtful or self.problems or any(e.pairing.problems for e in self.entries)):
+            return writes, sharded
+        if any(entry.by_name for entry in self.entries):
+            self.entries = [Entry(at, again() if again else p) for at, p, again in self.entries]
+            writes, sharded = self._planned()
+        with torch.no_grad():
+            return self._closely_checked(writes, sharded)
 
-    def _warn(self, pairings: list[Pairing], writes: Writes) -> None:
-        if self._decay and not all(pairing.all_ordinary for pairing in pairings):
-            warn_if_stuck(self._owner, writes.targets[: writes.averaged], self._decay)
-        if not any(pairing.spared for pairing in pairings):
-            return
-        is_for_weights = any(one is frozen for one in self._skip)
-        if not any(pairing.targets or pairing.loads or pairing.actions for pairing in pairings):
-            warn_caller("skip= selects everything, so nothing is written.")
-        elif (is_for_weights and all(p.skips_every_parameter for p in pairings)) or (
-            self._decay and not any(pairing.averaged for pairing in pairings)
+    def _closely_checked(
+        self, planned: Writes, sharded: list[Tensor]
+    ) -> tuple[Writes, list[Tensor]]:
+        """Looks at the doubtful pairs, and at all that they may overlap."""
+        named = [([(path, name) for name in p.names], p.averaged) for path, p, _ in self.entries]
+        names = _changed_first(named, [])
+        tensors = [t for t in planned.targets + planned.sources if isinstance(t, Tensor)]
+        suspects, doubtful = set(map(id, overlap.suspects(tensors))), set(planned.doubtful)
+        sure, unsure = [], []
+        changed = 0 if self._decay == 0 else planned.changed
+        for at, (name, ours, theirs) in enumerate(
+            zip(names, planned.targets, planned.sources, strict=False)
         ):
-            warn_caller("skip= selects every parameter, so none is written.")
+            if at in doubtful or id(ours) in suspects or id(theirs) in suspects:
+                unsure.append(Write(_joined(*name), ours, theirs, at < changed))
+            else:
+                sure.append(Write("", ours, theirs, at < changed))
+        problems: list[Problem] = []
+        spared: list[tuple[object, str]] = []
+        alternatives: dict[str, list[Callable[[], Action]]] = {}
+        for path, pairing, _ in self.entries:
+            problems += ((join(path, name), what) for name, what in pairing.problems)
+            spared += ((value, join(path, name)) for value, name in pairing.spared)
+            alternatives.update((join(path, n), plans) for n, plans in pairing.alternatives.items())
+
+        def verdict_on(pairs: list[Write]) -> Verdict:
+            decay = self._decay
+            return (
+                checks.check_exchange(pairs, spared)
+                if decay is None
+                else checks.check(pairs, decay, spared)
+            )
+
+        verdict = verdict_on(unsure)
+        if replaced := verdict.unwritable & alternatives.keys():
+            self.last += (plan() for name in replaced for plan in alternatives[name])
+            verdict = verdict_on([pair for pair in unsure if pair.name not in replaced])
+        raise_if_any(problems + self.problems + verdict.problems)
+        writes = sorted(sure + verdict.writes, key=lambda write: not write.averages)
+        targets, sources = [write.target for write in writes], [write.source for write in writes]
+        changed = sum(write.averages for write in writes)
+        return Writes(targets, sources, changed, self._decay), sharded + verdict.also_changed
 
 
-def _put_shards(targets: list[Any], sources: list[Any]) -> list[Tensor] | None:
-    """Replaces sharded tensors by their shards, and returns those targets. None on a mismatch."""
+def _joined(path: str, name: str) -> str:
+    return join(path, name) if name else path
+
+
+def _put_shards(targets: list[Any], sources: list[Any], both_ways: bool) -> list[Tensor]:
+    """Puts shards in place of the sharded tensors that match. Returns those that will change."""
     adapters = {c: interface.shards.find(c) for c in {*map(type, targets), *map(type, sources)}}
-    replaced = []
+    replaced: list[Tensor] = []
     for at, target in enumerate(targets) if any(adapters.values()) else ():
         source = sources[at]
         if adapter := adapters[type(target)] or adapters[type(source)]:
             try:
                 targets[at], sources[at] = adapter(target, source)
             except Refusal:
-                return None
+                continue
             if target is not source:
-                replaced.append(target)
+                replaced += (target, source) if both_ways else (target,)
     return replaced
 
 
-def _averaged_first(sides: list[tuple[list[Any], int]], more: list[Any]) -> list[Any]:
+def _changed_first(sides: list[tuple[list[Any], int]], more: list[Any]) -> list[Any]:
     if len(sides) == 1:
         return sides[0][0] + more
     heads, tails = (side[:n] for side, n in sides), (side[n:] for side, n in sides)

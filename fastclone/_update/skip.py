@@ -2,31 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._graph import is_a, overlap
+from .._graph import is_a, join, overlap
 from .._internals import wrappers
-from .._select import frozen, select, selected_objects
-from .state import ModuleState, State, lineage
+from .._select import Selector, flatten, frozen, select, selected_objects
+from .state import State, lineage, under
+
+# Each member's path, and the state of its target and of its source.
+Sides = list[tuple[str, State, State]]
 
 
-def skipped_paths(ours: ModuleState, theirs: State, selectors: list[Any]) -> set[str]:
-    """Paths and objects may belong to either side. Types and functions are asked of the target."""
-    chosen = _frozen(ours, theirs) if any(one is frozen for one in selectors) else set()
-    if others := [one for one in selectors if one is not frozen]:
-        chosen |= _selected(ours, theirs, others)
-    ties = {_identity(ours, name) for name in under(chosen, ours.values)}
-    return chosen | {name for name in ours.values if ties and _identity(ours, name) in ties}
+class Skip:
+    """A `skip` argument. It is resolved once, so that a swap back skips what the swap did."""
+
+    def __init__(self, selector: Selector | None, paths: set[str] | None = None) -> None:
+        selectors = list(flatten(selector, "skip"))
+        self.asks_frozen = any(one is frozen for one in selectors)
+        self._others = [one for one in selectors if one is not frozen]
+        self._paths = paths
+
+    def __bool__(self) -> bool:
+        return bool(self.asks_frozen or self._others or self._paths)
+
+    def paths(self, target: Any, source: Any, sides: Sides) -> set[str]:
+        """Paths and objects may be of either side. Types and functions are asked of the target."""
+        if self._paths is None:
+            chosen = self._selected(target, source, sides) if self._others else set()
+            for path, ours, theirs in sides if self.asks_frozen else ():
+                chosen.update(join(path, name) for name in _frozen(ours, theirs))
+            self._paths = chosen | _tied_to(chosen, sides)
+        return self._paths
+
+    def _selected(self, target: Any, source: Any, sides: Sides) -> set[str]:
+        # Outside state, the modules behind a state dict's keys and wrapped parts have paths too.
+        named = [_named(path, state) for path, *states in sides for state in states]
+        chosen = {
+            s for s in self._others if isinstance(s, str) and any(s in parts for parts in named)
+        }
+        if others := [s for s in self._others if not (isinstance(s, str) and s in chosen)]:
+            known = dict.fromkeys(
+                p for parts in named for name in parts for p in lineage(name) if p
+            )
+            matches = select(target, others, "skip", [source, known, wrappers.unwrap(target)])
+            chosen.update(wrappers.without_wrappers(match.path) for match in matches)
+            # Where the path says what is meant, a tie that only the source has must not add to it.
+            objects = selected_objects(m for m in matches if m.path not in known or not m.holder)
+            chosen.update(n for parts in named for n, part in parts.items() if id(part) in objects)
+        return chosen
 
 
-def under(paths: set[str], names: Iterable[str]) -> Iterator[str]:
-    return (name for name in names if not paths.isdisjoint(lineage(name)))
+def within(path: str, paths: set[str]) -> set[str]:
+    """These paths as the member at `path` spells them. The empty one stands for all of it."""
+    if not path or not paths.isdisjoint(lineage(path)):
+        return {""} if path else paths
+    return {other[len(path) + 1 :] for other in paths if other.startswith(f"{path}.")}
 
 
-def _frozen(ours: ModuleState, theirs: State) -> set[str]:
+def _named(path: str, state: State) -> dict[str, Any]:
+    parts = {**state.modules, **state.values}
+    return {join(path, name).rstrip("."): part for name, part in parts.items()} if path else parts
+
+
+def _frozen(ours: State, theirs: State) -> set[str]:
     """A target that is frozen throughout, as an average is, cannot tell what is being trained."""
     asked = ours.parameters
     if not any(parameter.requires_grad for parameter in asked.values()):
@@ -35,25 +75,28 @@ def _frozen(ours: ModuleState, theirs: State) -> set[str]:
     return {name for name, parameter in asked.items() if not parameter.requires_grad}
 
 
-def _selected(ours: ModuleState, theirs: State, selectors: list[Any]) -> set[str]:
-    names = {**ours.values, **theirs.values}
-    # Outside state, the modules behind a state dict's keys and wrapped parts have paths too.
-    paths = dict.fromkeys(path for name in names for path in lineage(name) if path)
-    also = [theirs.root, theirs.values, paths, wrappers.unwrap(ours.root)]
-    matches = select(ours.root, selectors, "skip", also)
-    chosen = {wrappers.without_wrappers(match.path) for match in matches}
-    # Where the path says what is meant, a tie that only the source has must not add to it.
-    objects = selected_objects(m for m in matches if m.path not in paths)
-    for side in (ours, theirs):
-        parts = (*side.modules.items(), *side.values.items())
-        chosen.update(name for name, part in parts if id(part) in objects)
-    return chosen
-
-
-def _identity(state: ModuleState, name: str) -> object:
-    """Equal for the names of a tie, be it of objects or of memory."""
-    if name in state.outside:
-        return id(state.modules[state.outside[name]]), name.rpartition(".")[2]
-    value = state.values[name]
-    is_solid = is_a(value, Tensor) and overlap.has_memory(value) and overlap.fills_its_extent(value)
-    return overlap.extent(value) if is_solid else id(value)
+def _tied_to(paths: set[str], sides: Sides) -> set[str]:
+    """The other names that the target has for what lies under these paths."""
+    identities: dict[str, object] = {}
+    for path, ours, _ in sides:
+        tensors = (
+            {name: v for name, v in ours.values.items() if name not in ours.outside}
+            if ours.outside
+            else ours.values
+        )
+        suspects = set(map(id, overlap.suspects(list(tensors.values()))))
+        for name in (
+            (n for n, tensor in tensors.items() if id(tensor) in suspects) if suspects else ()
+        ):
+            tensor = tensors[name]
+            is_solid = (
+                is_a(tensor, Tensor)
+                and overlap.has_memory(tensor)
+                and overlap.fills_its_extent(tensor)
+            )
+            if is_a(tensor, Tensor):
+                identities[join(path, name)] = overlap.extent(tensor) if is_solid else id(tensor)
+        for name, owner in ours.outside.items():
+            identities[join(path, name)] = id(ours.modules[owner]), name.rpartition(".")[2]
+    ties = {identities[name] for name in under(paths, identities)}
+    return {name for name, identity in identities.items() if identity in ties}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,6 +35,14 @@ def managers_of(root: nn.Module) -> list[Any]:
     return [module for find in interface.managers for module in find(root)]
 
 
+def under(paths: Set[str], names: Iterable[str]) -> set[str]:
+    """The names that are one of these paths, or lie under one."""
+    if len(paths) > 8 or "" in paths:
+        return {name for name in names if not paths.isdisjoint(lineage(name))}
+    stems = tuple(f"{path}." for path in paths)
+    return {name for name in names if name in paths or name.startswith(stems)} if paths else set()
+
+
 class State:
     """One side's state by name, with wrappers looked through and every name of a tie listed."""
 
@@ -50,6 +58,8 @@ class State:
         self.non_persistent: set[str] = set()
         # For what only a module's own saver and loader know, the path of that module.
         self.outside: dict[str, str] = {}
+        # The modules that must be told before a write.
+        self.managers: list[Any] = []
 
     def owner_of(self, name: str) -> str:
         return self.outside.get(name, name.rpartition(".")[0])
@@ -59,7 +69,6 @@ class ModuleState(State):
     def __init__(self, root: nn.Module, dropped_places: DroppedPlaces) -> None:
         super().__init__(root)
         self._dropped_places = dropped_places
-        # Those that must be told before a write.
         self.managers = managers_of(root)
         self._add_modules(root)
         if shards := modules.real_parameters(self.managers):
@@ -104,6 +113,13 @@ class ModuleState(State):
             if children:
                 stack += [(prefix + n, c) for n, c in children.items() if c is not None][::-1]
 
+    def saved(self) -> dict[str, Any]:
+        """What its state dict has, short of what hooks and overrides do."""
+        unsaved = self.non_persistent
+        return (
+            {n: v for n, v in self.values.items() if n not in unsaved} if unsaved else self.values
+        )
+
     def _is_above(self, module: nn.Module, path: str) -> bool:
         inner = wrappers.unwrap(module)
         return any(self.modules.get(above) is inner for above in lineage(path))
@@ -145,37 +161,57 @@ def _refuse_if_hidden(path: str, obj: object) -> None:
 
 
 class SavedState(State):
-    """A state dict, under the names that the target has for its entries."""
+    """A state dict, under the names that the `other` side has for its entries."""
 
     def __init__(
-        self, saved: Mapping[str, Any], target: ModuleState, dropped_places: DroppedPlaces
+        self, saved: Mapping[Any, Any], other: State | None, dropped: Collection[str] = ()
     ) -> None:
         super().__init__(saved)
         self.values = dict(saved)
-        known = target.values.keys()
-        if id(saved) not in dropped_places and self.values.keys() <= known:
+        # The key of each entry that has another name now.
+        self.keys: dict[str, Any] = {}
+        if other is not None and not dropped and self.values.keys() <= other.values.keys():
             return
-        for key in saved:
-            if not isinstance(key, str):
-                raise TypeError(f"source must have names for keys, not {type(key).__qualname__}")
-        # Marks each dropped entry through the renaming.
-        mark = object()
-        self.values.update((key, mark) for key in dropped_places.get(id(saved), ()))
-        self._rename({key: wrappers.without_wrappers(key) for key in saved})
-        if not self.values.keys() <= known:
-            self._rename(wrappers.without_parallel_wrappers(self.values, known))
-        if not self.values.keys() <= known:
-            self._rename(_names_by_saved_key(target))
-        self.dropped = {name for name, value in self.values.items() if value is mark}
+        if odd := [key for key in saved if type(key) is not str and not isinstance(key, str)]:
+            if isinstance(other, ModuleState):
+                kind = type(odd[0]).__qualname__
+                raise TypeError(f"a source or target must have names for keys, not {kind}")
+            self._rename({key: str(key) for key in odd})
+        if other is not None:
+            known = other.values.keys()
+            self._rename(
+                {key: wrappers.without_wrappers(key) for key in self.values if key not in known}
+            )
+            if not self.values.keys() <= known:
+                self._rename(wrappers.without_parallel_wrappers(self.values, known))
+            if not self.values.keys() <= known and isinstance(other, ModuleState):
+                self._rename(_names_by_saved_key(other))
+        self.dropped = (
+            {name for name in self.values if str(self.keys.get(name, name)) in dropped}
+            if dropped
+            else set()
+        )
 
-    def _rename(self, names: dict[str, str]) -> None:
+    def _rename(self, names: dict[Any, str]) -> None:
         """No entry displaces another: the one that would is left to be reported."""
         renamed: dict[str, Any] = {}
-        for key, value in self.values.items():
-            name = names.get(key, key)
-            is_taken = name in renamed or (name in self.values and names.get(name, name) == name)
-            renamed[key if is_taken else name] = value
+        for old, value in self.values.items():
+            name = names.get(old, old)
+            if name in renamed or (name in self.values and names.get(name, name) == name):
+                name = old
+            renamed[name] = value
+            if name != old:
+                self.keys[name] = self.keys.pop(old, old)
         self.values = renamed
+
+
+class ListedState(State):
+    """Tensors that are matched by position. All count as parameters."""
+
+    def __init__(self, root: Any, values: dict[str, Any], managers: list[Any]) -> None:
+        super().__init__(root)
+        self.values = self.parameters = values
+        self.managers = managers
 
 
 def _names_by_saved_key(target: ModuleState) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from .. import _native
@@ -10,36 +11,31 @@ from . import operators
 
 
 class Writes:
-    """Averages the first pairs and copies the rest. Run it before anything can change them."""
+    """Run it before anything can change the tensors."""
 
     def __init__(
-        self, targets: list[Tensor], sources: list[Tensor], averaged: int, decay: float
+        self, targets: list[Tensor], sources: list[Tensor], changed: int, decay: float | None
     ) -> None:
-        self.targets, self.sources, self.averaged, self.decay = targets, sources, averaged, decay
-        core = _native.usable_core()
-        self._native = core and core.Update(targets, sources, averaged, 1 - decay)
-        self._leftovers = self._native.leftovers if self._native else range(len(targets))
-
-    @property
-    def is_simple(self) -> bool:
-        """Whether the native core has found that no pair needs a closer look."""
-        return bool(self._native and self._native.is_simple)
-
-    @property
-    def is_one_call(self) -> bool:
-        """Whether no signal handler can run between its first write and its last."""
-        return not self._leftovers
+        """The first `changed` pairs are averaged, or without `decay` swapped. The rest: copied."""
+        self.targets, self.sources, self.changed, self.decay = targets, sources, changed, decay
+        core, weight = _native.usable_core(), None if decay is None else 1 - decay
+        self._native = core and core.Update(targets, sources, changed, weight)
+        everything = range(len(targets))
+        # The pairs that need a closer look, and those that are left to torch's operators.
+        self.doubtful: Sequence[int] = self._native.doubtful if self._native else everything
+        self.leftovers: Sequence[int] = self._native.leftovers if self._native else everything
 
     def replanned(self) -> Writes:
-        return Writes(self.targets, self.sources, self.averaged, self.decay)
+        return Writes(self.targets, self.sources, self.changed, self.decay)
 
-    def run(self) -> None:
-        # An open autocast block keeps its casts of the old values.
-        torch.clear_autocast_cache()
+    def run(self, non_blocking: bool) -> None:
         if self._native and self.targets:
-            self._native.run()
-        averaged = [i for i in self._leftovers if i < self.averaged]
-        for chosen, decay in ((averaged, self.decay), (self._leftovers[len(averaged) :], 0.0)):
+            self._native.run(non_blocking)
+        changed = [at for at in self.leftovers if at < self.changed]
+        for chosen, decay in ((changed, self.decay), (self.leftovers[len(changed) :], 0.0)):
             if chosen:
-                targets, sources = ([s[i] for i in chosen] for s in (self.targets, self.sources))
-                operators.write(targets, sources, decay)
+                targets, sources = ([s[at] for at in chosen] for s in (self.targets, self.sources))
+                if decay is None:
+                    operators.exchange(targets, sources)
+                else:
+                    operators.write(targets, sources, decay, non_blocking)

@@ -176,8 +176,8 @@ def test_batch_norm_of_another_size_is_not_resized(given):
 def test_bad_arguments():
     model = nn.Linear(2, 2)
     with pytest.raises(TypeError, match="target"):
-        copy_into(model.state_dict(), model)
-    for source in (list(model.parameters()), None, {0: model.weight}, fastclone.Snapshot([1])):
+        copy_into("model", model)
+    for source in ([1.0], None, {0: model.weight}, fastclone.Snapshot([1])):
         with pytest.raises(TypeError, match="source"):
             copy_into(model, source)
     with refused(model, "weight: the source has a list"):

@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,17 +109,20 @@ def test_too_deep_is_a_recursion_error(build, copier):
 
 
 def test_a_raised_limit_does_not_overflow_a_small_stack():
+    # A process of its own: a failed `torch.compile` leaves a frame hook behind, under which every
+    # Python call takes C stack.
+    script = f"import {__name__} as tests; tests.copy_deeply_on_a_small_stack()"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def copy_deeply_on_a_small_stack():
     source = nest(lambda x: [Plain(inner=x)], 5000 if sys.version_info >= (3, 11) else 100)
-    results, limit = [], sys.getrecursionlimit()
-    size = threading.stack_size(512 << 10)
+    results = []
+    threading.stack_size(512 << 10)
     sys.setrecursionlimit(50_000)
-    try:
-        thread = threading.Thread(target=lambda: results.append(fastclone.deepcopy(source)))
-        thread.start()
-        thread.join()
-    finally:
-        sys.setrecursionlimit(limit)
-        threading.stack_size(size)
+    thread = threading.Thread(target=lambda: results.append(fastclone.deepcopy(source)))
+    thread.start()
+    thread.join()
     (result,) = results
     while isinstance(source, list):
         assert result is not source

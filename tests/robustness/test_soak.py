@@ -23,6 +23,7 @@ def sizes(name, small, full):
 
 def resident():
     gc.collect()
+    fastclone.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE")

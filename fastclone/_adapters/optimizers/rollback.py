@@ -103,7 +103,7 @@ class Rollback:
                 otherwise()
         # Optimizers that are restored without their model leave its weights alone.
         for key, path in self._kept_parameters.items() if plan.has_module() else ():
-            plan.update.add_tensor(path, self._parameters[key].live, self._parameters[key].saved)
+            plan.add_tensor(path, self._parameters[key].live, self._parameters[key].saved)
         unlinked = []
         for refill in self._refills:
             if (contents := self._linked(refill.contents)) is None:
@@ -157,7 +157,7 @@ class Rollback:
         elif is_a(saved, Tensor):
             if is_a(live, Tensor) and live.shape == saved.shape and id(live) not in self._taken:
                 self._link(live, saved)
-                self._plan.update.add_tensor(path, live, saved)
+                self._plan.add_tensor(path, live, saved)
         elif is_restored_by_parts(saved) or hasattr(saved, "load_state_dict"):
             self._pair_member(path, live, saved)
         elif type(live) is not type(saved) or id(live) in self._taken:
