@@ -17,6 +17,8 @@ def main(argv: list[str] | None = None) -> None:
     system.require_native()
     if config.quick:
         note("A --quick run uses miniatures: its figures and verdicts mean nothing.")
+    if config.brief:
+        note("A --brief run has few rounds: confirm a verdict with a full run of its row.")
     report = Report(machine=system.describe(config.device), notes=notes, rows=[])
     print(tables.machine_line(report), end="\n\n", flush=True)
     for suite in arguments.suites:
@@ -56,6 +58,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Config]:
     add("--only", action="append", metavar="TEXT", help="rows whose name holds TEXT; may repeat")
     add("--device", default="cpu", help=f"for the suites {', '.join(ANY_DEVICE)}")
     add("--rounds", type=int, metavar="N", help="samples of each contender (default: by row)")
+    add("--brief", action="store_true", help="every target, in few rounds: under 3 minutes")
     add("--quick", action="store_true", help="one round on miniatures, to try the benchmark out")
     add("--json", type=Path, default=Path("build/bench.json"), metavar="PATH")
     arguments = parser.parse_intermixed_args(argv)
@@ -66,7 +69,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Config]:
     except (RuntimeError, AssertionError) as error:
         parser.error(f"--device {arguments.device} cannot be used: {error}")
     rounds = arguments.rounds or (1 if arguments.quick else None)
-    config = Config(arguments.device, rounds, arguments.quick)
+    config = Config(arguments.device, rounds, arguments.quick, arguments.brief)
     allowed = list(SUITES) if config.on_cpu else ANY_DEVICE
     for suite in arguments.suites:
         if suite not in allowed:

@@ -1,6 +1,6 @@
 """Checks that a timed copy is right. They use nothing of fastclone's, which is under test."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from itertools import pairwise
 from typing import Any
@@ -52,6 +52,16 @@ def check_copy(
     _check_no_common_objects([_module_parts(model) for model in (source, *copies)])
 
 
+def check_state(source: Mapping[str, Any], copy: Mapping[str, Any]) -> None:
+    """The same for a state dict."""
+    require(source.keys() == copy.keys(), "the names differ")
+    for name, tensor in source.items():
+        require(
+            same_bits(tensor.detach(), copy[name].detach().to(tensor.device)), f"{name} differs"
+        )
+        require(tensor.data_ptr() != copy[name].data_ptr(), f"{name} is shared")
+
+
 def check_data(source: object, copy: object) -> None:
     """The same for plain data."""
     require(type(copy) is type(source) and copy == source, "the data differs")
@@ -67,6 +77,7 @@ def spoil(targets: Iterable[Tensor]) -> None:
 def check_average(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
     """Each spoiled target has taken exactly one step of `DECAY` towards its source."""
     for target, source in zip(targets, sources, strict=True):
+        source = source.to(target.device)
         error = source.detach().mul(1 - DECAY).add_(DECAY * _SPOILED).sub_(target.detach())
         require(error.abs_().max() < 1e-6, "the average differs")
         require(not same_bits(target.detach(), source.detach()), "the source was written")

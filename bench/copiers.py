@@ -3,9 +3,9 @@
 import copy
 import io
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,64 +15,66 @@ from torch import Tensor, nn
 import fastclone
 from bench import limit, models
 from bench.checks import check_copy, tensors
-from bench.harness import Config, Contender, Sampler, Unavailable, interleave, note
-from bench.results import LIMIT, STANDARD, SUBJECT, Figures
-from bench.worker import Worker
+from bench.harness import Config, Contender, Sampler, Unavailable, note
+from bench.results import LIMIT, STANDARD, SUBJECT, USED_LIMIT
+from bench.worker import shared_worker
 
 Condition = Callable[[], AbstractContextManager[object]]
-_HOT_LOOPS = {models.MLP: 200}
+_HOT_LOOPS = {models.MLP: 200, models.RESNET: 5, models.BERT: 5}
+# Settings that are read once, at start-up, and so need a process each.
+HUGE_PAGES, WARM_HEAP = "THP_MEM_ALLOC_ENABLE=1", "copy.deepcopy, warm heap"
+_NEVER = str(1 << 40)
+_ENVIRONMENTS = {
+    HUGE_PAGES: {"THP_MEM_ALLOC_ENABLE": "1"},
+    WARM_HEAP: {"MALLOC_MMAP_THRESHOLD_": _NEVER, "MALLOC_TRIM_THRESHOLD_": _NEVER},
+}
 
 
-class Race(Worker):
-    """Also the process for torch's huge-page switch, which torch reads only once."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(THP_MEM_ALLOC_ENABLE="1")
-        self._config = config
-
-    def run(self, name: str, condition: Condition = nullcontext) -> Figures:
-        """Time every copier on the named model. The limit takes part unless under a condition."""
-        config = self._config
-        model = models.build(name, config)
-        timed = partial(_contender, name, config, model)
-        samplers: dict[str, Sampler] = {
-            SUBJECT: timed(fastclone.deepcopy),
-            STANDARD: timed(copy.deepcopy),
-        }
-        if config.on_cpu:
-            remote = partial(self.call, _sample_standard, name, config, condition)
-            samplers["THP_MEM_ALLOC_ENABLE=1"] = remote
-        if find_spec("copium"):
-            samplers["copium"] = timed(_copium())
-        else:
-            note("copium is not installed, so it was left out.")
-        samplers["`_foreach_copy_`"] = timed(_through_seeded_memo)
+def copiers(
+    name: str, config: Config, repeats: bool = False, condition: Condition = nullcontext
+) -> dict[str, Sampler]:
+    """Every copier of the named model. One that `repeats` is timed in `last = copier(model)`."""
+    model = models.build(name, config)
+    loops = config.loops(_HOT_LOOPS.get(name, 2)) if repeats else 1
+    timed = partial(_contender, config, model, loops)
+    samplers: dict[str, Sampler] = {
+        SUBJECT: timed(fastclone.deepcopy),
+        STANDARD: timed(copy.deepcopy),
+    }
+    for peer in ([WARM_HEAP] * repeats + [HUGE_PAGES]) if config.on_cpu else ():
+        remote = shared_worker(**_ENVIRONMENTS[peer])
+        samplers[peer] = partial(remote.call, _sample_standard, name, config, loops, condition)
+    if find_spec("copium"):
+        samplers["copium"] = timed(_copium())
+    else:
+        note("copium is not installed, so it was left out.")
+    samplers["`_foreach_copy_`"] = timed(_through_seeded_memo)
+    if not (repeats or config.brief):
         samplers["torch.save"] = timed(_through_bytes)
-        if condition is nullcontext:
-            try:
-                samplers[LIMIT] = limit.copy(models.nbytes(model), config, _loops(name, config))
-            except Unavailable as reason:
-                note(f"The limit was left out: {reason}.")
-        with condition():
-            return interleave(samplers, config)
+    return samplers
 
 
-def _loops(name: str, config: Config) -> int:
-    return config.loops(_HOT_LOOPS.get(name, 1))
+def limits(name: str, config: Config, wanted: Container[str]) -> dict[str, Sampler]:
+    nbytes, found = models.nbytes(models.build(name, config)), dict[str, Sampler]()
+    if USED_LIMIT in wanted:
+        found[USED_LIMIT] = limit.into_used(nbytes, config, config.loops(_HOT_LOOPS.get(name, 2)))
+    try:
+        if LIMIT in wanted:
+            found[LIMIT] = limit.into_fresh(nbytes, config)
+    except Unavailable as reason:
+        note(f"The limit was left out: {reason}.")
+    return found
 
 
 def _contender(
-    name: str, config: Config, model: nn.Module, copier: Callable[[nn.Module], nn.Module]
+    config: Config, model: nn.Module, loops: int, copier: Callable[[nn.Module], nn.Module]
 ) -> Contender:
     run, check = partial(copier, model), partial(check_copy, model)
-    return Contender(run, check, loops=_loops(name, config), device=config.device)
+    return Contender(run, check, loops=loops, device=config.device)
 
 
-_latest_model = lru_cache(maxsize=1)(models.build)
-
-
-def _sample_standard(name: str, config: Config, condition: Condition) -> float:
-    contender = _contender(name, config, _latest_model(name, config), copy.deepcopy)
+def _sample_standard(name: str, config: Config, loops: int, condition: Condition) -> float:
+    contender = _contender(config, models.build(name, config), loops, copy.deepcopy)
     with condition():
         return contender()
 

@@ -15,6 +15,9 @@ from bench.results import SUBJECT, Figures, Target, figure, speed_targets
 
 # Without --rounds, quick rows get more rounds than slow ones: they are the noisier.
 MIN_ROUNDS, MAX_ROUNDS, ROW_SECONDS = 5, 15, 4.0
+BRIEF_ROW_SECONDS = 0.5
+# A loop is timed once it is hot: by then fastclone keeps pages, and malloc reuses them.
+_WARM_UPS = 3
 
 Sampler = Callable[[], float]
 Outcome = tuple[Figures, list[Target]]
@@ -44,6 +47,8 @@ class Config:
     device: str = "cpu"
     rounds: int | None = None
     quick: bool = False
+    # Only what has a target, in few rounds.
+    brief: bool = False
 
     @property
     def on_cpu(self) -> bool:
@@ -68,8 +73,7 @@ class Contender:
         self.prepare()
         system.settle()
         run = self.run
-        # A hot loop is timed once it is hot: its first two results fault in the pages for all.
-        for _ in range(2 if self.loops > 1 else 0):
+        for _ in range(_WARM_UPS if self.loops > 1 else 0):
             result = run()
         self._synchronize()
         start = time.perf_counter()
@@ -91,9 +95,10 @@ def interleave(samplers: Mapping[str, Sampler], config: Config) -> Figures:
     """Sample each in turn, round after round, so that a slow spell falls on all alike."""
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    deadline = time.monotonic() + ROW_SECONDS
+    least, seconds = (1, BRIEF_ROW_SECONDS) if config.brief else (MIN_ROUNDS, ROW_SECONDS)
+    deadline = time.monotonic() + seconds
     for done in range(config.rounds or MAX_ROUNDS):
-        if config.rounds is None and done >= MIN_ROUNDS and time.monotonic() > deadline:
+        if config.rounds is None and done >= least and time.monotonic() > deadline:
             break
         # Reversed every other round, so that none always inherits the same neighbour's state.
         for name in reversed(names) if done % 2 else names:
@@ -102,7 +107,14 @@ def interleave(samplers: Mapping[str, Sampler], config: Config) -> Figures:
     return {name: figure("seconds", *samples[name]) for name in names}
 
 
+def contest(
+    samplers: Mapping[str, Sampler], bounds: Mapping[str, float], config: Config
+) -> Outcome:
+    """fastclone against rivals, each of which it should beat by its factor in `bounds`."""
+    wanted = {SUBJECT, *bounds} if config.brief else samplers.keys()
+    figures = interleave({name: one for name, one in samplers.items() if name in wanted}, config)
+    return figures, speed_targets(figures, bounds)
+
+
 def duel(ours: Sampler, name: str, theirs: Sampler, bound: float, config: Config) -> Outcome:
-    """fastclone against one named rival, which it should beat by the factor `bound`."""
-    figures = interleave({SUBJECT: ours, name: theirs}, config)
-    return figures, speed_targets(figures, {name: bound})
+    return contest({SUBJECT: ours, name: theirs}, {name: bound}, config)

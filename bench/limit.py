@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -18,31 +19,33 @@ from bench.checks import require, same_bits
 from bench.harness import Config, Contender, Unavailable
 
 _HUGE_PAGE = 2 << 20
+_TRIAL_BYTES = 256 << 20  # Several times a large cache.
 _METHODS = range(6)  # `enum method` in limit.c.
 
 
-def copy(nbytes: int, config: Config, loops: int) -> Contender:
+def into_fresh(nbytes: int, config: Config) -> Contender:
     """Into fresh huge pages on the CPU; one device-to-device copy on an accelerator."""
     block = _block(nbytes, config.device)
-    timed = partial(Contender, check=partial(_check, block), loops=loops, device=config.device)
+    timed = partial(Contender, check=partial(_check, block), device=config.device)
     if not config.on_cpu:
         return timed(block.clone)
     # Which stores are fastest depends on the machine. Choosing beforehand leaves the limit with
     # as many samples as its rivals.
-    candidates = [timed(partial(_into_huge_pages, _kernel(), block, method)) for method in _METHODS]
-    return min(candidates, key=lambda candidate: min(candidate(), candidate()))
+    trial = block[: _TRIAL_BYTES // block.itemsize]
+
+    def seconds(method: int) -> float:
+        run = partial(_into_huge_pages, _kernel(), trial, method)
+        return min(timeit.repeat(run, number=1, repeat=3))
+
+    return timed(partial(_into_huge_pages, _kernel(), block, min(_METHODS, key=seconds)))
 
 
-def pinned_transfer(nbytes: int, config: Config) -> Contender:
-    """From an accelerator into pinned memory that is already allocated."""
+def into_used(nbytes: int, config: Config, loops: int = 1, pinned: bool = False) -> Contender:
+    """One `copy_` into memory that is already allocated: on the same device, or pinned."""
     block = _block(nbytes, config.device)
-    host = torch.empty_like(block, device="cpu", pin_memory=True)
-    return Contender(
-        partial(host.copy_, block, non_blocking=True),
-        partial(_check, block),
-        prepare=host.zero_,
-        device=config.device,
-    )
+    target = torch.empty_like(block, device="cpu" if pinned else None, pin_memory=pinned)
+    run = partial(target.copy_, block, non_blocking=True)
+    return Contender(run, partial(_check, block), target.zero_, loops, config.device)
 
 
 def _block(nbytes: int, device: str) -> Tensor:

@@ -1,5 +1,6 @@
 """The models: real architectures with random weights, built in seconds and never downloaded."""
 
+import copy
 import logging
 import random
 from collections.abc import Callable
@@ -12,21 +13,24 @@ from torch import Tensor, nn
 
 from bench import lookalikes
 from bench.checks import tensors
-from bench.harness import Config, note
+from bench.harness import Config, Unavailable, note
 
 MLP = "3-layer MLP"
 MANY = "5,001 modules"
+BLOCKS = "1,001 modules"
 RESNET = "ResNet-50"
 BERT = "BERT-base"
 LLAMA = "Llama 1.2B, bf16"
 LLAMA_7B = "Llama 7B, bf16"
 LORA = "BERT-base with LoRA"
+LORA_LLAMA = "16-layer Llama with LoRA"
 LAYER = "small encoder layer"
 
 # transformers imports torchao where that is installed, and its warnings would bury the results.
 for _logger in ("torchao", "torch.utils._pytree"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
 
+_latest: dict[tuple[str, str, bool], nn.Module] = {}
 _RUN = 1 << 20  # Elements written from the pool of random values at a time.
 
 # Each shape is spelled as the transformers config takes it; `lookalikes` takes the same.
@@ -65,15 +69,26 @@ _LLAMA_7B = {
 
 
 def build(name: str, config: Config) -> nn.Module:
+    """The named model, which must not be changed: the next row may get the same one."""
+    if (key := (name, config.device, config.quick)) not in _latest:
+        _latest.clear()
+        _latest[key] = build_anew(name, config)
+    return _latest[key]
+
+
+def build_anew(name: str, config: Config) -> nn.Module:
     """The named model on the configured device; under --quick, a miniature of it."""
     quick = config.quick
+    narrow = _TINY_TEXT if quick else _TINY_TEXT | {"num_hidden_layers": 16}
     skeletons: dict[str, Callable[[], nn.Module]] = {
         MLP: _mlp,
         MANY: partial(blocks, 10 if quick else 1250),
+        BLOCKS: partial(blocks, 10 if quick else 250),
         LAYER: partial(nn.TransformerEncoderLayer, 64, 4, 128),
         RESNET: partial(_library, "ResNetModel", _TINY_RESNET if quick else _RESNET),
         BERT: partial(_library, "BertModel", _TINY_TEXT if quick else _BERT),
-        LORA: partial(_lora, _TINY_TEXT if quick else _BERT),
+        LORA: partial(_lora, "BertModel", _TINY_TEXT if quick else _BERT, "query", "value"),
+        LORA_LLAMA: partial(_lora, "LlamaForCausalLM", narrow, "q_proj", "v_proj"),
         LLAMA: partial(_llama, _TINY_TEXT if quick else _LLAMA),
         LLAMA_7B: partial(_llama, _TINY_TEXT if quick else _LLAMA_7B),
     }
@@ -90,6 +105,31 @@ def blocks(count: int) -> nn.Module:
 def slabs(count: int, width: int) -> nn.Module:
     """All bytes and no graph."""
     return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count)))
+
+
+def agent(steps: int) -> Any:
+    """A small network with a replay buffer: many tuples of small NumPy arrays."""
+    if not find_spec("numpy"):
+        raise Unavailable("numpy is not installed")
+    states = [torch.randn(4).numpy().copy() for _ in range(2 * steps)]
+    model: Any = _mlp()
+    model.memory = [(states[2 * n], n % 2, 1.0, states[2 * n + 1], False) for n in range(steps)]
+    return model
+
+
+def trained(model: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """A copy that has gradients, and an Adam that has stepped it."""
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    return model, optimizer
+
+
+def optimizer_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    state = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
+    return {f"{name}.{key}": value for name, own in state.items() for key, value in own.items()}
 
 
 def nbytes(model: nn.Module) -> int:
@@ -146,8 +186,10 @@ def _llama(shape: dict[str, Any]) -> nn.Module:
     return _library("LlamaForCausalLM", shape).bfloat16()
 
 
-def _lora(shape: dict[str, Any]) -> nn.Module:
+def _lora(architecture: str, shape: dict[str, Any], *adapted: str) -> nn.Module:
+    if not find_spec("peft"):
+        raise Unavailable("peft is not installed")
     import peft
 
-    base: Any = _library("BertModel", shape)
-    return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["query", "value"]))
+    base: Any = _library(architecture, shape)
+    return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=list(adapted)))

@@ -10,7 +10,9 @@ Unit = Literal["seconds", "bytes", "ratio"]
 
 SUBJECT = "fastclone"
 STANDARD = "copy.deepcopy"
+# The same bytes as one block: into fresh memory, and into memory that is in use.
 LIMIT = "limit"
+USED_LIMIT = "one `copy_`"
 
 
 class Figure(TypedDict):
@@ -79,8 +81,10 @@ def speed_targets(figures: Figures, bounds: Mapping[str, float]) -> list[Target]
 
 
 def fastest_peer(figures: Figures) -> str:
-    """The best of the other copiers. The limit is none: it makes no model."""
-    return min(figures.keys() - {SUBJECT, LIMIT}, key=lambda name: figures[name]["best"])
+    """The best of the other copiers. A limit is none: it makes no model."""
+    return min(
+        figures.keys() - {SUBJECT, LIMIT, USED_LIMIT}, key=lambda name: figures[name]["best"]
+    )
 
 
 def load(path: Path) -> Report:

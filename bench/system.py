@@ -20,7 +20,6 @@ import fastclone
 LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None, use_errno=True) if LINUX else None
 _PR_SET_THP_DISABLE = 41
-_trims = True
 
 
 def require_native() -> None:
@@ -44,24 +43,14 @@ def busy() -> bool:
 
 
 def settle() -> None:
-    """Collect garbage and hand free heap pages back.
+    """Collect garbage and hand free pages back, fastclone's too.
 
     Otherwise a contender is timed on pages that an earlier one faulted in, or not, by luck.
     """
     gc.collect()
-    if _trims and (trim := getattr(_LIBC, "malloc_trim", None)):
+    fastclone.empty_cache()
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ and (trim := getattr(_LIBC, "malloc_trim", None)):
         trim(0)
-
-
-@contextmanager
-def warm_heap() -> Iterator[None]:
-    """Lets a contender reuse freed pages, as a program that keeps replacing one copy may."""
-    global _trims
-    _trims = False
-    try:
-        yield
-    finally:
-        _trims = True
 
 
 def memory(*fields: str) -> int:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import traceback
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -64,6 +64,12 @@ class Worker:
         self.submit(function, *args)
         value: T = self.result()
         return value
+
+
+@cache
+def shared_worker(**environment: str) -> Worker:
+    """One for each environment, which lasts as long as this process does."""
+    return Worker(**environment)
 
 
 def in_fresh_process(function: Callable[..., T], *args: object) -> T:

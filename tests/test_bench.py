@@ -95,11 +95,11 @@ def test_lookalikes_are_the_size_of_the_real_models(name, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(models, "materialize", lambda skeleton, device: skeleton())
     with torch.device("meta"):
-        real = models.build(name, Config())
+        real = models.build_anew(name, Config())
         monkeypatch.setattr(
             models, "_library", lambda key, shape: lookalikes.BY_ARCHITECTURE[key](**shape)
         )
-        plain = models.build(name, Config())
+        plain = models.build_anew(name, Config())
     assert models.nbytes(plain) == pytest.approx(models.nbytes(real), rel=0.01)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from bench.harness import Config, Row
 from bench.suites import (
     accelerator,
+    averaging,
     clone,
     deepcopy,
     growth,
@@ -17,13 +18,14 @@ from bench.suites import (
 
 SUITES: dict[str, Callable[[Config], Iterator[Row]]] = {
     "deepcopy": deepcopy.rows,
+    "loop": deepcopy.loop_rows,
     "one-thread": deepcopy.one_thread_rows,
     "no-huge-pages": deepcopy.no_huge_pages_rows,
-    "warm-heap": deepcopy.warm_heap_rows,
     "memory": memory.rows,
     "plain": plain.rows,
     "clone": clone.rows,
     "inplace": inplace.rows,
+    "averaging": averaging.rows,
     "snapshot": snapshot.rows,
     "sharded": sharded.rows,
     "growth": growth.rows,
@@ -31,6 +33,6 @@ SUITES: dict[str, Callable[[Config], Iterator[Row]]] = {
 }
 
 # These read or set things that only Linux has.
-LINUX_ONLY = {"no-huge-pages", "warm-heap", "memory", "sharded", "growth"}
+LINUX_ONLY = {"no-huge-pages", "memory", "sharded", "growth"}
 # These follow --device. The rest are about the CPU.
-ANY_DEVICE = ["accelerator", "clone", "inplace"]
+ANY_DEVICE = ["accelerator", "clone", "inplace", "averaging"]

@@ -1,16 +1,18 @@
-"""Time and memory as models grow, in modules and in bytes. Each size has a fresh process."""
+"""Time and memory as models grow, in modules, bytes, views of one storage and selectors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import fastclone
 from bench import footprint, models
-from bench.checks import check_copy
+from bench.checks import DECAY, check_average, check_copy, require, spoil
 from bench.harness import Config, Contender, Outcome, Row, interleave
 from bench.results import Figures, at_most
-from bench.worker import in_fresh_process
+from bench.worker import in_fresh_process, shared_worker
 
 Skeleton = Callable[[int], nn.Module]
 # Over a tenfold range, quadratic growth would read 10. The slack is for caches running out.
@@ -18,19 +20,78 @@ _LINEAR = 1.5
 
 
 def rows(config: Config) -> Iterator[Row]:
-    counts = (10, 100) if config.quick else (1250, 5000, 12500)
+    counts = (10, 100) if config.quick else (500, 5000) if config.brief else (1250, 5000, 12500)
     sizes = {f"{4 * count + 1:,} modules": count for count in counts}
     yield Row("modules", partial(_measure, models.blocks, sizes, config))
 
-    width, counts = (256, (1, 10)) if config.quick else (5000, (8, 32, 80))
+    width, counts = (
+        (256, (1, 10)) if config.quick else (2000 if config.brief else 5000, (8, 32, 80))
+    )
     sizes = {f"{count * 4 * width**2 / 1e9:.2g} GB": count for count in counts}
     yield Row("bytes", partial(_measure, partial(models.slabs, width=width), sizes, config))
+
+    for name, case in (
+        ("ema_update, slices of a flat buffer", _slices),
+        ("copy_into, columns of a matrix", _columns),
+        ("share, paths", partial(_selecting, "share", "{}.0.weight")),
+        ("drop, globs", partial(_selecting, "drop", "{}.*.weight")),
+        ("skip, globs", partial(_selecting, "skip", "{}.0.w*")),
+    ):
+        yield Row(name, partial(_tenfold, case, config))
+
+
+def _tenfold(case: Callable[[int], Contender], config: Config) -> Outcome:
+    counts = (2, 20) if config.quick else (200, 2000)
+    figures = interleave({f"{count:,}": case(count) for count in counts}, config)
+    few, many = (figure["best"] for figure in figures.values())
+    return figures, [at_most("time per unit, 10n over n", "ratio", many / few / 10, _LINEAR)]
+
+
+def _views(whole: Tensor, parts: Iterable[Tensor], is_registered: bool) -> nn.Module:
+    model = nn.ParameterList(map(nn.Parameter, parts))
+    model.register_buffer("whole", whole if is_registered else None)
+    return model
+
+
+def _slices(count: int) -> Contender:
+    target, source = (_views(w, w.split(16), True) for w in torch.randn(2, 16 * count) / 50)
+    return Contender(
+        partial(fastclone.ema_update, target, source, decay=DECAY),
+        lambda _: check_average(target.parameters(), source.parameters()),
+        lambda: spoil(target.parameters()),
+    )
+
+
+def _columns(count: int) -> Contender:
+    wholes = [torch.randn(16, count) for _ in range(2)]
+    target, source = (_views(whole, whole.unbind(1), False) for whole in wholes)
+    return Contender(
+        partial(fastclone.copy_into, target, source),
+        lambda _: require(torch.equal(*wholes), "the columns differ"),
+        partial(spoil, wholes[:1]),
+    )
+
+
+def _selecting(option: str, pattern: str, count: int) -> Contender:
+    model, target = models.blocks(count), models.blocks(count)
+    selector: Any = {option: [pattern.format(n) for n in range(count)]}
+    call = partial(fastclone.copy_into, target) if option == "skip" else fastclone.clone
+
+    def check(result: Any) -> None:
+        for old, new in zip(model.children(), result, strict=True):
+            old, new = old[0], new[0]  # type: ignore[index]
+            is_copied = new.weight is not old.weight and new.weight is not None
+            require(not (is_copied and torch.equal(new.weight, old.weight)), "a weight was copied")
+            require(torch.equal(new.bias, old.bias), "a bias differs")
+
+    return Contender(partial(call, model, **selector), check)
 
 
 def _measure(skeleton: Skeleton, sizes: Mapping[str, int], config: Config) -> Outcome:
     figures: Figures = {}
     for label, count in sizes.items():
-        figures |= in_fresh_process(_one_size, label, skeleton, count, config)
+        call = shared_worker().call if config.brief else in_fresh_process
+        figures |= call(_one_size, label, skeleton, count, config)
     smallest, *_, largest = sizes
 
     def growth(kind: str) -> float:

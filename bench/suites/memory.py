@@ -1,5 +1,6 @@
-"""Peak and private memory, each row in a fresh process."""
+"""Peak and private memory, each row in a fresh process unless the run is brief."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,10 @@ import torch
 import fastclone
 from bench import footprint, models, system
 from bench.checks import check_copy
-from bench.harness import Config, Outcome, Row, Unavailable
+from bench.harness import Config, Outcome, Row
 from bench.results import at_most, figure
 from bench.suites.deepcopy import TARGETS
-from bench.worker import in_fresh_process
+from bench.worker import in_fresh_process, shared_worker
 
 Measure = Callable[[Config], Outcome]
 _SNAPSHOT_COPIES = 20
@@ -21,17 +22,14 @@ _SNAPSHOT_COPIES = 20
 
 def rows(config: Config) -> Iterator[Row]:
     def row(name: str, measure: Measure) -> Row:
-        return Row(name, partial(in_fresh_process, _warmed, measure, config))
-
-    def lora() -> Outcome:
-        if not find_spec("peft"):
-            raise Unavailable("peft is not installed")
-        return in_fresh_process(_warmed, _lora, config)
+        call = shared_worker().call if config.brief else in_fresh_process
+        return Row(name, partial(call, _warmed, measure, config))
 
     for name in TARGETS:
         yield row(f"deepcopy, {name}", partial(_deepcopy, name))
     yield row(f"clone to bf16, {models.BERT}", _bfloat16)
-    yield Row(f"clone sharing frozen, {models.LORA}", lora)
+    if find_spec("peft"):
+        yield row(f"clone sharing frozen, {models.LORA}", _lora)
     yield row(f"{_SNAPSHOT_COPIES} snapshot copies, {models.BERT}", _snapshot_copies)
 
 
@@ -54,7 +52,7 @@ def _bfloat16(config: Config) -> Outcome:
         partial(fastclone.clone, model, dtype=torch.bfloat16),
         partial(check_copy, model, dtype=torch.bfloat16),
     )
-    figures["tensors"] = figure("bytes", models.nbytes(model.bfloat16()))
+    figures["tensors"] = figure("bytes", models.nbytes(copy.deepcopy(model).bfloat16()))
     return figures, [footprint.peak_target(figures, "tensors")]
 
 

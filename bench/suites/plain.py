@@ -38,7 +38,7 @@ class Checkpoint(NamedTuple):
 
 
 def rows(config: Config) -> Iterator[Row]:
-    def row(name: str, value: object, loops: int, bound: float | None) -> Row:
+    def row(name: str, value: object, loops: int, bound: float) -> Row:
         return Row(name, partial(_measure, value, config.loops(loops), bound, config))
 
     yield row("an int", 12345, 200_000, _AT_MOST_A_TENTH_SLOWER)
@@ -46,8 +46,7 @@ def rows(config: Config) -> Iterator[Row]:
     yield row("a config object", Settings(), 5_000, _AT_MOST_A_TENTH_SLOWER)
     record = Checkpoint(Split.TRAIN, datetime.date(2026, 1, 1), [2.0, 1.5])
     yield row("a named tuple with an enum and a date", record, 5_000, 1)
-    # No target: its hook takes less time than getting into native code does.
-    yield row("a lone enum member", Split.TRAIN, 50_000, None)
+    yield row("a lone enum member", Split.TRAIN, 50_000, 1)
     yield Row("a large nested JSON value", lambda: _measure(_document(config), 1, 1, config))
 
 
@@ -65,7 +64,7 @@ def _document(config: Config) -> object:
     }
 
 
-def _measure(value: object, loops: int, bound: float | None, config: Config) -> Outcome:
+def _measure(value: object, loops: int, bound: float, config: Config) -> Outcome:
     # One function serves both: `patch()` works on a name that was imported earlier.
     timed = partial(Contender, partial(copy.deepcopy, value), partial(check_data, value))
     contenders = {
@@ -76,4 +75,4 @@ def _measure(value: object, loops: int, bound: float | None, config: Config) -> 
         figures = interleave(contenders, config)
     finally:
         fastclone.unpatch()
-    return figures, speed_targets(figures, {STANDARD: bound} if bound else {})
+    return figures, speed_targets(figures, {STANDARD: bound})

@@ -48,7 +48,7 @@ def _join(rank: int, size: int, store: str, config: Config) -> None:
 
     dist.init_process_group("gloo", store, rank=rank, world_size=size)
     mesh = init_device_mesh("cpu", (size,))
-    target, source = models.build(models.MANY, config), models.build(models.MANY, config)
+    target, source = (models.build_anew(models.MANY, config) for _ in range(2))
     for model in (target, source):
         fully_shard(model, mesh=mesh)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fastclone
 from bench import models
 from bench.checks import check_copy, require
-from bench.harness import Config, Contender, Outcome, Row, duel, interleave
+from bench.harness import Config, Contender, Outcome, Row, contest, duel, interleave
 from bench.results import STANDARD, SUBJECT
 
 _EAGER = "eager fastclone.clone"
@@ -19,7 +19,10 @@ _EAGER = "eager fastclone.clone"
 
 def rows(config: Config) -> Iterator[Row]:
     yield Row(f"Snapshot.clone, {models.LLAMA}", partial(_clone, config))
+    yield Row(f'Snapshot(drop="7.0.bias"), {models.BLOCKS}', partial(_dropping, config))
     yield Row(f"take a snapshot, {models.BERT}", partial(_take, config))
+    if config.brief:
+        return
     yield Row(f"copy and first forward pass, {models.BERT}", partial(_first_pass, config))
     yield Row(f"copy and write every weight, {models.BERT}", partial(_write_all, config))
 
@@ -31,6 +34,15 @@ def _clone(config: Config) -> Outcome:
     return duel(ours, STANDARD, Contender(lambda: copy.deepcopy(model), check), 100, config)
 
 
+def _dropping(config: Config) -> Outcome:
+    model: Any = models.build(models.BLOCKS, config)
+    expected = copy.deepcopy(model, {id(model[7][0].bias): None})
+    take = partial(fastclone.Snapshot, model, drop="7.0.bias")
+    ours = Contender(take, lambda taken: check_copy(expected, taken.clone()))
+    theirs = Contender(lambda: copy.deepcopy(model), partial(check_copy, model))
+    return duel(ours, STANDARD, theirs, 3, config)
+
+
 def _take(config: Config) -> Outcome:
     model = models.build(models.BERT, config)
     check = partial(check_copy, model)
@@ -39,7 +51,7 @@ def _take(config: Config) -> Outcome:
         _EAGER: Contender(lambda: fastclone.clone(model), check),
         STANDARD: Contender(lambda: copy.deepcopy(model), check),
     }
-    return interleave(contenders, config), []
+    return contest(contenders, {STANDARD: 1}, config)
 
 
 def _first_pass(config: Config) -> Outcome:
