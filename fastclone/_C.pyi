@@ -22,6 +22,12 @@ class Survey:
     ) -> tuple[list[Tensor], list[Any], list[Any]]:
         """The exact Tensors and Parameters, the objects it stopped at, and all that it met."""
 
+    def note_holder(self, holder: object, /) -> None:
+        """From now on it remembers what holds what. The next scan's root lists these parts."""
+
+    def leading_to(self, ids: list[int], /) -> list[int]:
+        """These, and the `id` of all that holds one of them, at any depth."""
+
 class Walker:
     """Copies plain data and modules, and hands the rest to `make_general(walker, memo)`."""
 
@@ -89,6 +95,11 @@ def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
     """Uninitialised, gapless tensors. None unless all are exact and ordinary."""
 
 _Sides = tuple[list[Any], list[Any]]
+
+def list_by_name(
+    root: object, fields: tuple[str, ...], judge: Callable[[type], bool | None], /
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str], list[Any]] | None:
+    """The modules, values, parameters and non-persistent names, and the marked modules."""
 
 def pair_by_position(
     target: object,

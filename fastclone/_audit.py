@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import types
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -92,7 +92,7 @@ def audit(source: object, copy: object, *, share: Selector | None = None) -> Rep
 class _Audit:
     def __init__(self, source: object, copy: object, intended: dict[int, Any]) -> None:
         self._source, self._copy, self._intended = source, copy, intended
-        ours = explore(source, intended)
+        ours = self._ours = explore(source, intended, notes_holders=True)
         self._in_source = ours.objects()
         for key in intended:
             self._in_source.pop(key, None)
@@ -105,10 +105,11 @@ class _Audit:
         self._theirs = explore(copy, intended | self._shared) if self._shared else theirs
         self._in_copy = self._theirs.objects()
         # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
-        blocks = _blocks(ours), _blocks(self._theirs)
-        suspects = set(map(id, overlap.suspects([b for side in blocks for b, _ in side])))
+        blocks = _Blocks(ours), _Blocks(self._theirs)
+        suspects = set(map(id, overlap.suspects(blocks[0].memory + blocks[1].memory)))
         self._our_blocks, self._their_blocks = (
-            [(block, obj) for block, obj in side if id(block) in suspects] for side in blocks
+            [(block, obj) for block, obj in side if id(block) in suspects] if suspects else []
+            for side in blocks
         )
         self._ties = backrefs.Source(
             owns=lambda obj: id(obj) in self._in_source,
@@ -140,7 +141,11 @@ class _Audit:
             for kind, rest, detail in found.pop(id(obj), ()):
                 yield Finding(kind, join(path, rest) if rest else path, detail)
         yield from _missing_members(self._source, self._copy)
-        yield from _lost_structure(self._source, self._copy, {id(o) for _, o in self._our_blocks})
+        overlapping, ours = {id(obj) for _, obj in self._our_blocks}, self._ours.everything
+        kinds = {cls for cls in set(map(type, ours)) if issubclass(cls, (nn.Module, Tensor))}
+        members = itertools.compress(ours, map(kinds.__contains__, map(type, ours)))
+        matters = self._ours.leads_to([*overlapping, *self._intended, *map(id, members)])
+        yield from _lost_structure(self._source, self._copy, overlapping, matters)
 
     def _sharing(self) -> Iterator[_Tie]:
         common = _graph.by_id(self._in_copy[key] for key in self._in_copy.keys() & self._in_source)
@@ -162,7 +167,7 @@ class _Audit:
     @forks.cached_property
     def _intended_memory(self) -> overlap.Atlas[bool]:
         shared = [o for o in self._intended.values() if is_a(o, Tensor) or overlap.is_array(o)]
-        return overlap.Atlas((block, True) for block, _ in _blocks(explore(shared, {})))
+        return overlap.Atlas((block, True) for block, _ in _Blocks(explore(shared, {})))
 
     def _references(self) -> Iterator[_Tie]:
         own = (*self._theirs.others, *self._theirs.annotated.values())
@@ -180,26 +185,29 @@ class _Audit:
                 yield obj, "reference", rest, f"reaches {self._name(part)}{how}"
 
 
-def _blocks(found: Found) -> list[tuple[Any, Any]]:
+class _Blocks:
     """Each tensor and array with memory, and the part that it is or belongs to."""
-    holders = (*found.others, *found.tensors)
-    hidden = [(block, obj) for obj in holders for block in composite.hidden_tensors(obj)]
-    own = [*found.tensors, *found.arrays, *filter(overlap.is_array, found.others)]
-    return [*zip(own, own, strict=True), *hidden]
+
+    def __init__(self, found: Found) -> None:
+        holders = (*found.others, *found.tensors)
+        hidden = [(block, obj) for obj in holders for block in composite.hidden_tensors(obj)]
+        own = [*found.tensors, *found.arrays, *filter(overlap.is_array, found.others)]
+        self.memory = own + [block for block, _ in hidden]
+        self._parts = own + [obj for _, obj in hidden]
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.memory, self._parts, strict=True)
 
 
-def _lost_structure(source: Any, copy: Any, overlapping: set[int]) -> Iterator[Finding]:
+def _lost_structure(
+    source: Any, copy: Any, overlapping: set[int], matters: Callable[[Any], bool]
+) -> Iterator[Finding]:
     """What the copy lacks, and ties that have come apart. Only `overlapping` parts can have."""
     partners: dict[int, Pair] = {}
-    array = classes.loaded_class("numpy.ndarray")
-    leaves = _graph.SCALARS | {array}
 
     def enters(old: Any, new: Any) -> bool:
-        if old is new or partners[id(old)].new is not new or is_a(old, (set, frozenset)):
-            return False
-        # A replay buffer has many of these.
-        is_record = type(old) is tuple and leaves.issuperset(map(type, old))
-        return not is_record or not overlapping.isdisjoint(map(id, old))
+        is_first = partners[id(old)].new is new
+        return old is not new and is_first and not is_a(old, (set, frozenset)) and matters(old)
 
     for pair in _graph.walk_pairs(source, copy, enters, _parts_to_compare):
         old, new = pair.old, pair.new

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import _native
-from ._internals import dynamo, forks, stdlib
+from ._internals import classes, dynamo, forks, stdlib
 from ._internals.dynamo import is_tracing
 from ._protocol import kinds
 from ._protocol.copier import CONTAINERS, MISSING, Copier
@@ -25,12 +26,24 @@ standard_deepcopy: Callable[..., Any] = types.FunctionType(
 )
 
 
+# By `id`, the classes met so far whose hook takes less time than getting into native code does.
+quick_classes: dict[int, object] = {}
+_QUICK = ("enum.Enum", "decimal.Decimal", "fractions.Fraction", "re.Pattern", "numpy.generic")
+
+
+def _classify(cls: type) -> kinds.Kind:
+    if any(classes.derives_from(cls, name) for name in _QUICK):
+        key = id(cls)
+        quick_classes[key] = weakref.ref(cls, lambda _: quick_classes.pop(key, None))
+    return kinds.classify(cls)
+
+
 def _load_and_copy(x: Any, memo: Any) -> Any:
     global _native_deepcopy
     core = _native.load()
     if core is None:
         return _DECLINED
-    rules = kinds.native_rules(core, kinds.classify)
+    rules = kinds.native_rules(core, _classify)
     _native_deepcopy = core.bind_deepcopy(rules, Copier, _DECLINED)
     return _native_deepcopy(x, memo)
 

@@ -12,7 +12,7 @@ import functools
 import types
 
 from . import _native
-from ._deepcopy import Step, begin, standard_deepcopy
+from ._deepcopy import Step, begin, quick_classes, standard_deepcopy
 from ._internals import dynamo, forks, stdlib
 
 # `fastclone.deepcopy`, for the namespace of `copy`: calling it would cost a frame at each level of
@@ -21,6 +21,9 @@ _TRAMPOLINE = """
 def deepcopy({parameters}):
     if type(x) in _fastclone_atoms:
         return x if memo is None or {atoms_skip_the_memo} else memo.get(id(x), x)
+    if memo is None and id(type(x)) in _fastclone_quick and type(x) not in _deepcopy_dispatch:
+        if (y := getattr(x, "__deepcopy__", None)) is not None:
+            return y({{}})
     y = _fastclone_begin(x, memo)
     if type(y) is _fastclone_Step:
         with y as step:
@@ -46,7 +49,8 @@ def _trampoline() -> types.CodeType:
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
     dynamo.never_compile(code)
     # These stay after `unpatch`, for calls that are still running in other threads.
-    vars(copy).update(_fastclone_atoms=stdlib.ATOMS, _fastclone_begin=begin, _fastclone_Step=Step)
+    vars(copy).update(_fastclone_atoms=stdlib.ATOMS, _fastclone_quick=quick_classes)
+    vars(copy).update(_fastclone_begin=begin, _fastclone_Step=Step)
     return code
 
 

@@ -64,8 +64,11 @@ def select(
     kinds = tuple(one for one in selectors if is_a(one, type))
     others = [one for one in selectors if not isinstance(one, str) and not is_a(one, type)]
     enters = None if others else _worth_entering(patterns, kinds)
-    own = paths.places(root, enters)
-    everywhere = own + [place for other in also for place in paths.places(other, enters)]
+    may_ask = any(one is not frozen and not is_a(one, (nn.Module, Tensor)) for one in others)
+    wants_scalars = may_ask or any(issubclass(cls, kinds) for cls in _graph.SCALARS)
+    endings = ("",) if wants_scalars else patterns.endings
+    own = paths.places(root, enters, endings)
+    everywhere = own + [place for other in also for place in paths.places(other, enters, endings)]
     matches = [place for place in own if _is_instance(place.value, kinds)] if kinds else []
     for pattern, found in patterns.match(everywhere).items():
         matches += found or _private_place(root, pattern) or _refuse([root, *also], pattern, option)
@@ -89,7 +92,7 @@ def select(
 
 def _frozen_places(places: list[Place]) -> list[Place]:
     found = [p for p in places if issubclass(type(p.value), Tensor) and not p.value.requires_grad]
-    plain = (place for place in found if type(place.value) is not nn.Parameter)
+    plain = [place for place in found if type(place.value) is not nn.Parameter]
     is_parameter = modules.parameter_test(p.holder.value for p in plain if p.holder)
     return [p for p in found if type(p.value) is nn.Parameter or is_parameter(p.value)]
 

@@ -116,7 +116,9 @@ class Snapshot(Opaque, Generic[_T]):
             template=replica.result,
             store=store,
             selection=Selection(selection.shared, aliases),
-            dropped_places=find_dropped(x, replica.result) if selection.drops else {},
+            dropped_places=find_dropped(x, replica.result, drops)
+            if (drops := selection.drops)
+            else {},
             grad_mode=torch.is_grad_enabled(),
             holders={} if has_members else None,
             global_state=_global_state(replica.result),

@@ -12,7 +12,7 @@
 #include "../snapshot.h"
 #include "../update.h"
 #include "bridge.h"
-#include "by_position.h"
+#include "by_name.h"
 #include "walker.h"
 
 namespace fastclone::python {
@@ -212,12 +212,21 @@ py::list overlapping(const py::list& objects) {
   return found;
 }
 
-py::object pair_modules(py::handle target, py::handle source, const py::tuple& registries,
+PairingRules rules_for(const py::tuple& fields, py::handle judge) {
+  return {{fields[0].ptr(), fields[1].ptr(), fields[2].ptr()}, fields[3].ptr(), {}, judge.ptr()};
+}
+
+py::object list_module(py::handle root, const py::tuple& fields, py::handle judge) {
+  std::optional<Listing> found = list_by_name(root.ptr(), rules_for(fields, judge));
+  if (!found) return py::none();
+  return py::make_tuple(to_python(found->modules), to_python(found->values),
+                        to_python(found->parameters), to_python(found->non_persistent),
+                        to_list(found->marked_modules));
+}
+
+py::object pair_modules(py::handle target, py::handle source, const py::tuple& fields,
                         const py::tuple& unusual_attributes, py::handle judge) {
-  PairingRules rules{{registries[0].ptr(), registries[1].ptr(), registries[2].ptr()},
-                     registries[3].ptr(),
-                     {},
-                     judge.ptr()};
+  PairingRules rules = rules_for(fields, judge);
   for (py::handle name : unusual_attributes) rules.unusual_attributes.push_back(name.ptr());
   std::optional<Pairs> found = pair_by_position(target.ptr(), source.ptr(), rules);
   if (!found) return py::none();
@@ -288,13 +297,20 @@ void bind_graph(py::module_& module) {
       .def(py::init([](py::handle helpers) { return std::make_shared<Rules>(helpers.ptr()); }));
   py::class_<Survey>(module, "Survey", py::module_local())
       .def(py::init<Rules&, bool>(), py::keep_alive<1, 2>())
-      .def("scan", [](Survey& survey, py::handle root, py::handle memo, bool list_objects) {
-        PyObject* copied = optional_dict(memo);
-        const auto is_copied = [&](PyObject* met) { return copied && lookup(copied, id_of(met)); };
-        Findings found = survey.scan(root.ptr(), is_copied, list_objects);
-        return py::make_tuple(to_list(std::move(found.tensors)), to_list(std::move(found.stops)),
-                              to_list(std::move(found.objects)));
-      });
+      .def("scan",
+           [](Survey& survey, py::handle root, py::handle memo, bool list_objects) {
+             PyObject* copied = optional_dict(memo);
+             const auto is_copied = [&](PyObject* met) {
+               return copied && lookup(copied, id_of(met));
+             };
+             Findings found = survey.scan(root.ptr(), is_copied, list_objects);
+             return py::make_tuple(to_list(std::move(found.tensors)),
+                                   to_list(std::move(found.stops)),
+                                   to_list(std::move(found.objects)));
+           })
+      .def("note_holder",
+           [](Survey& survey, py::handle holder) { survey.note_holder(holder.ptr()); })
+      .def("leading_to", &Survey::leading_to);
   py::class_<Walker, std::shared_ptr<Walker>>(module, "Walker", py::module_local())
       .def(py::init([](std::shared_ptr<Rules> rules, py::handle make_general, py::handle memo) {
         return std::make_shared<Walker>(std::move(rules), own(make_general), optional_dict(memo));
@@ -305,6 +321,7 @@ void bind_graph(py::module_& module) {
                        const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
   module.def("pair_by_position", pair_modules);
+  module.def("list_by_name", list_module);
   module.def("bind_deepcopy", bind_deepcopy);
 }
 

@@ -56,6 +56,16 @@ Ref Walker::copy_tuple(PyObject* tuple) {
   return copy;
 }
 
+Ref Walker::copy_named_tuple(PyObject* tuple) {
+  const Ref items = copy_arguments(tuple);
+  // An item has led back to it. What that comes to is the protocol's affair.
+  if (memo_.find(tuple)) return {};
+  const Ref arguments = Ref::steal(PyTuple_Pack(1, items.get()));
+  Ref copy = Ref::steal(PyTuple_Type.tp_new(Py_TYPE(tuple), arguments, nullptr));
+  memo_.remember(tuple, copy);
+  return copy;
+}
+
 void Walker::set_item(PyObject* mapping, PyObject* key, PyObject* value) {
   if (is_scalar(key) && (PyDict_CheckExact(mapping) || PyODict_CheckExact(mapping))) {
     checked(PyObject_SetItem(mapping, key, value));

@@ -8,9 +8,10 @@
 namespace fastclone::python {
 namespace {
 
-constexpr const char* kKindNames[] = {
-    "atom",      "constant", "list",   "tuple",       "dict",    "ordered dict", "set",   "tensor",
-    "parameter", "object",   "module", "transparent", "special", "hooked",       "opaque"};
+constexpr const char* kKindNames[] = {"atom",        "constant",    "list",         "tuple",
+                                      "dict",        "named tuple", "ordered dict", "set",
+                                      "tensor",      "parameter",   "object",       "module",
+                                      "transparent", "special",     "hooked",       "opaque"};
 static_assert(std::size(kKindNames) == static_cast<size_t>(Kind::kOpaque) + 1);
 
 // Some classes are made for one module each, and their answers must not pile up.

@@ -24,6 +24,7 @@ enum class Kind : uint8_t {
   kList,
   kTuple,
   kDict,
+  kNamedTuple,
   kOrderedDict,
   kSet,
   kTensor,

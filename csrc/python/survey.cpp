@@ -20,6 +20,8 @@ class Survey::Scan {
       const auto [object, kind] = std::move(stack_.back());
       stack_.pop_back();
       const size_t before = stack_.size();
+      // The root is a list that was made for this scan.
+      if (survey_.holder_ && object.get() != root) survey_.holder_ = object;
       enter(object, kind);
       std::reverse(stack_.begin() + before, stack_.end());
     }
@@ -27,6 +29,12 @@ class Survey::Scan {
   }
 
  private:
+  void note_part(const PyObject* part) {
+    if (!survey_.holder_) return;
+    survey_.links_.emplace_back(reinterpret_cast<uintptr_t>(part),
+                                reinterpret_cast<uintptr_t>(survey_.holder_));
+  }
+
   static bool is_empty(PyObject* object, Kind kind) {
     switch (kind) {
       case Kind::kDict:
@@ -61,6 +69,7 @@ class Survey::Scan {
     const Kind kind = kinds_.of(object);
     if (kind == Kind::kAtom || kind == Kind::kConstant) return;
     if (list_objects_) found_.objects.push_back(object);
+    note_part(object);
     if (is_empty(object, kind)) return;
     const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;
     if ((is_tensor || !has_one_owner) && !is_first_visit(object)) return;
@@ -79,7 +88,10 @@ class Survey::Scan {
 
   void enter_attributes(const Ref& object, PyObject* attributes, bool usual) {
     if (!usual) return found_.stops.push_back(object);
-    if (!attributes || (Py_REFCNT(attributes) > 1 && !is_first_visit(attributes))) return;
+    if (!attributes) return;
+    note_part(attributes);
+    if (Py_REFCNT(attributes) > 1 && !is_first_visit(attributes)) return;
+    if (survey_.holder_) survey_.holder_ = attributes;
     if (list_objects_) found_.objects.push_back(Ref::borrow(attributes));
     meet_items(Ref::borrow(attributes));
   }
@@ -88,6 +100,7 @@ class Survey::Scan {
     switch (kind) {
       case Kind::kList:
       case Kind::kTuple:
+      case Kind::kNamedTuple:
         for (Py_ssize_t i = 0; i < Py_SIZE(object.get()); ++i) {
           meet(PySequence_Fast_GET_ITEM(object.get(), i));
         }
@@ -133,6 +146,19 @@ class Survey::Scan {
 
 Findings Survey::scan(PyObject* root, IsCopied is_copied, bool list_objects) {
   return Scan(*this, is_copied, list_objects).run(root);
+}
+
+std::vector<uintptr_t> Survey::leading_to(std::vector<uintptr_t> objects) {
+  std::sort(links_.begin(), links_.end());
+  ska::flat_hash_set<uintptr_t> known(objects.begin(), objects.end());
+  for (size_t next = 0; next < objects.size(); ++next) {
+    const uintptr_t part = objects[next];
+    auto link = std::lower_bound(links_.begin(), links_.end(), std::pair(part, uintptr_t{0}));
+    for (; link != links_.end() && link->first == part; ++link) {
+      if (known.insert(link->second).second) objects.push_back(link->second);
+    }
+  }
+  return objects;
 }
 
 }  // namespace fastclone::python

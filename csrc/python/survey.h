@@ -30,6 +30,11 @@ class Survey {
 
   Findings scan(PyObject* root, IsCopied is_copied, bool list_objects = false);
 
+  // From now on it remembers what holds what. The next scan's root is a part of `holder`.
+  void note_holder(PyObject* holder) { holder_ = holder; }
+  // By address, these objects and all that the scans have found to hold them, at any depth.
+  std::vector<uintptr_t> leading_to(std::vector<uintptr_t> objects);
+
  private:
   class Scan;
   Rules& rules_;
@@ -37,6 +42,9 @@ class Survey {
   ska::flat_hash_set<const PyObject*> seen_;
   // Keeps an address in seen_ from being reused.
   std::vector<Ref> kept_;
+  const PyObject* holder_ = nullptr;
+  // The addresses of a part and of its holder.
+  std::vector<std::pair<uintptr_t, uintptr_t>> links_;
 };
 
 }  // namespace fastclone::python

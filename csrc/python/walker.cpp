@@ -152,6 +152,8 @@ inline Ref Walker::copy_known(PyObject* object, Kind kind, bool unshared) {
       return copy_list(object, unshared);
     case Kind::kTuple:
       return copy_tuple(object);
+    case Kind::kNamedTuple:
+      return copy_named_tuple(object);
     case Kind::kDict:
       return copy_dict(object, unshared);
     case Kind::kOrderedDict:

@@ -72,6 +72,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
   Ref copy_list(PyObject* list, bool unshared);
   Ref copy_tuple(PyObject* tuple);
+  Ref copy_named_tuple(PyObject* tuple);
   Ref copy_dict(PyObject* dict, bool unshared);
   Ref copy_ordered_dict(PyObject* dict, bool unshared);
   Ref copy_set(PyObject* set, bool unshared);

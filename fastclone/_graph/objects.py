@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
@@ -24,9 +25,9 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     defaultdict: ("default_factory",),
 }
-_WITH_FIELDS = tuple(_FIELDS)
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 CONTAINERS = (dict, *_SEQUENCES)
+_BARE_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 
 
@@ -95,26 +96,45 @@ def _has_slots(cls: type) -> bool:
     return any(classes.namespace_of(base).get("__slots__") for base in classes.bases_of(cls))
 
 
-def parts(obj: Any) -> list[Part]:
+def parts(obj: Any, with_private: bool = True) -> list[Part]:
     """What a copy of `obj` would copy too. What a callable captures is not among it."""
     cls = type(obj)
     if cls is tuple or cls is list or cls is dict:
-        return _items(obj)
-    if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
+        return _items(obj, with_private)
+    if (shape := _shape_of(cls)) is None:
         return []
-    if issubclass(cls, nn.Module):
-        found = _module_parts(obj) + _items(obj)
-    else:
-        found = _items(obj) + [(str(name), value, True) for name, value in attributes(obj).items()]
-    found += [(slot.__name__, value, True) for slot, value in slots(obj)]
-    for base, names in _FIELDS.items() if issubclass(cls, _WITH_FIELDS) else ():
-        if issubclass(cls, base):
-            found += [(name, vars(base)[name].__get__(obj), True) for name in names]
-    if issubclass(cls, Tensor):
+    is_module, is_tensor, has_items, has_slots, fields = shape
+    found = _module_parts(obj, with_private) if is_module else []
+    if has_items:
+        found += _items(obj, with_private)
+    if not is_module and (own := attributes(obj)):
+        found += [(str(name), value, True) for name, value in own.items()]
+    if has_slots:
+        found += [(slot.__name__, value, True) for slot, value in slots(obj)]
+    for name, field in fields:
+        found.append((name, field.__get__(obj), True))
+    if is_tensor and with_private:
         hooks = autograd.gradient_hooks(obj)
         extras = {"grad": autograd.gradient(obj), autograd.GRADIENT_HOOKS: hooks}
         found += [(name, extra, False) for name, extra in extras.items() if extra is not None]
     return found
+
+
+@classes.per_class
+def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]] | None:
+    """Where its instances keep their parts. None if they have none."""
+    if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
+        return None
+    bases = (base for base in _FIELDS if issubclass(cls, base))
+    fields = [(name, vars(base)[name]) for base in bases for name in _FIELDS[base]]
+    has_items = issubclass(cls, CONTAINERS) or is_array_class(cls)
+    return issubclass(cls, nn.Module), issubclass(cls, Tensor), has_items, _has_slots(cls), fields
+
+
+def is_empty(obj: Any) -> bool:
+    """For the ordinary containers, of which each module has a dozen."""
+    cls = type(obj)
+    return cls in _BARE_CONTAINERS and not obj and (cls is not OrderedDict or not vars(obj))
 
 
 def item_name(position: int, key: object) -> str:
@@ -122,12 +142,12 @@ def item_name(position: int, key: object) -> str:
     return str(key) if type(key) in SCALARS else f"values().{position}"
 
 
-def _items(obj: Any) -> list[Part]:
+def _items(obj: Any, with_private: bool) -> list[Part]:
     cls = type(obj)
     found: list[Part] = []
     if issubclass(cls, dict):
         for position, (key, value) in enumerate(list(dict.items(obj))):
-            if type(key) not in SCALARS:
+            if with_private and type(key) not in SCALARS:
                 found.append((f"keys().{position}", key, False))
             found.append((item_name(position, key), value, True))
     elif issubclass(cls, _SEQUENCES):
@@ -143,16 +163,21 @@ def is_array_class(cls: type) -> bool:
     return classes.derives_from(cls, "numpy.ndarray")
 
 
-def _module_parts(module: nn.Module) -> list[Part]:
+def _module_parts(module: nn.Module, with_private: bool) -> list[Part]:
     """Parameters, buffers and submodules come first, named as `named_parameters` names them."""
-    own = attributes(module)
-    tables = [table for table in map(own.get, torch_nn.REGISTRIES) if isinstance(table, dict)]
+    own, found = attributes(module), list[Part]()
+    tables = list(map(own.get, torch_nn.REGISTRIES))
     if adapter := interface.hidden_parts.find(type(module)):
         hidden, machinery = adapter(module)
         tables.append(hidden)
         own = {name: value for name, value in own.items() if name not in machinery}
-    found = [(name, value, True) for table in tables for name, value in table.items()]
-    return found + [(n, value, n not in torch_nn.MODULE_FIELDS) for n, value in own.items()]
+    for table in tables:
+        if isinstance(table, dict) and table:
+            found += [(name, value, True) for name, value in table.items()]
+    private = torch_nn.MODULE_FIELDS
+    if with_private:
+        return found + [(name, value, name not in private) for name, value in own.items()]
+    return found + [(n, own[n], True) for n in itertools.filterfalse(private.__contains__, own)]
 
 
 def join(path: str, name: str) -> str:

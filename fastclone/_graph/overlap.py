@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +16,7 @@ from .._internals.memory import Extent
 from .objects import is_a, is_array_class
 
 _Label = TypeVar("_Label")
+_dtype_of = operator.attrgetter("dtype")
 
 
 def is_array(obj: object) -> bool:
@@ -28,9 +31,11 @@ def is_plain_array(obj: Any) -> bool:
 def plain_arrays_apart(objects: list[Any]) -> tuple[list[Any], list[Any]]:
     """The plain arrays, and the rest. A replay buffer has many."""
     cls = classes.loaded_class("numpy.ndarray")
-    arrays = [obj for obj in objects if type(obj) is cls and not obj.dtype.hasobject]
-    rest = [o for o in objects if type(o) is not cls or o.dtype.hasobject] if arrays else objects
-    return arrays, rest
+    arrays = [obj for obj in objects if type(obj) is cls]
+    if any(dtype.hasobject for dtype in set(map(_dtype_of, arrays))):
+        arrays = list(filter(is_plain_array, arrays))
+        return arrays, list(itertools.filterfalse(is_plain_array, objects))
+    return arrays, [obj for obj in objects if type(obj) is not cls] if arrays else objects
 
 
 def extent(obj: Any) -> Extent:

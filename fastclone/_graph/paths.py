@@ -23,6 +23,8 @@ _MOST_ALIASES = 8
 _STATE = (nn.Module, Tensor, torch.ScriptObject)
 # With more patterns than this, trying each on every path takes longer than an index.
 _FEW_PATTERNS = 4
+# Twice as fast as calling a named tuple's class.
+_new_tuple = tuple.__new__
 
 
 class Place(NamedTuple):
@@ -57,21 +59,34 @@ class Place(NamedTuple):
         return is_value(value) or is_a(value, enum.Enum)
 
 
-def places(root: object, enters: Callable[[str, Any], bool] | None = None) -> list[Place]:
-    """The root, then every public part under each of its names. No path passes an object twice."""
+def places(
+    root: object,
+    enters: Callable[[str, Any], bool] | None = None,
+    endings: tuple[str, ...] = ("",),
+) -> list[Place]:
+    """The root, then every public part under each of its names. No path passes an object twice.
+
+    A scalar is left out unless its name has one of the `endings`.
+    """
     found = [Place("", root, "", None)]
     entries: dict[int, int] = {}
     for place in found:
         path, obj, _, _ = place
-        if type(obj) in SCALARS or (enters and not enters(path, obj)):
+        if (cls := type(obj)) in SCALARS or (enters and not enters(path, obj)):
+            continue
+        if cls is nn.Parameter and not obj.__dict__:
             continue
         entries[id(obj)] = count = entries.get(id(obj), 0) + 1
         if count > _MOST_ALIASES and not _is_submodule(place):
             continue
-        prefix = path and path + "."
-        for name, value in _public_parts(obj):
+        prefix, private = path and path + ".", _bookkeeping(cls)
+        for name, value, _ in parts(obj, False):
+            if type(value) in SCALARS and not name.endswith(endings):
+                continue
+            if name in private and not is_a(value, _STATE):
+                continue
             if id(value) not in entries or (value is not obj and id(value) not in place.holders):
-                found.append(Place(prefix + name, value, name, place))
+                found.append(_new_tuple(Place, (prefix + name, value, name, place)))
     return found
 
 
@@ -80,16 +95,9 @@ def _is_submodule(place: Place) -> bool:
     return is_a(holder, nn.Module) and registry_of(holder, place.name) == torch_nn.SUBMODULES
 
 
-_bookkeeping = classes.per_class(torch_nn.bookkeeping)
-
-
-def _public_parts(obj: Any) -> list[tuple[str, Any]]:
-    private = _bookkeeping(type(obj)) if is_a(obj, nn.Module) else ()
-    return [
-        (name, value)
-        for name, value, is_public in parts(obj)
-        if is_public and (name not in private or is_a(value, _STATE))
-    ]
+@classes.per_class
+def _bookkeeping(cls: type) -> frozenset[str]:
+    return torch_nn.bookkeeping(cls) if issubclass(cls, nn.Module) else frozenset()
 
 
 class Patterns:
@@ -102,6 +110,8 @@ class Patterns:
         self._stem_lengths = set(map(len, self._stems))
         self.lead_everywhere = "" in self._stems
         stems = (pattern.partition("*")[0] for pattern in self._all)
+        endings = {pattern.replace("*", ".").rpartition(".")[2] for pattern in self._all}
+        self.endings = tuple(endings) if len(endings) <= _FEW_PATTERNS else ("",)
         self._above = {"", *(s[:end] for s in stems for end, c in enumerate(s) if c == ".")}
 
     def lead_below(self, path: str, or_to: bool) -> bool:

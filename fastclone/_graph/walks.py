@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .objects import SCALARS, Part, by_id, is_a, join, named_parts, parts
+from .objects import SCALARS, Part, by_id, is_a, is_empty, join, named_parts, parts
 
 # What the second graph has where it lacks a part.
 ABSENT: Any = object()
@@ -89,7 +89,9 @@ def walk_pairs(
             theirs = named_parts(new) | _by_partner(old, new, partners)
         for name, value, is_public in parts_of(old):
             yield (part := Pair(value, other := theirs.get(name, ABSENT), name, is_public, pair))
-            if type(value) not in SCALARS and (pairs_up or not (other is None or other is ABSENT)):
+            if type(value) in SCALARS or is_empty(value):
+                continue
+            if pairs_up or not (other is None or other is ABSENT):
                 partners.setdefault(id(value), other)
                 queue.append(part)
 

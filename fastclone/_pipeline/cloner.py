@@ -66,7 +66,7 @@ class Cloner(Copier):
         memo: dict[Any, Any],
         context: Context,
         table: dict[int, Tensor],
-        survey: Callable[[object, dict[Any, Any]], list[Tensor]],
+        survey: Survey,
     ) -> None:
         super().__init__(walker, memo)
         self.index, self.options = context.index, context.options
@@ -91,8 +91,11 @@ class Cloner(Copier):
         return [(x, self.memo.get(key, x)) for key, x in self._hooked.items()]
 
     def resume_survey(self, state: object) -> None:
-        if tensors := self._survey(state, self.memo):
+        tensors, arrays = self._survey(state, self.memo)
+        if tensors:
             self._prepare(tensors)
+        if arrays and self.walker:
+            self.walker.offer(*self.stage.copy_lone(arrays))
 
     def _prepare(self, tensors: list[Tensor]) -> None:
         with torch.no_grad():
@@ -319,7 +322,7 @@ def _forwards_getstate(x: Any) -> bool:
     )
 
 
-def rebuild(context: Context, replica: Replica, finished: list[Tensor]) -> None:
+def rebuild(context: Context, replica: Replica, finished: list[Tensor], arrays: list[Any]) -> None:
     """Copies the graph around the replica's tensors. Those `finished` need no further look."""
 
     def make_cloner(walker: Any, memo: dict[Any, Any]) -> Cloner:
@@ -332,6 +335,7 @@ def rebuild(context: Context, replica: Replica, finished: list[Tensor]) -> None:
         walker = core.Walker(native_rules(core), make_cloner, memo or None)
         with contextlib.closing(walker):
             walker.offer(finished, [replica.tensors[id(tensor)] for tensor in finished])
+            walker.offer(*context.stage.copy_lone(arrays))
             walker.offer(context.index.inert_functions, context.index.inert_functions)
             replica.result = walker.copy(context.source)
         if replica.cloner:

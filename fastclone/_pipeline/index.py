@@ -7,7 +7,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -122,7 +122,7 @@ class Index:
         return modules.parameter_test(self.others)
 
     def is_parameter(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or self._is_parameter(tensor)
+        return type(tensor) is nn.Parameter or self._is_parameter(tensor)
 
 
 def everything_in(root: object) -> dict[int, Any]:
@@ -137,6 +137,17 @@ class Found(NamedTuple):
     annotated: dict[int, Tensor]
     # The ends too, and some objects twice.
     everything: list[Any]
+    survey: _C.Survey | None
+
+    def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
+        """Tells whether a part may hold one with these `id`s, or anything but plain data.
+
+        The search must have noted the holders.
+        """
+        if self.survey is None:
+            return lambda _: True
+        holders = set(self.survey.leading_to([*{*keys, *map(id, self.others)}]))
+        return lambda obj: id(obj) in holders
 
     def objects(self) -> dict[int, Any]:
         return dict(zip(map(id, self.everything), self.everything, strict=True))
@@ -147,11 +158,12 @@ def explore(
     ends: dict[Any, Any],
     values_of: Callable[[Any], list[Any]] = _graph.values_of,
     list_all: bool = True,
+    notes_holders: bool = False,
 ) -> Found:
     """`_graph.reach`, with the native survey racing through the plain data in between."""
     core = _native.load()
-    survey = core and core.Survey(native_rules(core), True)
-    found = Found([], [], [], {}, [])
+    survey = core.Survey(native_rules(core), True) if core else None
+    found = Found([], [], [], {}, [], survey)
 
     def following(obj: Any) -> list[Any]:
         if list_all:
@@ -160,6 +172,8 @@ def explore(
         if not values:
             return []
         if survey:
+            if notes_holders:
+                survey.note_holder(obj)
             tensors, stops, listed = survey.scan(values, ends or None, list_all)
         else:
             tensors, listed = [], [v for v in values if type(v) not in _graph.SCALARS]
@@ -176,7 +190,9 @@ def explore(
         else:
             found.others.append(obj)
     tensors = (_graph.by_id(found.tensors) | found.annotated).values()
-    return found._replace(tensors=list(tensors), arrays=list(_graph.by_id(found.arrays).values()))
+    # One survey meets no array twice.
+    arrays = found.arrays if survey else list(_graph.by_id(found.arrays).values())
+    return found._replace(tensors=list(tensors), arrays=arrays)
 
 
 def _kept_values(obj: Any) -> list[Any]:

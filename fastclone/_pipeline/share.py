@@ -106,20 +106,16 @@ def resolve(
 
 def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
     """Aliases each shared parameter that `requires_grad` would change, and unshares its holders."""
-    if not selection.shared:
-        return
-    is_parameter = modules.parameter_test(Index(root, {}).others)
     with memory.unobserved():
-        selection.aliased = {
-            key: obj
-            for key, obj in selection.shared.items()
-            if is_parameter(obj) and autograd.can_train(obj) and obj.requires_grad != requires_grad
-        }
+        tensors = [obj for obj in selection.shared.values() if is_a(obj, Tensor)]
+        others = [t for t in tensors if t.requires_grad != requires_grad and autograd.can_train(t)]
+    may_hide = not all(map(torch_nn.is_parameter, others))
+    is_parameter = modules.parameter_test(Index(root, {}).others if may_hide else ())
+    selection.aliased = _graph.by_id(filter(is_parameter, others))
     if not selection.aliased:
         return
     # A backward pass through a tensor with a history, such as `weight.t()`, would train the source.
     with memory.unobserved():
-        tensors = (obj for obj in selection.shared.values() if is_a(obj, Tensor))
         derived = {id(t): t for t in tensors if not autograd.is_leaf(t)}
     holders = _holders(selection.shared, selection.aliased) if derived else {}
     released = {id(part) for holder in holders.values() for part in contents(holder)}

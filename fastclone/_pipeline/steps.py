@@ -42,14 +42,14 @@ def run_steps(
         stage = TensorStage(index, options, copier)
         context = Context(source, index, options, selection, stage)
         # 2. Survey the tensors that the rebuild will reach.
-        tensors = Survey(index, stage)(source, selection.memo_entries())
+        tensors, arrays = Survey(index, stage)(source, selection.memo_entries())
         # 3. Copy them in one batch, for all replicas.
         finished = stage.start(tensors, selection.aliased, [r.tensors for r in replicas])
         for replica in replicas:
             # Hooks run as the caller would have them, so what they derive from weights can train.
             with torch.set_grad_enabled(grad_mode):
                 # 4. Rebuild the object graph around the tensors.
-                rebuild(context, replica, finished)
+                rebuild(context, replica, finished, arrays)
                 # 5. Drop what the memo could not.
                 drop_by_place(context, replica)
             # 6. Mend what classes' own copy hooks did past these rules.

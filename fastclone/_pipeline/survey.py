@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _graph, _native
+from .._graph import overlap
 from .._internals import classes, memory
 from .index import Index, native_rules
 from .tensors import TensorStage
@@ -20,18 +21,20 @@ class Survey:
         core = _native.load()
         self._native = core and core.Survey(native_rules(core), False)
 
-    def __call__(self, root: object, memo: dict[Any, Any]) -> list[Tensor]:
+    def __call__(self, root: object, memo: dict[Any, Any]) -> tuple[list[Tensor], list[Any]]:
+        """The tensors, and the plain arrays."""
         if self._native is None:
-            return []
+            return [], []
         found: list[Tensor]
         found, stops, _ = self._native.scan(root, memo or None, False)
+        arrays, stops = overlap.plain_arrays_apart(stops)
         unusual = [stop for stop in stops if _graph.is_a(stop, Tensor)]
         if self._real:
             unusual = [self._real.get(id(t), t) for t in (*found, *unusual)]
             found = []
         gradients = [self._gradient(t) for t in unusual if memory.is_wrapper(t)]
         unusual += (gradient for gradient in gradients if gradient is not None)
-        return found + [data for tensor in unusual for data in _data(tensor)]
+        return found + [data for tensor in unusual for data in _data(tensor)], arrays
 
 
 def _data(tensor: Any) -> list[Tensor]:

@@ -42,8 +42,8 @@ class Destinations:
 
     def requires_grad(self, tensor: Tensor) -> bool:
         wanted = self._options.requires_grad
-        if wanted is not None and self._index.is_parameter(tensor) and autograd.can_train(tensor):
-            return wanted
+        if wanted is not None and self._index.is_parameter(tensor):
+            return wanted and autograd.can_train(tensor)
         return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
 
     @forks.cached_property
@@ -88,6 +88,13 @@ class TensorStage:
             return None
         tied = self._views[memory.storage_id(span)]
         return None if any(self.converts(view) for view in tied) else span
+
+    def copy_lone(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The plain arrays that are tied to no tensor, and copies. A replay buffer has many."""
+        lone = (
+            [array for array in arrays if id(array) not in self._joint] if self._joint else arrays
+        )
+        return lone, [array.__copy__() for array in lone]
 
     def start(
         self, tensors: list[Tensor], aliased: dict[int, Tensor], tables: list[dict[int, Tensor]]

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _graph
 from .._errors import show, warn_caller
 from .._graph import backrefs, bytecode, closures, is_a
-from .._internals import classes
+from .._internals import autograd, classes
 from .cloner import Context, Replica
 from .index import Index
 
@@ -46,6 +46,7 @@ def _find(context: Context, replica: Replica) -> list[Backref]:
     in_shared = [
         (obj if is_a(obj, Tensor) and not path else hook, hook)
         for obj in shared.values()
+        if type(obj) is not nn.Parameter or not autograd.is_bare(obj)
         for path, hook in backrefs.run_by(obj)
         if id(hook) not in shared
     ]

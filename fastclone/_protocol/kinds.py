@@ -25,6 +25,7 @@ Kind = Literal[
     "list",
     "tuple",
     "dict",
+    "named tuple",
     "ordered dict",
     "set",
     "tensor",
@@ -80,6 +81,8 @@ def classify(cls: type) -> Kind:
     hook = classes.class_attribute(cls, "__deepcopy__")
     if torch_nn.is_parametrized_copier(hook):
         return "special" if _is_ordinary_class(cls) else "opaque"
+    if hook is None and _is_plain_named_tuple(cls):
+        return "named tuple"
     if hook is not None or not _is_ordinary_class(cls):
         return "hooked"
     if all(classes.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
@@ -99,6 +102,19 @@ def _is_ordinary_class(cls: type) -> bool:
         and all(_is_usual_hook(cls, hook) for hook in _RECONSTRUCTION_HOOKS)
         and not any(classes.namespace_of(base).get("__slots__") for base in classes.bases_of(cls))
         and not classes.namespace_of(cls).get("__abstractmethods__")
+    )
+
+
+def _is_plain_named_tuple(cls: type) -> bool:
+    """Whether `namedtuple` made it, and nothing has been added that a copy would notice."""
+    if classes.bases_of(cls)[1:] != (tuple, object) or "__dict__" in classes.namespace_of(cls):
+        return False
+    own = classes.namespace_of(cls)
+    hooks = {*_RECONSTRUCTION_HOOKS, "__getstate__", "__getattr__", "__iter__", "__len__"}
+    return (
+        own.keys() & hooks == {"__new__", "__getnewargs__"}
+        and classes.defining_module(own["__new__"]).startswith("namedtuple_")
+        and classes.defining_module(own["__getnewargs__"]) == "collections"
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 import types
 from collections.abc import Container
 from typing import Any
@@ -13,15 +12,20 @@ from torch import nn
 
 from .. import _graph
 from .._graph import ABSENT, DroppedPlaces, interface, is_a
+from .._graph.paths import Place
 from .._internals import classes, torch_nn
+from .._pipeline.index import explore
 
 _COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace, functools.partial)
 
 
-def find_dropped(source: Any, template: Any) -> DroppedPlaces:
+def find_dropped(source: Any, template: Any, drops: list[Place]) -> DroppedPlaces:
     """The places in `template` that hold None where `source` has something."""
     found: dict[int, set[str]] = {}
-    for kept, original, name, _, holders in _graph.walk_pairs(template, source, operator.is_not):
+    dropped = (m.holder.value if m.holder and m.is_constant else m.value for m in drops)
+    may_lack = explore(source, {}, list_all=False, notes_holders=True).leads_to(map(id, dropped))
+    pairs = _graph.walk_pairs(template, source, lambda kept, old: kept is not old and may_lack(old))
+    for kept, original, name, _, holders in pairs:
         if kept is None and original is not None and original is not ABSENT and holders:
             found.setdefault(id(holders.old), set()).add(name)
     return found

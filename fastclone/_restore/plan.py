@@ -94,7 +94,7 @@ class Plan:
         return self.update.add(path, live, self.contents.stored(saved))
 
     def add_tensor(self, path: str, live: Any, saved: Any) -> None:
-        self.update.add_tensors("", [path], [live], [saved])
+        self.update.add_tensors(lambda: [path], [live], [saved])
 
     def helper(self, cls: type[_AnyHelper]) -> _AnyHelper:
         """The one of its class that an adapter has for this restore."""
@@ -126,7 +126,7 @@ class Plan:
         while self._helpers:
             self._helpers.popitem()[1].finish()
         for path, live, state, filler, links, keeps_tensors in self.loads:
-            members = self.counterparts
+            members = {} if _is_plain_data(state) else self.counterparts
             if not keeps_tensors:
                 members = {key: m for key, m in members.items() if not isinstance(m, Tensor)}
             state = self.copy_out(path, state, filler, members | links)
@@ -149,6 +149,12 @@ class Plan:
             if dropped_places
             else set()
         )
+
+
+def _is_plain_data(state: Any) -> bool:
+    """As a scheduler's mostly is. It then refers to no other member."""
+    found = _graph.reach([state], _graph.values_of)
+    return all(type(obj) in (dict, list, tuple) or _graph.is_value(obj) for obj in found)
 
 
 def _counterparts(restored: Iterable[tuple[Any, Any]]) -> Iterator[tuple[int, Any]]:

@@ -8,12 +8,10 @@ from torch import nn
 
 from .. import _native
 from .._graph import interface, modules
-from .._internals import torch_nn, wrappers
+from .._internals import wrappers
 from .caches import differing_attributes
 from .pairing import Pairing
-from .state import is_plain, managers_of
-
-_FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT)
+from .state import FIELDS, is_manager_if_plain, managers_of
 
 
 def pair_by_position(
@@ -25,7 +23,7 @@ def pair_by_position(
         return None
     roots = wrappers.unwrap(target), wrappers.unwrap(source)
     paired = core.pair_by_position(
-        *roots, _FIELDS, tuple(interface.refused_attributes), _is_manager_if_plain
+        *roots, FIELDS, tuple(interface.refused_attributes), is_manager_if_plain
     )
     if paired is None:
         return None
@@ -51,8 +49,3 @@ def pair_by_position(
         managers=managers[0] + managers[1] * both_ways,
         all_ordinary=ordinary and not shards,
     )
-
-
-def _is_manager_if_plain(cls: type) -> bool | None:
-    """None for a module whose state must be paired by name, which rules the shortcut out."""
-    return bool(interface.before_write.find(cls)) if is_plain(cls) else None

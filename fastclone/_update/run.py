@@ -29,7 +29,7 @@ from .write import Writes
 class Entry(NamedTuple):
     path: str
     pairing: Pairing
-    # If it was made by position, what makes it anew with names.
+    # If it has no names, what makes it anew with names.
     by_name: Callable[[], Pairing] | None = None
 
 
@@ -66,9 +66,11 @@ class Update:
         return skipped
 
     def add_tensors(
-        self, path: str, names: list[str], targets: list[Any], sources: list[Any]
+        self, names: Callable[[], list[str]], targets: list[Any], sources: list[Any]
     ) -> None:
-        self.entries.append(Entry(path, Pairing(names, targets, sources)))
+        """Their `names` are asked for only if something is amiss."""
+        pairing = Pairing([], targets, sources)
+        self.entries.append(Entry("", pairing, lambda: Pairing(names(), targets, sources)))
 
     def _entry(self, path: str, member: Member, problems: list[Problem]) -> Entry:
         def by_name() -> Pairing:

@@ -43,9 +43,10 @@ class Skip:
             s for s in self._others if isinstance(s, str) and any(s in parts for parts in named)
         }
         if others := [s for s in self._others if not (isinstance(s, str) and s in chosen)]:
-            known = dict.fromkeys(
-                p for parts in named for name in parts for p in lineage(name) if p
-            )
+            known = dict.fromkeys(name for parts in named for name in parts)
+            for owner in {name.rpartition(".")[0] for name in known} - known.keys():
+                known.update(dict.fromkeys(lineage(owner)))
+            known.pop("", None)
             matches = select(target, others, "skip", [source, known, wrappers.unwrap(target)])
             chosen.update(wrappers.without_wrappers(match.path) for match in matches)
             # Where the path says what is meant, a tie that only the source has must not add to it.

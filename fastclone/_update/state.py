@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
 from torch import Tensor, nn
 
+from .. import _native
 from .._errors import CloneError, where
 from .._graph import DroppedPlaces, interface, join, modules
 from .._internals import loading, torch_nn, wrappers
+
+FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT)
 
 
 def lineage(name: str) -> Iterator[str]:
@@ -31,16 +35,22 @@ def is_plain(cls: type) -> bool:
     )
 
 
+def is_manager_if_plain(cls: type) -> bool | None:
+    """None for a module that rules the native shortcuts out."""
+    return bool(interface.before_write.find(cls)) if is_plain(cls) else None
+
+
 def managers_of(root: nn.Module) -> list[Any]:
     return [module for find in interface.managers for module in find(root)]
 
 
-def under(paths: Set[str], names: Iterable[str]) -> set[str]:
+def under(paths: Set[str], names: Mapping[str, Any]) -> set[str]:
     """The names that are one of these paths, or lie under one."""
-    if len(paths) > 8 or "" in paths:
-        return {name for name in names if not paths.isdisjoint(lineage(name))}
-    stems = tuple(f"{path}." for path in paths)
-    return {name for name in names if name in paths or name.startswith(stems)} if paths else set()
+    named = names.keys() & paths
+    if len(above := paths - named) > 8 or "" in above:
+        return named | {name for name in names if not above.isdisjoint(lineage(name))}
+    stems = tuple(f"{path}." for path in above)
+    return named.union([name for name in names if name.startswith(stems)]) if above else named
 
 
 class State:
@@ -70,7 +80,12 @@ class ModuleState(State):
         super().__init__(root)
         self._dropped_places = dropped_places
         self.managers = managers_of(root)
-        self._add_modules(root)
+        core = None if dropped_places else _native.load()
+        if listed := core and core.list_by_name(wrappers.unwrap(root), FIELDS, is_manager_if_plain):
+            self.modules, self.values, self.parameters, self.non_persistent, managers = listed
+            self.managers += managers
+        else:
+            self._add_modules(root)
         if shards := modules.real_parameters(self.managers):
             for table in (self.values, self.parameters):
                 table.update({name: shards.get(id(t), t) for name, t in table.items()})
@@ -79,9 +94,8 @@ class ModuleState(State):
                 _refuse_if_hidden(name, value)
 
     def _add_modules(self, root: nn.Module) -> None:
-        """Written for speed: it runs in every update that is not paired by position."""
         values, parameters = self.values, self.parameters
-        is_ordinary = _Verdicts()
+        verdict_on: Callable[[Any], bool | None] = functools.cache(is_manager_if_plain)
         of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
         seen: set[int] = set()
         stack: list[tuple[str, Any]] = [("", root)]
@@ -91,7 +105,7 @@ class ModuleState(State):
                 continue
             seen.add(id(module))
             outside = None
-            if is_ordinary[type(module)] and id(module) not in self._dropped_places:
+            if verdict_on(type(module)) is False and id(module) not in self._dropped_places:
                 own_parameters, buffers, children = of_attributes(module.__dict__)
             else:
                 module, outside = self._look_into(path, module)
@@ -145,14 +159,6 @@ class ModuleState(State):
                 "which was dropped. Let drop= select the whole module.",
                 name,
             ) from error
-
-
-class _Verdicts(dict[type, bool]):
-    """Whether a class's modules need no more than a look at their registries."""
-
-    def __missing__(self, cls: type) -> bool:
-        self[cls] = is_plain(cls) and not interface.before_write.find(cls)
-        return self[cls]
 
 
 def _refuse_if_hidden(path: str, obj: object) -> None:

@@ -73,6 +73,17 @@ def subclass(base=Plain, /, **namespace):
     return type(base)("Subclass", (base,), namespace)
 
 
+class Typed(typing.NamedTuple):
+    items: list
+    count: int = 0
+
+
+def pair_in_a_cycle():
+    pair = Pair([], torch.ones(1))
+    pair.left.append(pair)
+    return pair
+
+
 def rotated():
     ordered = collections.OrderedDict(a=torch.ones(1), b=[2], c=3)
     ordered.move_to_end("a")
@@ -104,7 +115,12 @@ VALUES = {
     "defaultdict": lambda: collections.defaultdict(list, a=[torch.ones(1)]),
     "deque": lambda: collections.deque([torch.ones(1), []], maxlen=3),
     "other collections": lambda: [collections.Counter("aab"), collections.ChainMap({1: []})],
-    "namedtuple": lambda: Pair(torch.ones(1), []),
+    "namedtuple": lambda: [Pair(torch.ones(1), []), Pair(1, 2), {Pair(1, "a"): 0}, Typed([1])],
+    "namedtuple in a cycle": pair_in_a_cycle,
+    "namedtuple subclasses": lambda: [
+        having(subclass(Pair)([], 1), note=[]),
+        subclass(Pair, __slots__=(), __getnewargs__=lambda self: (self.right, self.left))([], 1),
+    ],
     "namespaces": lambda: [types.SimpleNamespace(a=[]), argparse.Namespace(b=torch.ones(1))],
     "dataclasses": lambda: [Frozen([1]), FrozenSlots([torch.ones(1)])],
     "slots": lambda: [Slotted(), having(SlottedAndNot(), extra=[])],

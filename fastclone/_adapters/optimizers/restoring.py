@@ -10,7 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..._graph import interface
 from ..._restore.dropped import Filler
 from ..._restore.plan import Plan
-from .rollback import Rollback, group_mismatches, is_restored_by_parts, misfit
+from .fit import group_mismatches, misfit
+from .rollback import Rollback, is_restored_by_parts
 from .state import (
     has_step,
     has_stock_loader,

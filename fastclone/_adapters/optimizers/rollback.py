@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from ..._graph import closures, interface, is_a, item_name, join
 from ..._internals import classes, handles, memory, stdlib
 from ..._restore.dropped import Filler
 from ..._restore.plan import Plan
-from ..._update.pairing import Problem, shape_complaint
+from .fit import Stepped, like_states, mismatches
 from .state import (
     counts_on_host,
     has_step,
@@ -42,13 +42,6 @@ def is_restored_by_parts(obj: Any) -> bool:
     return isinstance(obj, Optimizer) or steps_an_optimizer(obj)
 
 
-class _Parameter(NamedTuple):
-    saved: Tensor
-    live: Tensor
-    # The snapshot's.
-    group: dict[str, Any]
-
-
 class _Refill(NamedTuple):
     path: str
     live: Any
@@ -57,7 +50,7 @@ class _Refill(NamedTuple):
     # Live entries that stay.
     kept: dict[Any, Any]
     # The one that it is the state of, if any.
-    parameter: _Parameter | None
+    parameter: Stepped | None
 
 
 class Rollback:
@@ -67,7 +60,7 @@ class Rollback:
         # By the `id` of each of the snapshot's objects, the live one that is restored from it.
         self._links: dict[int, Any] = {}
         self._taken: set[int] = set()
-        self._parameters: dict[int, _Parameter] = {}
+        self._parameters: dict[int, Stepped] = {}
         # By `id`, the paths of the parameters that a wrapper keeps, such as float32 masters.
         self._kept_parameters: dict[int, str] = {}
         self._refills: list[_Refill] = []
@@ -124,7 +117,7 @@ class Rollback:
         ours, theirs = live.param_groups, saved.param_groups
         if id(theirs) in self._links:
             return True
-        if problems := _mismatches(path, ours, theirs):
+        if problems := mismatches(path, ours, theirs):
             self._plan.problems += problems
             return False
         for group, old in zip(ours, theirs, strict=True):
@@ -132,7 +125,7 @@ class Rollback:
             for new, parameter in zip(group["params"], old["params"], strict=True):
                 if parameter is not None:
                     self._link(new, parameter)
-                    self._parameters[id(parameter)] = _Parameter(parameter, new, old)
+                    self._parameters[id(parameter)] = Stepped(parameter, new, old)
         self._pair(join(path, "param_groups"), ours, theirs)
         return True
 
@@ -146,7 +139,7 @@ class Rollback:
                     if id(self._links[key]) not in shown:
                         self._kept_parameters[key] = join(path, name)
 
-    def _pair(self, path: str, live: Any, saved: Any, parameter: _Parameter | None = None) -> None:
+    def _pair(self, path: str, live: Any, saved: Any, parameter: Stepped | None = None) -> None:
         """Links `saved` to `live` if that can be restored in place. If not, it will be copied."""
         if id(saved) in self._parameters and parameter is None:
             self._kept_parameters[id(saved)] = path
@@ -206,7 +199,9 @@ class Rollback:
         )
         self._pair_entries(path, ours, theirs, lost, None)
 
-    def _pair_items(self, path: str, live: Any, saved: Any, parameter: _Parameter | None) -> None:
+    def _pair_items(self, path: str, live: Any, saved: Any, parameter: Stepped | None) -> None:
+        if is_a(saved, dict) and self._pair_states_at_once(path, live, saved):
+            return
         saved = rekeyed(saved, self._live_id)
         if is_a(saved, dict):
             self._pair_entries(path, live, saved, self._plan.dropped(saved, saved), parameter)
@@ -218,13 +213,40 @@ class Rollback:
         kept = {n: ours.get(n) for n in self._plan.dropped(saved, range(len(items)))}
         self._refills.append(_Refill(path, live, items, kept, parameter))
 
+    def _pair_states_at_once(self, path: str, live: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+        """A shortcut for the usual `state`: the same tensors as it had, with other values."""
+        owners = list(map(self._parameters.get, map(id, saved)))
+        if not owners or not all(owners) or self._plan.contents.dropped_places:
+            return False
+        found = like_states(live, saved, owners)
+        if found is None:
+            return False
+        ours, theirs = ([*s.values(), *ts] for s, ts in zip((live, saved), found, strict=True))
+        taken, links = set(map(id, ours)), dict(zip(map(id, theirs), ours, strict=True))
+        are_distinct = len(taken) == len(links) == len(ours)
+        if not (
+            are_distinct and taken.isdisjoint(self._taken) and links.keys().isdisjoint(self._links)
+        ):
+            return False
+        self._links |= links
+        self._taken |= taken
+
+        def names() -> list[str]:
+            return [join(path, f"{n}.{key}") for n, own in enumerate(saved.values()) for key in own]
+
+        self._plan.update.add_tensors(names, *found)
+        # A wrapper's loader may yet change them.
+        tables = [live, *live.values()]
+        self._plan.later(_refill_all, tables, list(map(dict.copy, tables)))
+        return True
+
     def _pair_entries(
         self,
         path: str,
         live: dict[Any, Any],
         saved: dict[Any, Any],
         lost: set[Any],
-        parameter: _Parameter | None,
+        parameter: Stepped | None,
     ) -> None:
         """The entries with the keys that are `lost` keep their live values."""
         contents = {}
@@ -279,7 +301,7 @@ class Rollback:
         entries = zip(owners, contents.items(), strict=True)
         return {key: self._suited_to(owner, key, value) for owner, (key, value) in entries}
 
-    def _suited_to(self, owner: _Parameter | None, name: Any, state: Any) -> Any:
+    def _suited_to(self, owner: Stepped | None, name: Any, state: Any) -> Any:
         if id(state) in self._taken:
             return state
         if type(state) is dict:
@@ -306,7 +328,13 @@ def _refill(live: Any, contents: Any, kept: dict[Any, Any]) -> None:
         live.extend(kept.get(position, item) for position, item in enumerate(contents))
 
 
-def _is_misplaced(counter: Any, parameter: _Parameter) -> bool:
+def _refill_all(tables: list[dict[Any, Any]], contents: list[dict[Any, Any]]) -> None:
+    for table, items in zip(tables, contents, strict=True):
+        table.clear()
+        table.update(items)
+
+
+def _is_misplaced(counter: Any, parameter: Stepped) -> bool:
     """Whether the restored group's settings want it beside the parameter, and it is not."""
     return not counts_on_host(parameter.group) and counter.device != parameter.live.device
 
@@ -333,34 +361,3 @@ def _is_only_attributes(obj: Any) -> bool:
     cls = type(obj)
     is_namespace = classes.native_new(cls) is object.__new__ or is_a(obj, types.SimpleNamespace)
     return is_namespace and not stdlib.slot_names(cls)
-
-
-def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -> list[Problem]:
-    sizes = [[len(group["params"]) for group in side] for side in (ours, saved)]
-    what = f"groups of {sizes[0]} parameters in the target, but {sizes[1]} in the snapshot"
-    way_out = "Restore into an optimizer with the same groups, or let drop= select it"
-    return [] if sizes[0] == sizes[1] else [(join(path, "param_groups"), f"{what}. {way_out}")]
-
-
-def misfit(live: Any, saved: Any) -> str | None:
-    """Why one's state does not suit the other, or an optimizer inside it."""
-    if type(live).__qualname__ != type(saved).__qualname__:
-        return f"it is now a {type(live).__qualname__}, not a {type(saved).__qualname__}"
-    ours, theirs = _graph.attributes(live), _graph.attributes(saved)
-    if groups := theirs.get("param_groups"):
-        has_changed = _mismatches("", ours.get("param_groups", []), groups)
-        return "its parameter groups have changed" if has_changed else None
-    inner = (name for name in ours if isinstance(theirs.get(name), Optimizer))
-    return next(filter(None, (misfit(ours[name], theirs[name]) for name in inner)), None)
-
-
-def _mismatches(path: str, ours: Any, saved: Any) -> list[Problem]:
-    if saved is None or any((group or {}).get("params") is None for group in saved):
-        what = "dropped, but needed to pair the state. Let drop= select the whole optimizer"
-        return [(join(path, "param_groups"), what)]
-    return group_mismatches(path, ours, saved) or [
-        (join(path, f"param_groups.{group}.params.{n}"), shape_complaint([new.shape], [old.shape]))
-        for group, (live, kept) in enumerate(zip(ours, saved, strict=True))
-        for n, (new, old) in enumerate(zip(live["params"], kept["params"], strict=True))
-        if old is not None and new.shape != old.shape
-    ]

@@ -20,15 +20,10 @@ def settle(context: Context, replica: Replica, copier: BatchCopier) -> None:
     if cloner and cloner.ran_deepcopy_hook:
         revisit_callables(cloner, replica.result)
     if cloner and hooked and (selection.shares_memory or selection.drops):
-        check_applied(
-            selection, context.source, replica.result, replica.tensors, cloner.ran_deepcopy_hook
-        )
-    if (
-        replica.has_history
-        or options.converts
-        or options.allocate
-        or options.requires_grad is not None
-    ):
+        check_applied(context, replica, hooked, cloner.ran_deepcopy_hook)
+    has_options = options.converts or options.allocate or options.requires_grad is not None
+    # The walker alone makes no tensor.
+    if replica.has_history or (cloner and has_options):
         copies, known = set(map(id, memo.values())), _known(context, replica)
         rebuilt = Rebuilt(context.source, replica.result, hooked, copies, known)
         # These references would pass for those of a holder outside the copy.
