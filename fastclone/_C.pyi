@@ -97,23 +97,17 @@ def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
 _Sides = tuple[list[Any], list[Any]]
 
 def list_by_name(
-    root: object, fields: tuple[str, ...], judge: Callable[[type], bool | None], /
+    root: object, rules: tuple[Any, ...], /
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str], list[Any]] | None:
     """The modules, values, parameters and non-persistent names, and the marked modules."""
 
 def pair_by_position(
-    target: object,
-    source: object,
-    registries: tuple[str, str, str, str],
-    unusual_attributes: tuple[str, ...],
-    judge: Callable[[type], bool | None],
-    /,
+    target: object, source: object, rules: tuple[Any, ...], /
 ) -> tuple[_Sides, _Sides, _Sides, _Sides, bool] | None:
     """Both sides' parameters, buffers, marked modules and modules with non-persistent buffers.
 
-    None unless they have the same names in the same request.
-    `judge` marks a class, or rules it out with None. The flag is false if a tensor is a subclass,
-    has an unusual attribute, or holds 16-bit floats.
+    None unless they have the same names in the same order. The flag is false if a tensor is a
+    subclass, has an unusual attribute, or holds 16-bit floats.
     """
 
 def storage_ids(tensors: list[Tensor], /) -> list[int]:

@@ -12,7 +12,7 @@
 #include "../snapshot.h"
 #include "../update.h"
 #include "bridge.h"
-#include "by_name.h"
+#include "shortcuts.h"
 #include "walker.h"
 
 namespace fastclone::python {
@@ -51,11 +51,7 @@ Ref own(py::handle object) { return Ref::borrow(object.ptr()); }
 
 py::object to_python(Ref object) { return py::reinterpret_steal<py::object>(object.release()); }
 
-py::list to_list(std::vector<Ref> objects) {
-  py::list list(objects.size());
-  for (size_t i = 0; i < objects.size(); ++i) PyList_SET_ITEM(list.ptr(), i, objects[i].release());
-  return list;
-}
+py::object to_list(std::vector<Ref> objects) { return to_python(list_of(std::move(objects))); }
 
 PyObject* optional_dict(py::handle memo) {
   if (memo.is_none()) return nullptr;
@@ -104,7 +100,7 @@ auto without_gil_if(bool is_slow, Work work) {
   return std::move(*result);
 }
 
-py::list copy_tensors(const py::list& asked, const py::object& allocate) {
+py::object copy_tensors(const py::list& asked, const py::object& allocate) {
   CpuAllocator allocator;
   if (!allocate.is_none()) {
     allocator = [&](size_t nbytes) { return allocate(nbytes).cast<at::Storage>(); };
@@ -212,31 +208,6 @@ py::list overlapping(const py::list& objects) {
   return found;
 }
 
-PairingRules rules_for(const py::tuple& fields, py::handle judge) {
-  return {{fields[0].ptr(), fields[1].ptr(), fields[2].ptr()}, fields[3].ptr(), {}, judge.ptr()};
-}
-
-py::object list_module(py::handle root, const py::tuple& fields, py::handle judge) {
-  std::optional<Listing> found = list_by_name(root.ptr(), rules_for(fields, judge));
-  if (!found) return py::none();
-  return py::make_tuple(to_python(found->modules), to_python(found->values),
-                        to_python(found->parameters), to_python(found->non_persistent),
-                        to_list(found->marked_modules));
-}
-
-py::object pair_modules(py::handle target, py::handle source, const py::tuple& fields,
-                        const py::tuple& unusual_attributes, py::handle judge) {
-  PairingRules rules = rules_for(fields, judge);
-  for (py::handle name : unusual_attributes) rules.unusual_attributes.push_back(name.ptr());
-  std::optional<Pairs> found = pair_by_position(target.ptr(), source.ptr(), rules);
-  if (!found) return py::none();
-  const auto both = [](Sides& sides) {
-    return py::make_tuple(to_list(std::move(sides[0])), to_list(std::move(sides[1])));
-  };
-  return py::make_tuple(both(found->parameters), both(found->buffers), both(found->marked_modules),
-                        both(found->caching_modules), found->all_ordinary);
-}
-
 void set_python_error(std::exception_ptr error) {
   try {
     std::rethrow_exception(error);
@@ -320,8 +291,12 @@ void bind_graph(py::module_& module) {
       .def("offer", [](Walker& walker, const py::list& sources,
                        const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
-  module.def("pair_by_position", pair_modules);
-  module.def("list_by_name", list_module);
+  module.def("pair_by_position", [](py::handle target, py::handle source, const py::tuple& rules) {
+    return to_python(pair_by_position(target.ptr(), source.ptr(), PairingRules(rules.ptr())));
+  });
+  module.def("list_by_name", [](py::handle root, const py::tuple& rules) {
+    return to_python(list_by_name(root.ptr(), PairingRules(rules.ptr())));
+  });
   module.def("bind_deepcopy", bind_deepcopy);
 }
 

@@ -1,13 +1,22 @@
-#include "by_name.h"
-
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+
+#include "shortcuts.h"
 
 namespace fastclone::python {
 namespace {
 
 constexpr size_t kDeepest = 64;
+
+struct Listing {
+  // Dicts by path. `values` has the parameters and the buffers.
+  Ref modules = Ref::steal(PyDict_New());
+  Ref values = Ref::steal(PyDict_New());
+  Ref parameters = Ref::steal(PyDict_New());
+  Ref non_persistent = Ref::steal(PySet_New(nullptr));
+  std::vector<Ref> marked_modules;
+};
 
 class Lister {
  public:
@@ -70,10 +79,11 @@ class Lister {
 
 }  // namespace
 
-std::optional<Listing> list_by_name(PyObject* root, const PairingRules& rules) {
+Ref list_by_name(PyObject* root, const PairingRules& rules) {
   Lister lister(rules);
-  if (!lister.add(root, Ref::steal(PyUnicode_FromString("")))) return std::nullopt;
-  return std::move(lister.found);
+  if (!lister.add(root, Ref::steal(PyUnicode_FromString("")))) return Ref::borrow(Py_None);
+  const auto& [modules, values, parameters, non_persistent, marked] = lister.found;
+  return tuple_of(modules, values, parameters, non_persistent, list_of(marked));
 }
 
 }  // namespace fastclone::python

@@ -1,18 +1,31 @@
-#include "by_position.h"
-
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <deque>
+#include <optional>
 #include <set>
 
 #include "../prefetch.h"
 #include "bridge.h"
+#include "shortcuts.h"
 
 namespace fastclone::python {
 namespace {
 
 constexpr size_t kGroup = 16;
+
+// The target's, then the source's.
+using Sides = std::array<std::vector<Ref>, 2>;
+
+struct Pairs {
+  Sides parameters;
+  Sides buffers;
+  Sides marked_modules;
+  // The pairs of modules whose target has non-persistent buffers.
+  Sides caching_modules;
+  // False if a tensor is a subclass, has an unusual attribute, or holds 16-bit floats.
+  bool all_ordinary = true;
+};
 
 // Since Python 3.11 an instance's dict is found through the words before it.
 void prefetch_instance(PyObject* object) {
@@ -157,9 +170,15 @@ class PairingWalk {
 
 }  // namespace
 
-std::optional<Pairs> pair_by_position(PyObject* target, PyObject* source,
-                                      const PairingRules& rules) {
-  return PairingWalk(rules).run(target, source);
+Ref pair_by_position(PyObject* target, PyObject* source, const PairingRules& rules) {
+  std::optional<Pairs> found = PairingWalk(rules).run(target, source);
+  if (!found) return Ref::borrow(Py_None);
+  const auto both = [](Sides& sides) {
+    return tuple_of(list_of(std::move(sides[0])), list_of(std::move(sides[1])));
+  };
+  return tuple_of(both(found->parameters), both(found->buffers), both(found->marked_modules),
+                  both(found->caching_modules),
+                  Ref::borrow(found->all_ordinary ? Py_True : Py_False));
 }
 
 }  // namespace fastclone::python

@@ -60,7 +60,7 @@ Ref Walker::copy_named_tuple(PyObject* tuple) {
   const Ref items = copy_arguments(tuple);
   // An item has led back to it. What that comes to is the protocol's affair.
   if (memo_.find(tuple)) return {};
-  const Ref arguments = Ref::steal(PyTuple_Pack(1, items.get()));
+  const Ref arguments = tuple_of(items);
   Ref copy = Ref::steal(PyTuple_Type.tp_new(Py_TYPE(tuple), arguments, nullptr));
   memo_.remember(tuple, copy);
   return copy;

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace fastclone::python {
 
@@ -101,6 +102,17 @@ Ref call(PyObject* function, Arguments... arguments) {
   PyObject* const array[] = {arguments...};
   return Ref::steal(park_at_exit(
       [&] { return PyObject_Vectorcall(function, array, sizeof...(arguments), nullptr); }));
+}
+
+inline Ref list_of(std::vector<Ref> objects) {
+  Ref list = Ref::steal(PyList_New(objects.size()));
+  for (size_t i = 0; i < objects.size(); ++i) PyList_SET_ITEM(list.get(), i, objects[i].release());
+  return list;
+}
+
+template <typename... Refs>
+Ref tuple_of(const Refs&... items) {
+  return Ref::steal(PyTuple_Pack(sizeof...(items), items.get()...));
 }
 
 // An object's __dict__, or null if it has not needed one yet.

@@ -7,11 +7,11 @@ import itertools
 from torch import nn
 
 from .. import _native
-from .._graph import interface, modules
+from .._graph import modules
 from .._internals import wrappers
 from .caches import differing_attributes
 from .pairing import Pairing
-from .state import FIELDS, is_manager_if_plain, managers_of
+from .state import managers_of, shortcut_rules
 
 
 def pair_by_position(
@@ -22,9 +22,7 @@ def pair_by_position(
     if core is None:
         return None
     roots = wrappers.unwrap(target), wrappers.unwrap(source)
-    paired = core.pair_by_position(
-        *roots, FIELDS, tuple(interface.refused_attributes), is_manager_if_plain
-    )
+    paired = core.pair_by_position(*roots, shortcut_rules())
     if paired is None:
         return None
     (targets, sources), (target_buffers, source_buffers), managers, caching, ordinary = paired

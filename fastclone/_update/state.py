@@ -14,8 +14,6 @@ from .._errors import CloneError, where
 from .._graph import DroppedPlaces, interface, join, modules
 from .._internals import loading, torch_nn, wrappers
 
-FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT)
-
 
 def lineage(name: str) -> Iterator[str]:
     """The name, then each path above it up to the root's."""
@@ -35,9 +33,14 @@ def is_plain(cls: type) -> bool:
     )
 
 
-def is_manager_if_plain(cls: type) -> bool | None:
+def _is_manager_if_plain(cls: type) -> bool | None:
     """None for a module that rules the native shortcuts out."""
     return bool(interface.before_write.find(cls)) if is_plain(cls) else None
+
+
+def shortcut_rules() -> tuple[Any, ...]:
+    fields = *torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT
+    return _is_manager_if_plain, *fields, *interface.refused_attributes
 
 
 def managers_of(root: nn.Module) -> list[Any]:
@@ -81,7 +84,7 @@ class ModuleState(State):
         self._dropped_places = dropped_places
         self.managers = managers_of(root)
         core = None if dropped_places else _native.load()
-        if listed := core and core.list_by_name(wrappers.unwrap(root), FIELDS, is_manager_if_plain):
+        if listed := core and core.list_by_name(wrappers.unwrap(root), shortcut_rules()):
             self.modules, self.values, self.parameters, self.non_persistent, managers = listed
             self.managers += managers
         else:
@@ -95,7 +98,7 @@ class ModuleState(State):
 
     def _add_modules(self, root: nn.Module) -> None:
         values, parameters = self.values, self.parameters
-        verdict_on: Callable[[Any], bool | None] = functools.cache(is_manager_if_plain)
+        verdict_on: Callable[[Any], bool | None] = functools.cache(_is_manager_if_plain)
         of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
         seen: set[int] = set()
         stack: list[tuple[str, Any]] = [("", root)]
