@@ -47,6 +47,8 @@ class Pairing:
         """For an exchange, which has the same pairs in both directions."""
         self.averaged = len(self.names)
         self.problems += () if self.problems else back.problems
+        if not self.problems and (one_way := set(back.names).difference(self.names)):
+            self.problems += ((name, "not a tensor of the same shape") for name in sorted(one_way))
         self.loads += back.loads
         self.actions += back.actions
         self.managers = self.managers + back.managers
@@ -126,8 +128,7 @@ class _Matcher:
     def _is_assigned(self, name: str) -> bool:
         """Whether a state dict's entry is replaced, being no tensor that can be written."""
         old, new = self._ours.values[name], self._theirs.values[name]
-        is_alike = isinstance(new, Tensor) and getattr(old, "shape", None) == new.shape
-        if isinstance(old, Tensor) and (name not in self._theirs.outside or is_alike):
+        if isinstance(old, Tensor) and name not in self._theirs.outside:
             return False
         assert isinstance(self._ours, SavedState)
         target, key = self._ours.root, self._ours.keys.get(name, name)
