@@ -21,6 +21,8 @@ class Options(NamedTuple):
     allocate: memory.Allocator | None = None
     # Whether `dtype` is for 16-bit floats alone.
     only_widens: bool = False
+    # The `id`s of tensors that `dtype` is not for.
+    uncast: frozenset[int] = frozenset()
 
     @property
     def converts(self) -> bool:
@@ -33,7 +35,8 @@ class Options(NamedTuple):
         with memory.unobserved():
             is_float = tensor.is_floating_point() and not memory.is_packed(tensor.dtype)
             is_meant = is_float and (tensor.itemsize == 2 or not self.only_widens)
-            return is_meant and self.dtype not in (None, tensor.dtype)
+            is_other = self.dtype not in (None, tensor.dtype)
+            return is_meant and is_other and id(tensor) not in self.uncast
 
     def moves(self, tensor: torch.Tensor) -> bool:
         with memory.unobserved():
