@@ -97,7 +97,7 @@ class Update:
             writes, also_changed = self._checked()
             pairings = [entry.pairing for entry in self.entries]
             if self._decay and not all(pairing.all_ordinary for pairing in pairings):
-                warn_if_stuck(self._first_target, writes.targets[: writes.changed], self._decay)
+                warn_if_stuck(self._first_target, writes, self._decay)
             warn_if_all_skipped(pairings, self._skip, bool(self._decay))
 
             def write(is_stale: bool) -> bool:

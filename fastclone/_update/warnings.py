@@ -6,29 +6,40 @@ import operator
 import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._errors import warn_caller
+from .._internals import memory
+from .checks import is_same_tensor
 from .pairing import Pairing
 from .skip import Skip
+from .write import Writes
 
 _dtype_of = operator.attrgetter("dtype")
 _warned: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
-def warn_if_stuck(target: object, averaged: list[Tensor], decay: float) -> None:
-    """Warns once for each module. For any other target, Python warns once for each caller."""
+def warn_if_stuck(target: object, writes: Writes, decay: float) -> None:
+    """Warns once for each target. A dict or a list is known by its first tensor that is stuck."""
     if not _is_too_fine(decay, torch.bfloat16) or id(target) in _warned:
         return
-    for dtype in {torch.bfloat16, torch.float16} & set(map(_dtype_of, averaged)):
-        if _is_too_fine(decay, dtype):
-            if isinstance(target, nn.Module):
-                _warned[id(target)] = target
-            warn_caller(
-                f"with decay={decay}, most steps are too small for {dtype} and the "
-                "average will be stuck. Keep it in float32: clone(model, dtype=torch.float32)."
-            )
-            return
+    averaged = writes.targets[: writes.changed]
+    halves = {torch.bfloat16, torch.float16} & set(map(_dtype_of, averaged))
+    stuck = {dtype for dtype in halves if _is_too_fine(decay, dtype)}
+    pairs = zip(averaged, writes.sources, strict=False) if stuck else ()
+    # What the two sides share, such as a frozen base, is not averaged.
+    found = (a for a, b in pairs if a is not b and a.dtype in stuck and not is_same_tensor(a, b))
+    if (tensor := next(found, None)) is None:
+        return
+    if not isinstance(target, nn.Module):
+        # Each `state_dict()` has new tensors over the same storages.
+        target = tensor.untyped_storage() if memory.is_strided(tensor) else tensor
+    if id(target) not in _warned:
+        _warned[id(target)] = target
+        warn_caller(
+            f"with decay={decay}, most steps are too small for {tensor.dtype} and the average "
+            "will be stuck. Keep it in float32: clone(model, dtype=torch.float32)."
+        )
 
 
 def _is_too_fine(decay: float, dtype: torch.dtype) -> bool:

@@ -6,9 +6,17 @@ import pytest
 import torch
 from torch import nn
 
-import fastclone
-from fastclone import ema_update
-from tests.support.updates import Counted, Holder, assert_same, blend, normed, param, values
+from fastclone import clone, ema_update
+from tests.support.updates import (
+    Counted,
+    Holder,
+    assert_same,
+    blend,
+    normed,
+    param,
+    peak_bytes,
+    values,
+)
 
 INF = torch.inf
 
@@ -100,6 +108,13 @@ def test_half_precision_that_is_only_copied_gets_no_warning(given, recwarn):
     assert not recwarn
 
 
+@pytest.mark.parametrize("requires_grad", [None, False])
+def test_half_precision_that_is_shared_gets_no_warning(requires_grad, recwarn):
+    source = Holder(base=param(2, dtype=torch.bfloat16), adapter=param(2))
+    ema_update(clone(source, share="base", requires_grad=requires_grad), source, decay=0.9999)
+    assert not recwarn
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -130,9 +145,4 @@ def test_no_temporary_is_near_the_size_of_the_model(kind, either_path):
     elif kind == "tied":
         for side in (target, source):
             side.other = nn.Parameter(side.w.data.t())
-    with torch.profiler.profile(profile_memory=True) as profile:
-        fastclone.ema_update(target, source, decay=0.5)
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    held = torch.tensor([0] + [nbytes for _, nbytes in changes]).cumsum(0)
-    assert held.max() < target.w.nbytes / 3
+    assert peak_bytes(lambda: ema_update(target, source, decay=0.5)) < target.w.nbytes / 3

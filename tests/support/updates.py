@@ -101,3 +101,12 @@ def train(model, optimizer, steps=1, scheduler=None):
             scheduler.step(loss.item())
         elif scheduler is not None:
             scheduler.step()
+
+
+def peak_bytes(call):
+    """The most CPU memory that torch's allocator held at once for `call`."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return int(torch.tensor([0] + [nbytes for _, nbytes in changes]).cumsum(0).max())
