@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -251,10 +252,20 @@ class Snapshot(Opaque, Generic[_T]):
 
 
 def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
-    members = [] if isinstance(group, nn.Module) else _graph.values_of(group)
-    adapters = {cls: interface.global_state.find(cls) for cls in set(map(type, members))}
-    parts = ((m, adapter(m)) for m in members if (adapter := adapters[type(m)]))
+    def members(obj: Any) -> list[Any]:
+        values = _graph.values_of(obj) if _is_record(type(obj)) else []
+        kinds = {c for c in set(map(type, values)) if _is_record(c) or adapter_of(c)}
+        return [value for value in values if type(value) in kinds] if kinds else []
+
+    adapter_of = interface.global_state.find
+    parts = ((m, find(m)) for m in _graph.reach([group], members) if (find := adapter_of(type(m))))
     return {id(member): (part, plain_clone(part)) for member, part in parts if part is not None}
+
+
+def _is_record(cls: type) -> bool:
+    """Whether a restore goes through it member by member."""
+    is_container = issubclass(cls, (tuple, list, Mapping, types.SimpleNamespace))
+    return is_container or dataclasses.is_dataclass(cls)
 
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:

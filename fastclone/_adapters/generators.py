@@ -36,10 +36,16 @@ def rewind(plan: Plan, path: str, live: Any, saved: Any) -> bool:
 
 @interface.global_state.register("types.ModuleType")
 def global_generator(module: types.ModuleType) -> Any:
-    """`random`, `numpy.random` and `torch.random` each draw from one that they keep."""
-    if module.__name__ in ("random", "numpy.random"):
-        return vars(module)["seed"].__self__ if module is random else module.mtrand._rand
-    return torch.default_generator if module in (torch, torch.random) else None
+    """What the functions of `random`, `numpy.random` and `torch.random` draw from."""
+    if module is random:
+        return vars(module)["seed"].__self__
+    if module.__name__ in ("numpy", "numpy.random"):
+        return (module.random if module.__name__ == "numpy" else module).mtrand._rand
+    # An accelerator has none until it has been started.
+    if module in (torch, torch.random):
+        on_devices = getattr(torch.get_device_module(), "default_generators", ())
+        return (torch.default_generator, *on_devices)
+    return torch.cuda.default_generators if module is torch.cuda else None
 
 
 def _set_state(live: Any, saved: Any) -> None:
