@@ -21,10 +21,47 @@ bool can_average(const at::Tensor& target, const at::Tensor& source, const at::T
          are_dense_alike(target, source);
 }
 
-struct Written {
-  Range range;
-  size_t index;
+// The memory that the targets fill.
+class Footprint {
+ public:
+  void add(size_t index, const at::Tensor& target) {
+    if (target.numel() == 0) return;
+    parts_.push_back({{first_byte(target), first_byte(target) + target.nbytes()}, index});
+  }
+
+  // Call it once all are added. Gives each two neighbours that overlap, the earlier one first.
+  std::vector<std::pair<size_t, size_t>> sort() {
+    std::sort(parts_.begin(), parts_.end(), [](const Part& a, const Part& b) {
+      return std::pair(a.range.begin, a.index) < std::pair(b.range.begin, b.index);
+    });
+    std::vector<std::pair<size_t, size_t>> overlaps;
+    for (size_t n = 1; n < parts_.size(); ++n) {
+      const Part &before = parts_[n - 1], &part = parts_[n];
+      if (part.range.begin < before.range.end) overlaps.emplace_back(before.index, part.index);
+    }
+    return overlaps;
+  }
+
+  bool overlaps(const at::Tensor& source) const {
+    if (source.numel() == 0) return false;
+    const char *begin = first_byte(source), *end = begin + spanned_bytes(source);
+    const auto after = std::partition_point(
+        parts_.begin(), parts_.end(), [&](const Part& part) { return part.range.begin < end; });
+    return after != parts_.begin() && begin < std::prev(after)->range.end;
+  }
+
+ private:
+  struct Part {
+    Range range;
+    size_t index;
+  };
+  std::vector<Part> parts_;
 };
+
+at::ScalarType sum_type(const std::vector<at::Tensor>& row) {
+  const bool is_double = row[0].scalar_type() == at::kDouble || row[1].scalar_type() == at::kDouble;
+  return is_double ? at::kDouble : at::kFloat;
+}
 
 }  // namespace
 
@@ -34,8 +71,7 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
                [](double w) { return w != 0; });
   const bool has_negative =
       std::any_of(weights.begin(), weights.end(), [](double w) { return w < 0; });
-  std::vector<Written> written;
-  written.reserve(count);
+  Footprint footprint;
   for (size_t i = 0; i < count; ++i) {
     prefetch_after(i, count, targets);
     const at::Tensor& target = targets(i);
@@ -43,45 +79,40 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
       return;
     if (has_negative && (!target.is_cpu() || is_fused_forced())) return;
     materialise(target);
-    if (target.numel() > 0)
-      written.push_back({{first_byte(target), first_byte(target) + target.nbytes()}, i});
+    footprint.add(i, target);
   }
-  std::sort(written.begin(), written.end(), [](const Written& a, const Written& b) {
-    return std::pair(a.range.begin, a.index) < std::pair(b.range.begin, b.index);
-  });
   // Only the names of a tie may overlap, and they must be tied in every source too.
   std::vector<bool> is_repeat(count);
-  for (size_t n = 1; n < written.size(); ++n) {
-    if (written[n].range.begin >= written[n - 1].range.end) continue;
+  for (const std::pair<size_t, size_t>& names : footprint.sort()) {
     const auto is_tied = [&](TensorAt tensors) {
-      const at::Tensor &a = tensors(written[n].index), &b = tensors(written[n - 1].index);
+      const at::Tensor &a = tensors(names.first), &b = tensors(names.second);
       return is_readable(a) && is_readable(b) && is_same_view(a, b);
     };
     if (!is_tied(targets) || !std::all_of(sources.begin(), sources.end(), is_tied)) return;
-    is_repeat[written[n].index] = true;
+    is_repeat[names.second] = true;
   }
-  const auto is_written = [&](const at::Tensor& source) {
-    const char *begin = first_byte(source), *end = begin + spanned_bytes(source);
-    const auto after = std::partition_point(written.begin(), written.end(),
-                                            [&](const Written& w) { return w.range.begin < end; });
-    return after != written.begin() && begin < std::prev(after)->range.end;
-  };
 
-  items_.reserve(count), addresses_.reserve(count * weights_.size()),
-      held_.reserve(count * (weights_.size() + 1));
+  items_.reserve(count);
+  addresses_.reserve(count * weights_.size());
+  held_.reserve(count * (weights_.size() + 1));
   c10::SmallVector<const at::Tensor*, 8> weighted;
   for (size_t i = 0; i < count; ++i) {
     const at::Tensor &target = targets(i), &first = sources[0](i);
+    // Such as a frozen base, which is left alone.
+    bool is_shared_by_all = true;
     weighted.clear();
     for (size_t n = 0; n < sources.size(); ++n) {
       prefetch_after(i, count, sources[n]);
       const at::Tensor& source = sources[n](i);
       if (!can_average(target, source, first)) return;
-      if (source.numel() > 0 && is_written(source) && !is_same_view(source, target)) return;
+      const bool is_target = footprint.overlaps(source);
+      if (is_target && !is_same_view(source, target)) return;
+      is_shared_by_all &= is_target;
       if (weights[n] != 0) weighted.push_back(&source);
     }
+    if (is_shared_by_all || target.numel() == 0) continue;
     written_.push_back(target.unsafeGetTensorImpl());
-    if (is_repeat[i] || target.numel() == 0) continue;
+    if (is_repeat[i]) continue;
     if (first.is_floating_point()) {
       add(target, weighted);
     } else if (!is_same_view(target, first)) {
@@ -118,10 +149,7 @@ void Mean::bump_versions() const {
 void Mean::run() const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   // A group has one device, and one type for its sums.
-  const auto kind_of = [](const Row& row) {
-    return std::pair(row[0].device(),
-                     row[0].scalar_type() == at::kDouble || row[1].scalar_type() == at::kDouble);
-  };
+  const auto kind_of = [](const Row& row) { return std::pair(row[0].device(), sum_type(row)); };
   std::vector<std::vector<const Row*>> groups;
   for (const Row& row : on_devices_) {
     auto group = std::find_if(groups.begin(), groups.end(),
@@ -166,27 +194,27 @@ void Mean::run_piece(size_t from, size_t to, Target target) const {
 // A running mean in a scratch buffer, which keeps equal values as they are.
 void Mean::run_on_device(const std::vector<const Row*>& rows) const {
   const Row& head = *rows[0];
-  const bool is_double =
-      head[0].scalar_type() == at::kDouble || head[1].scalar_type() == at::kDouble;
   std::vector<int64_t> sizes;
   for (const Row* row : rows) sizes.push_back(row->front().numel());
   const int64_t capacity = scratch_capacity(sizes);
-  const at::Tensor sums =
-      new_flat(capacity, is_double ? at::kDouble : at::kFloat, head[0].device());
+  const at::Tensor sums = new_flat(capacity, sum_type(head), head[0].device());
   for (const auto& load : split_into_loads(sizes, capacity)) {
-    double total = 0;
-    for (size_t n = 0; n <= weights_.size(); ++n) {
-      const bool is_result = n == weights_.size();
-      const Change change =
-          is_result ? Change::copy() : Change{weights_[n] / (total += weights_[n])};
+    // Between the sums and one column of the rows. The first column is the result.
+    const auto transfer = [&](size_t column, Change change) {
       std::vector<Transfer> step;
       for (const auto& [row, first, count, place] : load) {
-        const at::Tensor sum = flat_piece(sums, place, count),
-                         other = flat_piece((*rows[row])[is_result ? 0 : n + 1], first, count);
-        step.push_back({is_result ? other : sum, is_result ? sum : other, change});
+        const at::Tensor sum = flat_piece(sums, place, count);
+        const at::Tensor piece = flat_piece((*rows[row])[column], first, count);
+        step.push_back(column == 0 ? Transfer{piece, sum, change} : Transfer{sum, piece, change});
       }
       run_fused(step);
+    };
+    double total = 0;
+    for (size_t n = 0; n < weights_.size(); ++n) {
+      total += weights_[n];
+      transfer(n + 1, Change{weights_[n] / total});
     }
+    transfer(0, Change::copy());
   }
 }
 

@@ -9,11 +9,12 @@ from ._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
     from ._audit import audit
+    from ._average import average
     from ._clone import clone, clones, shared_clone
     from ._ema import EMA
     from ._errors import CloneError
     from ._info import empty_cache, info
-    from ._inplace import average, copy_into, ema_update, swap
+    from ._inplace import copy_into, ema_update, swap
     from ._select import frozen
     from ._snapshot import Snapshot
 
@@ -43,7 +44,7 @@ _HOMES = {
     "EMA": "_ema",
     "Snapshot": "_snapshot",
     "audit": "_audit",
-    "average": "_inplace",
+    "average": "_average",
     "clone": "_clone",
     "clones": "_clone",
     "copy_into": "_inplace",

@@ -1,14 +1,11 @@
-"""`copy_into`, `ema_update`, `swap` and `average`."""
+"""`copy_into`, `ema_update` and `swap`."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from collections.abc import Iterable, Mapping, ValuesView
+from typing import Any, Literal, TypeAlias, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from . import _adapters as _adapters
@@ -17,7 +14,6 @@ from ._pipeline.options import check_flags
 from ._restore.group import restore_group
 from ._select import Selector
 from ._snapshot import Snapshot, contents_of
-from ._update import mean
 from ._update.members import Stored, are_tensors, listed
 from ._update.run import Update
 from ._update.skip import Skip
@@ -61,11 +57,8 @@ def copy_into(
         True
     """
     check_flags(non_blocking=non_blocking)
-    if isinstance(source, Snapshot) and (isinstance(target, nn.Module) or skip is None):
-        contents = contents_of(source)
-        if isinstance(target, nn.Module):
-            _check_not_a_group(contents.value)
-        restore_group(target, contents, Skip(skip), non_blocking)
+    if isinstance(source, Snapshot) and _needs_restore(target, contents_of(source).value, skip):
+        restore_group(target, contents_of(source), Skip(skip), non_blocking)
     else:
         run_update(Update(skip=Skip(skip)), target, source, non_blocking)
     return target
@@ -149,103 +142,16 @@ def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> Swapped:
     return Swapped(_writable(a, "a"), _writable(b, "b"), Skip(skip))
 
 
-@overload
-def average(
-    sources: Iterable[_Side], *, weights: Iterable[float] | None = ..., into: None = ...
-) -> dict[str, Any]: ...
-@overload
-def average(
-    sources: Iterable[_Side], *, weights: Iterable[float] | None = ..., into: _Target
-) -> _Target: ...
-@untraced
-def average(
-    sources: Iterable[_Side], *, weights: Iterable[float] | None = None, into: Any = None
-) -> Any:
-    """The weighted mean of several models: a federated round, a model soup, the last checkpoints.
-
-    Sums are kept in float32 or wider, and rounded once. Integer tensors and extra state come from
-    the first source. Equal values stay unchanged, a `-inf` mask too, and ties stay ties.
-
-    Args:
-        sources: modules, state dicts or Snapshots. A generator may load them one by one: no more
-            than two are held at a time.
-        weights: one for each source. They are divided by their sum. By default all are equal.
-        into: a module or a state dict to write the mean into, which may be one of the sources.
-
-    Returns:
-        `into`, or else a new state dict.
-
-    Raises:
-        ValueError: for a wrong count of weights, a sum of zero, or one that is not finite.
-        CloneError: if names or shapes differ. In both cases `into` is unchanged.
-
-    Examples:
-        >>> clients = [{"w": torch.tensor(1.0)}, {"w": torch.tensor(5.0)}]
-        >>> fastclone.average(clients, weights=[300, 100])
-        {'w': tensor(2.)}
-    """
-    is_one_model = isinstance(sources, (nn.Module, Mapping, Tensor)) and not isinstance(
-        sources, nn.ModuleList
-    )
-    if is_one_model or not isinstance(sources, Iterable):
-        raise TypeError(f"sources must be an iterable of models, not {type(sources).__qualname__}")
-    if into is not None and not isinstance(into, (nn.Module, Mapping)):
-        raise TypeError(f"into must be a module or a state dict, not {type(into).__qualname__}")
-    is_at_hand = isinstance(sources, Collection)
-    shares = None if weights is None else _shares(weights)
-    states: Iterable[Mapping[str, Any]] = map(
-        _state_dict, sources, itertools.chain([into is None], itertools.repeat(False))
-    )
-    if is_at_hand and (states := list(states)):
-        _check_count(len(states), shares)
-        if (
-            result := mean.in_one_pass(states, shares or _shares([1] * len(states)), into)
-        ) is not None:
-            return result
-    running, count = mean.RunningMean(), 0
-    with torch.no_grad():
-        for state in states:
-            count += 1
-            if shares and count > len(shares):
-                raise ValueError(f"there are {len(shares)} weights, but more sources")
-            running.add(state, shares[count - 1] if shares else 1.0)
-        _check_count(count, shares)
-        return running.result(into)
-
-
-def _state_dict(source: Any, is_first: bool) -> Mapping[str, Any]:
-    if isinstance(source, Snapshot):
-        source = contents_of(source).value
-    return mean.state_dict_of(source, is_first)
-
-
-def _shares(weights: Iterable[Any]) -> list[float]:
-    listed = [_number(weight, "each of weights") for weight in weights]
-    if not all(map(math.isfinite, listed)):
-        raise ValueError(f"weights must be finite, not {listed}")
-    # Scaled first, or the sum of large ones would overflow.
-    largest = max(map(abs, listed), default=0.0) or 1.0
-    if not (total := math.fsum(weight / largest for weight in listed)):
-        raise ValueError(f"weights must not sum to zero, as {listed} do")
-    return [weight / largest / total for weight in listed]
-
-
-def _check_count(count: int, shares: list[float] | None) -> None:
-    if shares is not None and count != len(shares):
-        raise ValueError(f"there are {len(shares)} weights, but {count} sources")
-    if not count:
-        raise ValueError("sources is empty, so there is nothing to average")
-
-
-def _number(value: Any, name: str) -> float:
-    is_number = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.dim() == 0)
-    if not is_number or isinstance(value, bool):
+def checked_number(value: Any, name: str) -> float:
+    """A tensor or an array with no dimensions counts as one."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, numbers.Real) or isinstance(number, bool):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    return float(number)
 
 
 def checked_decay(decay: Any) -> float:
-    if not 0 <= (number := _number(decay, "decay")) <= 1:
+    if not 0 <= (number := checked_number(decay, "decay")) <= 1:
         raise ValueError(f"decay must be between 0 and 1, not {decay!r}")
     return number
 
@@ -256,11 +162,10 @@ def checked_buffers(buffers: Buffers) -> Buffers:
     return buffers
 
 
+@untraced
 def run_update(update: Update, target: Any, source: Any, non_blocking: bool = False) -> None:
-    source = _opened(listed(source, "source"))
-    update.add(
-        "", _writable(target, "target"), source if isinstance(source, Stored) else Stored(source)
-    )
+    target, source = _writable(target, "target"), _opened(listed(source, "source"))
+    update.add("", target, source if isinstance(source, Stored) else Stored(source))
     update.run(non_blocking)
 
 
@@ -281,12 +186,16 @@ def _writable(side: Any, role: str) -> Any:
     return [_writable(item, role) for item in side] if is_group else side
 
 
-def _check_not_a_group(saved: Any) -> None:
-    if not (
-        isinstance(saved, (nn.Module, Mapping))
-        or (isinstance(saved, (list, tuple)) and are_tensors(saved))
-    ):
+def _needs_restore(target: Any, saved: Any, skip: Selector | None) -> bool:
+    """Whether a snapshot may have more to give than tensors, such as an optimizer's settings."""
+    entries = saved.values() if isinstance(saved, Mapping) else saved
+    if isinstance(saved, (Mapping, list, tuple)) and saved and are_tensors(entries):
+        return False
+    if not isinstance(target, nn.Module):
+        return skip is None and not isinstance(target, ValuesView)
+    if not isinstance(saved, (nn.Module, Mapping)):
         raise TypeError(
             f"source is a Snapshot of a {type(saved).__qualname__}, which does not fit a module. "
             "For one member of its group, pass snapshot.clone()[position]"
         )
+    return True

@@ -23,6 +23,10 @@ def has_outside_state(cls: type) -> bool:
     return any(_overrides(cls, method) for method in _SAVERS)
 
 
+def is_extra_state(key: object) -> bool:
+    return isinstance(key, str) and key.endswith(EXTRA_STATE)
+
+
 def has_own_loader(cls: type) -> bool:
     return _overrides(cls, "_load_from_state_dict")
 

@@ -78,35 +78,28 @@ def check(pairs: list[Write], decay: float, spared: Iterable[tuple[object, str]]
 
 def check_exchange(pairs: list[Write], spared: list[tuple[object, str]]) -> Verdict:
     """Those of its writes that are marked as averages are exchanges."""
-    there = check([pair._replace(averages=False) for pair in pairs], 0, spared)
-    problems = there.problems + [
-        (
-            name,
-            f"{a.dtype} against {b.dtype}, and a swap never rounds: use copy_into",
-        )
-        for name, a, b, _ in pairs
-        if isinstance(b, Tensor) and a.dtype != b.dtype
-    ]
-    if problems:
-        return there._replace(
-            problems=problems, unwritable={name for name, _ in problems} | there.unwritable
-        )
+    there = check([Write(name, a, b, False) for name, a, b, _ in pairs], 0, spared)
+    for name, a, b, _ in pairs:
+        if isinstance(b, Tensor) and a.dtype != b.dtype:
+            there.problems.append((name, f"{a.dtype} against {b.dtype}, and a swap never rounds"))
+            there.unwritable.add(name)
+    if there.problems:
+        return there
     back = check([Write(name, b, a, False) for name, a, b, _ in pairs], 0, spared)
-    returns, writes = {write.name: write for write in back.writes}, []
-    for write in there.writes:
-        other = returns.get(write.name)
-        if (
-            other
-            and _is_same_view(write.target, other.source)
-            and _is_same_view(write.source, other.target)
-        ):
-            writes.append(write._replace(averages=True))
-            del returns[write.name]
-        else:
-            # Tied in other ways on the two sides, so the old values must be set aside.
-            writes.append(write._replace(source=write.source.clone()))
-    writes += (write._replace(source=write.source.clone()) for write in returns.values())
-    return Verdict(writes, there.also_changed + back.also_changed, back.problems, back.unwritable)
+    returns = {write.name: write for write in back.writes}
+    exchanges = {
+        write.name: write._replace(averages=True)
+        for write in there.writes
+        if write.name in returns and _are_opposite(write, returns[write.name])
+    }
+    # The rest are tied in other ways on the two sides, so their old values must be set aside.
+    rest = (write for write in there.writes + back.writes if write.name not in exchanges)
+    writes = [*exchanges.values(), *(w._replace(source=w.source.clone()) for w in rest)]
+    return back._replace(writes=writes, also_changed=there.also_changed + back.also_changed)
+
+
+def _are_opposite(a: Write, b: Write) -> bool:
+    return _is_same_view(a.target, b.source) and _is_same_view(a.source, b.target)
 
 
 def _forbidden_overlaps(

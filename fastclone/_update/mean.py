@@ -9,177 +9,206 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
-from .._graph import overlap
+from .._errors import CloneError
+from .._graph import is_a, overlap, walk
 from .._internals import composite, loading, memory, wrappers
-from .._pipeline.options import Options
-from .._pipeline.share import Selection
-from .._pipeline.steps import plain_clone, run_steps
+from .._pipeline.steps import plain_clone
+from .copies import values_cloned
 from .members import Member, Stored, are_tensors, states_of
-from .pairing import Problem, pair_by_name, shape_complaint
+from .pairing import pair_by_name
 from .run import Entry, Update
+from .skip import Skip
 from .state import ModuleState, SavedState
 
 StateDict = Mapping[str, Any]
 
 
-def state_dict_of(source: Any, is_first: bool) -> StateDict:
-    """The first lends the result its keys and versions, so its own `state_dict` is asked."""
-    if isinstance(source, nn.Module):
-        state = ModuleState(source, {})
-        # That method would gather nothing either, but it makes FSDP2 let go of what it has.
-        asks = is_first and not state.managers
-        return wrappers.unwrap(source).state_dict() if asks else state.saved()
-    if not isinstance(source, Mapping):
-        kind = type(source).__qualname__
-        raise TypeError(f"sources must hold modules, state dicts or Snapshots of those, not {kind}")
-    return source
+class Reader:
+    """Gives each source in turn as a state dict."""
+
+    def __init__(self) -> None:
+        # The names of what snapshots have dropped, which is left alone in `into`.
+        self.dropped: set[str] = set()
+        # The first source's.
+        self._keys: set[str] | None = None
+
+    def read(self, source: Stored) -> StateDict:
+        given = source.value
+        if isinstance(given, nn.Module):
+            state = self._state_dict(ModuleState(given, source.dropped_places))
+        elif isinstance(given, Mapping):
+            state = given
+            self.dropped.update(source.dropped_places.get(id(state), ()))
+            if self._keys is None:
+                _refuse_checkpoint(state)
+        else:
+            kind = type(given).__qualname__
+            raise TypeError(f"sources must hold modules, state dicts or Snapshots, not {kind}")
+        if self._keys is None:
+            self._keys = set(state)
+        return state
+
+    def _state_dict(self, state: ModuleState) -> StateDict:
+        """A module's own method is slow, but only it knows its versions and what hooks rename."""
+        self.dropped |= state.dropped
+        saved = state.saved()
+        # It would also make FSDP2 let go of what it has gathered.
+        will_do = state.managers or saved.keys() == self._keys
+        return saved if will_do else wrappers.unwrap(state.root).state_dict()
 
 
-def in_one_pass(sources: list[StateDict], weights: list[float], into: Any) -> Any:
+def _refuse_checkpoint(state: StateDict) -> None:
+    """Weights that lie any deeper would pass for extra state, and come from the first source."""
+    for key, value in () if are_tensors(state.values()) else state.items():
+        # A quantized module saves its packed weights in a tuple.
+        if isinstance(value, (Tensor, tuple)) or loading.is_extra_state(key):
+            continue
+        if any(is_a(part, Tensor) or overlap.is_array(part) for _, part in walk(value)):
+            raise TypeError(
+                f"sources must hold state dicts of tensors, but {key!r} is a "
+                f"{type(value).__qualname__}. From a checkpoint, pass the model's state dict alone"
+            )
+
+
+def in_one_pass(sources: list[StateDict], shares: list[float], into: Any, dropped: set[str]) -> Any:
     """Reads each source once, and writes the result once. None if anything needs a closer look."""
     core, first = _native.usable_core(), sources[0]
-    if core is None:
+    if core is None or _has_tensor_as_extra_state(first):
         return None
-    if not all(list(other) == list(first) for other in sources[1:]):
+    keys = list(first)
+    if any(list(other) != keys for other in sources[1:]):
         known = SavedState(first, None)
         sources = [SavedState(other, known).values for other in sources]
         if any(other.keys() != first.keys() for other in sources):
             return None
-        sources = [{key: other[key] for key in first} for other in sources]
+        sources = [{key: other[key] for key in keys} for other in sources]
     if into is None:
-        return _into_new_tensors(core, sources, weights)
-    member, problems, update = Member("", into, Stored(first)), list[Problem](), Update()
-    ours, theirs = states_of(member, problems)
-    pairing = pair_by_name(ours, theirs, set(), "copy", plain_clone)
-    if problems or pairing.problems or not isinstance(theirs, SavedState):
+        result = _into_new_tensors(core, sources, shares)
+        return None if result is None else loading.with_versions_of(first, result)
+    ours, theirs = states_of(Member("", into, Stored(first)), [])
+    pairing = pair_by_name(ours, theirs, dropped, "copy", plain_clone)
+    if pairing.problems:
         return None
-    update.entries.append(Entry("", pairing))
+    assert isinstance(theirs, SavedState)
     keys = [theirs.keys.get(name, name) for name in pairing.names] if theirs.keys else pairing.names
-    lists = [list(map(source.__getitem__, keys)) for source in sources]
-    return (
-        into
-        if update.commit(lambda _: core.write_mean(pairing.targets, lists, weights), True)
-        else None
-    )
+    update, lists = Update(), _entries(sources, keys)
+    update.entries.append(Entry("", pairing))
+    is_written = update.commit(lambda _: core.write_mean(pairing.targets, lists, shares), True)
+    return into if is_written else None
 
 
-def _into_new_tensors(core: Any, sources: list[StateDict], weights: list[float]) -> Any:
-    first = sources[0]
-    lists = [list(source.values()) for source in sources]
+def _has_tensor_as_extra_state(state: StateDict) -> bool:
+    # One search is several times as fast as asking of each key.
+    keys = state if loading.EXTRA_STATE in "".join(map(str, state)) else ()
+    return any(loading.is_extra_state(key) and isinstance(state[key], Tensor) for key in keys)
+
+
+def _entries(sources: list[StateDict], keys: list[str]) -> list[list[Any]]:
+    return [list(map(source.__getitem__, keys)) for source in sources]
+
+
+def _into_new_tensors(
+    core: Any, sources: list[StateDict], shares: list[float]
+) -> dict[str, Any] | None:
+    """The sources have the same keys in the same order."""
+    first, lists = sources[0], [list(source.values()) for source in sources]
     keys = list(first)
     if not are_tensors(lists[0]):
-        keys = [key for key in first if isinstance(first[key], Tensor)]
-        lists = [list(map(source.__getitem__, keys)) for source in sources]
+        keys = [key for key in keys if isinstance(first[key], Tensor)]
+        lists = _entries(sources, keys)
     # A clone has the same ties, and the state that is no tensor.
     tied = set(map(id, overlap.suspects(lists[0])))
-    apart = tied or len(keys) < len(first)
-    cloned = (
-        {k: v for k, v in first.items() if id(v) in tied or not isinstance(v, Tensor)}
-        if apart
-        else {}
-    )
-    fresh = [key for key in keys if key not in cloned] if apart else keys
+    needs_clone = tied or len(keys) < len(first)
+    fresh = [key for key in keys if id(first[key]) not in tied] if tied else keys
     with memory.ordinary_tensors():
-        if (
-            tensors := core.empty_like(list(map(first.__getitem__, fresh)) if apart else lists[0])
-        ) is None:
-            return None
-    result = dict(zip(fresh, tensors, strict=True))
-    if apart:
-        result |= _detached_clone(cloned)
-        tensors = [result[key] for key in keys]
-    return _shaped_like(first, result) if core.write_mean(tensors, lists, weights) else None
-
-
-def _detached_clone(state: StateDict, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    plain = {
-        k: v.detach() if isinstance(v, Tensor) and v.requires_grad else v for k, v in state.items()
-    }
-    (replica,), _ = run_steps(plain, Options(dtype=dtype), Selection())
-    return replica.result  # type: ignore[no-any-return]
-
-
-def _shaped_like(first: StateDict, values: dict[str, Any]) -> dict[str, Any]:
-    result = values if list(values) == list(first) else {key: values[key] for key in first}
-    return loading.with_versions_of(first, result)
+        targets = core.empty_like([first[key] for key in fresh] if tied else lists[0])
+    if targets is None:
+        return None
+    result = dict(zip(fresh, targets, strict=True))
+    if needs_clone:
+        result |= values_cloned({key: value for key, value in first.items() if key not in result})
+        result, targets = {key: result[key] for key in first}, [result[key] for key in keys]
+    return result if core.write_mean(targets, lists, shares) else None
 
 
 class RunningMean:
-    """Takes sources one by one, and holds none of them. Sums are in float32 or wider."""
+    """Takes sources one by one, and holds none of them."""
 
     def __init__(self) -> None:
-        # Of the first source: its keys and versions, what is not averaged, and each other's type.
-        self._keys: StateDict = {}
-        self._constants: dict[str, Any] = {}
+        self.count = 0
+        # The first source's keys and versions, with a copy of each entry that is not averaged.
+        self._first: dict[str, Any] = {}
+        # The type of each that is.
         self._types: dict[str, torch.dtype] = {}
-        # The mean and the total weight so far, apart for the weights that are negative.
-        self._means: dict[bool, dict[str, Tensor]] = {}
+        # By whether weights are negative, since their total could otherwise pass through zero.
+        # A mean has every key, so that an update checks them all.
+        self._means: dict[bool, dict[str, Any]] = {}
         self._totals = {False: 0.0, True: 0.0}
 
     def add(self, source: StateDict, weight: float) -> None:
-        if is_first := not self._means:
-            floats = {
-                k: v
-                for k, v in source.items()
-                if isinstance(v, Tensor) and composite.holds_floats(v)
-            }
-            self._keys = loading.with_versions_of(source, dict.fromkeys(source))
-            self._constants = _detached_clone({k: v for k, v in source.items() if k not in floats})
-            self._types = {key: tensor.dtype for key, tensor in floats.items()}
-            wide = {k: t if t.itemsize >= 4 else torch.float32 for k, t in self._types.items()}
-            self._means[False] = _cast(floats, wide)
         is_negative = weight < 0
+        if not self.count:
+            self._start(source)
         if is_negative not in self._means:
-            self._means[True] = _detached_clone(self._means[False])
+            self._means[True] = values_cloned(self._means[False])
         before = self._totals[is_negative]
         self._totals[is_negative] += weight
-        if is_negative or not is_first:
-            self._blend(
-                self._means[is_negative],
-                source,
-                before / self._totals[is_negative] if weight else 1.0,
-            )
+        if self.count or is_negative:
+            decay = before / self._totals[is_negative] if weight else 1.0
+            try:
+                _write(Update(decay), self._means[is_negative], _without_extra_state(source))
+            except CloneError as error:
+                what = f"cannot average source {self.count}, with source 0 as its target: {error}"
+                raise CloneError(what, error.path) from None
+        self.count += 1
 
-    def _blend(self, mean: dict[str, Tensor], source: StateDict, decay: float) -> None:
-        values = SavedState(source, SavedState(self._keys, None)).values
-        update = Update(decay)
-        update.add("", mean, Stored({k: v for k, v in values.items() if k not in self._constants}))
-        for key, kept in self._constants.items():
-            if key not in values:
-                update.problems.append((key, "missing from the source"))
-            elif isinstance(kept, Tensor) and kept.shape != getattr(values[key], "shape", ()):
-                update.problems.append(
-                    (key, shape_complaint([kept.shape], [getattr(values[key], "shape", ())]))
-                )
-        update.run()
+    def _start(self, source: StateDict) -> None:
+        values = _without_extra_state(source)
+        self._types = {
+            key: value.dtype
+            for key, value in values.items()
+            if isinstance(value, Tensor) and composite.holds_floats(value)
+        }
+        constants = {key: None if key in self._types else value for key, value in source.items()}
+        self._first = loading.with_versions_of(source, values_cloned(constants))
+        narrow = (key for key, dtype in self._types.items() if dtype.itemsize < 4)
+        self._means[False] = _cast(values, dict.fromkeys(narrow, torch.float32))
 
-    def result(self, into: Any) -> Any:
-        mean = self._means[False]
+    def result(self, into: Any, dropped: set[str]) -> Any:
+        mean = {key: self._means[False][key] for key in self._types}
         if True in self._means:
             # All are worked out before any is written, as some may be tied.
-            a, b, other = self._totals[False], self._totals[True], self._means[True]
-            update = Update()
-            update.add(
-                "",
-                mean,
-                Stored({k: t.where(t == other[k], t * a + other[k] * b) for k, t in mean.items()}),
-            )
-            update.run()
-        if into is None:
-            narrowed = {
-                key: tensor for key, tensor in mean.items() if tensor.dtype != self._types[key]
-            }
-            return _shaped_like(self._keys, mean | _cast(narrowed, self._types) | self._constants)
-        update = Update()
-        update.add("", into, Stored(_shaped_like(self._keys, mean | self._constants)))
-        update.run()
-        return into
+            _write(Update(), mean, {key: self._with_negatives(key) for key in mean})
+        self._first.update(mean)
+        if into is not None:
+            _write(Update(skip=Skip(None, dropped)), into, self._first)
+            return into
+        widened = {key: tensor for key, tensor in mean.items() if tensor.dtype != self._types[key]}
+        self._first.update(_cast(widened, self._types))
+        return self._first
+
+    def _with_negatives(self, key: str) -> Tensor:
+        a, b = self._means[False][key], self._means[True][key]
+        mixed: Tensor = a * self._totals[False] + b * self._totals[True]
+        return torch.where(a == b, a, mixed) if a.layout == torch.strided else mixed
 
 
-def _cast(tensors: dict[str, Tensor], types: dict[str, torch.dtype]) -> dict[str, Tensor]:
-    """Clones, each of its own type."""
-    found: dict[str, Tensor] = {}
-    for dtype in {types[key] for key in tensors}:
-        group = {key: tensor for key, tensor in tensors.items() if types[key] == dtype}
-        found |= _detached_clone(group, dtype if dtype.is_floating_point else None)
-    return found
+def _write(update: Update, target: Any, source: StateDict) -> None:
+    update.add("", target, Stored(source))
+    update.run()
+
+
+def _without_extra_state(state: StateDict) -> StateDict:
+    """With None for that and for packed weights, which may not fit into the first source's."""
+    return {
+        key: None if loading.is_extra_state(key) or getattr(value, "is_quantized", False) else value
+        for key, value in state.items()
+    }
+
+
+def _cast(state: StateDict, types: dict[str, torch.dtype]) -> dict[str, Any]:
+    """A clone, in which each entry that `types` names has that type."""
+    result: dict[str, Any] = {}
+    for dtype in set(map(types.get, state)):
+        result |= values_cloned({k: v for k, v in state.items() if types.get(k) is dtype}, dtype)
+    return result

@@ -58,6 +58,8 @@ def members(path: str, target: Any, stored: Stored, problems: list[Problem]) -> 
     source: Any = stored.value
     if isinstance(target, Tensor) or isinstance(source, Tensor):
         target, source = ([s] if isinstance(s, Tensor) else s for s in (target, source))
+    elif _is_group(target) or _is_group(source):
+        target, source = (list(s) if isinstance(s, nn.ModuleList) else s for s in (target, source))
     lists = [side for side in (target, source) if isinstance(side, (list, tuple))]
     if not issubclass(type(source), (nn.Module, Mapping, list, tuple)):
         problems.append((path, f"the source has a {type(source).__qualname__}"))
@@ -79,22 +81,32 @@ def members(path: str, target: Any, stored: Stored, problems: list[Problem]) -> 
         problems.append((path, f"{what}. Pass the same members on both sides"))
 
 
+def _is_group(side: Any) -> bool:
+    return isinstance(side, (list, tuple)) and not are_tensors(side)
+
+
 def _kind(side: Any) -> str:
-    is_group = isinstance(side, (list, tuple))
-    return f"a group of {len(side)}" if is_group else f"one {type(side).__qualname__}"
+    is_listed = isinstance(side, (list, tuple))
+    return f"a group of {len(side)}" if is_listed else f"one {type(side).__qualname__}"
 
 
 def _nested_keys(target: Any, source: Any) -> list[Any]:
-    if not (isinstance(target, Mapping) and isinstance(source, Mapping)) or are_tensors(
-        target.values()
-    ):
+    are_dicts = isinstance(target, Mapping) and isinstance(source, Mapping)
+    if not are_dicts or are_tensors(target.values()):
         return []
     return [
         key
         for key, value in target.items()
-        if isinstance(value, (nn.Module, Mapping)) and key in source and source[key] is not None
-        if not str(key).endswith(loading.EXTRA_STATE)
+        if _is_member(value) and source.get(key) is not None and not loading.is_extra_state(key)
     ]
+
+
+def _is_member(value: Any) -> bool:
+    """Whether a dict's entry is written in place. Numbers and packed weights are replaced."""
+    if isinstance(value, (list, tuple)):
+        weights = (isinstance(v, Tensor) and not v.is_quantized for v in value)
+        return bool(value) and (all(weights) or any(isinstance(v, nn.Module) for v in value))
+    return isinstance(value, (nn.Module, Mapping))
 
 
 def states_of(member: Member, problems: list[Problem]) -> tuple[State, State]:
@@ -130,21 +142,22 @@ def _by_position(
     member: Member, ours: State | None, theirs: State | None, problems: list[Problem]
 ) -> tuple[State, State]:
     """A module stands for its `parameters()`, and lends their names to the other side."""
-    roots, names, tensors = (member.target, member.source.value), None, []
-    for root, state in zip(roots, (ours, theirs), strict=True):
-        if state:
-            first = {id(tensor): name for name, tensor in reversed(state.parameters.items())}
-            root = {name: t for name, t in state.parameters.items() if first[id(t)] is name}
-        names = names or (list(map(str, root)) if isinstance(root, Mapping) else None)
-        tensors.append(list(root.values()) if isinstance(root, Mapping) else root)
-    if len(tensors[0]) != len(tensors[1]):
-        what = f"{len(tensors[0])} tensors in the target, but {len(tensors[1])} in the source"
+    target, source = member.target, member.source.value
+    sides = _in_order(target, ours), _in_order(source, theirs)
+    if len(sides[0]) != len(sides[1]):
+        what = f"{len(sides[0])} tensors in the target, but {len(sides[1])} in the source"
         problems.append((member.path, what))
-        tensors = [[], []]
-    names = names or list(map(str, range(len(tensors[0]))))
-    sides = zip(roots, tensors, (ours, theirs), strict=True)
-    ours, theirs = (
-        ListedState(r, dict(zip(names, t, strict=False)), s.managers if s else [])
-        for r, t, s in sides
+        sides = {}, {}
+    names = list(map(str, sides[isinstance(target, (list, tuple))]))
+    values = [dict(zip(names, side.values(), strict=True)) for side in sides]
+    return (
+        ListedState(target, values[0], ours.managers if ours else []),
+        ListedState(source, values[1], theirs.managers if theirs else []),
     )
-    return ours, theirs
+
+
+def _in_order(side: Any, state: State | None) -> Mapping[Any, Any]:
+    if state is None:
+        return side if isinstance(side, Mapping) else dict(enumerate(side))
+    first = {id(tensor): name for name, tensor in reversed(state.parameters.items())}
+    return {name: t for name, t in state.parameters.items() if first[id(t)] is name}

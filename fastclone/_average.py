@@ -1,0 +1,109 @@
+"""`average`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
+from typing import Any, TypeVar, overload
+
+from torch import Tensor, nn
+
+from . import _adapters as _adapters
+from ._inplace import checked_number
+from ._internals.dynamo import untraced
+from ._snapshot import Snapshot, contents_of
+from ._update import mean
+from ._update.members import Stored
+
+_Target = TypeVar("_Target", bound=nn.Module | Mapping[str, Any])
+_Sources = Iterable[nn.Module | Mapping[str, Any] | Snapshot[Any]]
+# Any other iterable may load its items as it goes, even if it has a length, as a progress bar has.
+_AT_HAND = (Sequence, ValuesView, nn.ModuleList)
+
+
+@overload
+def average(
+    sources: _Sources, *, weights: Iterable[float] | None = ..., into: None = ...
+) -> dict[str, Any]: ...
+@overload
+def average(
+    sources: _Sources, *, weights: Iterable[float] | None = ..., into: _Target
+) -> _Target: ...
+@untraced
+def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: Any = None) -> Any:
+    """The weighted mean of several models: a federated round, a model soup, the last checkpoints.
+
+    Sums are kept in float32 or wider, and rounded once. Integer tensors and extra state come from
+    the first source. Equal values stay unchanged, a `-inf` mask too, and ties stay ties.
+
+    Args:
+        sources: modules, state dicts or Snapshots. A generator may load them one by one: no more
+            than two are held at a time.
+        weights: one for each source. They are divided by their sum. By default all are equal.
+        into: a module or a state dict to write the mean into, which may be one of the sources.
+
+    Returns:
+        `into`, or else a new state dict.
+
+    Raises:
+        ValueError: for a wrong count of weights, a sum of zero, or one that is not finite.
+        CloneError: if names or shapes differ. In both cases `into` is unchanged.
+
+    Examples:
+        >>> clients = [{"w": torch.tensor(1.0)}, {"w": torch.tensor(5.0)}]
+        >>> fastclone.average(clients, weights=[300, 100])
+        {'w': tensor(2.)}
+    """
+    is_one_model = isinstance(sources, (nn.Module, Mapping, Tensor))
+    if not isinstance(sources, _AT_HAND) and (is_one_model or not isinstance(sources, Iterable)):
+        raise TypeError(f"sources must be an iterable of models, not {type(sources).__qualname__}")
+    if into is not None and not isinstance(into, (nn.Module, Mapping)):
+        raise TypeError(f"into must be a module or a state dict, not {type(into).__qualname__}")
+    shares = None if weights is None else _shares(weights)
+    reader = mean.Reader()
+    states: Iterable[mean.StateDict] = map(reader.read, map(_opened, sources))
+    if isinstance(sources, _AT_HAND):
+        states = list(states)
+        _check_count(len(states), shares)
+        shares = shares or [1 / len(states)] * len(states)
+        if (result := mean.in_one_pass(states, shares, into, reader.dropped)) is not None:
+            return result
+    running = mean.RunningMean()
+    # Outside `no_grad`, since a generator may train each source before it yields it.
+    for state in states:
+        if shares and running.count == len(shares):
+            raise ValueError(f"there are {len(shares)} weights, but more sources")
+        running.add(state, shares[running.count] if shares else 1.0)
+        del state
+    _check_count(running.count, shares)
+    return running.result(into, reader.dropped)
+
+
+def _opened(source: Any) -> Stored:
+    if not isinstance(source, Snapshot):
+        return Stored(source)
+    contents = contents_of(source)
+    return contents.stored(contents.value)
+
+
+def _shares(weights: Iterable[Any]) -> list[float]:
+    if isinstance(weights, (Mapping, Set)) or not isinstance(weights, Iterable):
+        raise TypeError(f"weights must be a sequence of numbers, not {type(weights).__qualname__}")
+    given = [checked_number(weight, "each of weights") for weight in weights]
+    if not all(map(math.isfinite, given)):
+        raise ValueError(f"weights must be finite, not {given}")
+    # Scaled first, or the sum of large ones would overflow.
+    largest = max(map(abs, given), default=0.0) or 1.0
+    scaled = [weight / largest for weight in given]
+    # Rounding keeps weights such as 0.1, 0.2 and -0.3 from cancelling exactly.
+    if abs(total := math.fsum(scaled)) <= len(scaled) * sys.float_info.epsilon:
+        raise ValueError(f"weights must not sum to zero, as {given} do")
+    return [weight / total for weight in scaled]
+
+
+def _check_count(count: int, shares: list[float] | None) -> None:
+    if shares is not None and count != len(shares):
+        raise ValueError(f"there are {len(shares)} weights, but {count} sources")
+    if not count:
+        raise ValueError("sources is empty, so there is nothing to average")

@@ -1,0 +1,28 @@
+"""Copies of a state that are only to hold its values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._pipeline.options import Options
+from .._pipeline.share import Selection
+from .._pipeline.steps import run_steps
+
+
+def values_cloned(
+    state: Mapping[str, Any], dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> dict[str, Any]:
+    """With the same ties, but plain tensors in place of parameters and all that hangs on them."""
+    plain = {key: value.detach() if _is_weight(value) else value for key, value in state.items()}
+    (replica,), _ = run_steps(plain, Options(device, dtype), Selection(), warns=False)
+    result: dict[str, Any] = replica.result
+    return result
+
+
+def _is_weight(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return is_tensor and (value.requires_grad or isinstance(value, nn.Parameter))
