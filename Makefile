@@ -11,7 +11,8 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
 NATIVE := FASTCLONE_REQUIRE_NATIVE=1
 APART := (soak or sanitized or race)
-GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.py
+GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.py \
+	tests/inplace/test_ema_module.py
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
 .PHONY: test-simulated soak race matrix gpu

@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-FILES = ["ddp", "dtensor", "fsdp", "inplace", "refusals", "recipe"]
+FILES = ["ddp", "dtensor", "fsdp", "inplace", "averages", "refusals", "recipe"]
 if torch.__version__ >= "2.16":
     FILES.append("recent")
 
