@@ -1,7 +1,10 @@
 """Every example in the manual runs, and every link in it leads somewhere."""
 
+import os
 import pathlib
 import re
+import sys
+from unittest import mock
 
 import pytest
 
@@ -26,8 +29,33 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p != SHARDED], ids=name)
+@pytest.fixture
+def no_trainer_left_behind():
+    """A transformers `Trainer` sets accelerate up for the whole process."""
+    with mock.patch.dict(os.environ):
+        yield
+    if accelerate := sys.modules.get("accelerate"):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def libraries(page):
+    """Those that it needs, and that the suite can run without."""
+    return re.findall(r"^import (lightning|peft|transformers)\b", page.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=name(page), marks=[pytest.mark.slow] if libraries(page) else [])
+        for page in PAGES
+        if examples(page) and page != SHARDED
+    ],
+)
+@pytest.mark.filterwarnings("error:fastclone")
+@pytest.mark.usefixtures("no_trainer_left_behind")
 def test_examples_run(page):
+    for library in libraries(page):
+        pytest.importorskip(library)
     namespace = {"__name__": "example"}
     for number, example in enumerate(examples(page), 1):
         exec(compile(example, f"{name(page)}, example {number}", "exec"), namespace)
