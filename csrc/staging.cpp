@@ -1,5 +1,7 @@
 #include "staging.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <algorithm>
 
 #include "pages.h"
@@ -16,21 +18,23 @@ constexpr size_t kLeastHalf = size_t{1} << 20, kMostHalf = size_t{64} << 20;
 const at::Tensor& on_device(const Transfer& t) { return t.to.is_cpu() ? t.from : t.to; }
 const at::Tensor& on_host(const Transfer& t) { return t.to.is_cpu() ? t.to : t.from; }
 
-void queue(const Transfer& transfer) { transfer.to.copy_(transfer.from, /*non_blocking=*/true); }
+bool is_bare(const Transfer& t) { return t.change.is_copy() && t.to.dtype() == t.from.dtype(); }
 
-// A device's transfers run in order on its current stream, so waiting for the last is enough.
+// The transfers are with one device, and run on its current stream while the host is in
+// `meanwhile`.
 template <typename Work>
 void run_and_wait(const std::vector<Transfer>& transfers, Work meanwhile) {
-  const Transfer& last = transfers.back();
+  const at::Device device = on_device(transfers[0]).device();
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   try {
-    std::for_each(transfers.begin(), transfers.end() - 1, queue);
+    for (const Transfer& t : transfers) t.to.copy_(t.from, /*non_blocking=*/true);
     meanwhile();
   } catch (...) {
     // The host's memory may be freed next, and must not be written after that.
-    last.to.copy_(last.from);
+    stream.synchronize();
     throw;
   }
-  last.to.copy_(last.from);
+  stream.synchronize();
 }
 
 // One filling of half of the buffer.
@@ -88,6 +92,9 @@ void run_staged(const std::vector<Transfer>& transfers, std::vector<Transfer> di
 }  // namespace
 
 void run_with_host(const std::vector<Transfer>& transfers) {
+  if (transfers.size() == 1 && is_bare(transfers[0])) {
+    return void(transfers[0].to.copy_(transfers[0].from));
+  }
   std::vector<Transfer> pending = transfers;
   while (!pending.empty()) {
     const at::Device to = pending[0].to.device(), from = pending[0].from.device();
@@ -96,8 +103,7 @@ void run_with_host(const std::vector<Transfer>& transfers) {
       if (t.to.device() != to || t.from.device() != from) {
         later.push_back(t);
       } else {
-        const bool is_bare = t.change.is_copy() && t.to.dtype() == t.from.dtype();
-        (is_bare && (pending.size() == 1 || on_host(t).is_pinned()) ? direct : staged).push_back(t);
+        (is_bare(t) && on_host(t).is_pinned() ? direct : staged).push_back(t);
       }
     }
     staged.empty() ? run_and_wait(direct, [] {}) : run_staged(staged, std::move(direct));
