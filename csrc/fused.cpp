@@ -38,16 +38,30 @@ at::Tensor as_bits(const at::Tensor& tensor) {
   return layout.over(tensor.storage());
 }
 
+bool are_alike(const at::Tensor& a, const at::Tensor& b) {
+  return a.device() == b.device() && a.dtype() == b.dtype();
+}
+
 // Transfers that one fused call can take: one pair that fails its checks would send the whole list
 // down the per-tensor path.
 struct Group {
   Tensors to, from;
   Change change;
+  // Flat, and like the targets. Undefined where the work needs none.
+  at::Tensor scratch;
+
+  std::vector<int64_t> sizes() const {
+    std::vector<int64_t> all;
+    for (const at::Tensor& tensor : to) all.push_back(tensor.numel());
+    return all;
+  }
+
+  void allocate_scratch() {
+    if (change.is_copy() || (!change.is_swap() && are_alike(to[0], from[0]))) return;
+    scratch = new_flat(scratch_capacity(sizes()), to[0].scalar_type(), to[0].device());
+  }
 
   bool takes(const Transfer& t) const {
-    const auto are_alike = [](const at::Tensor& a, const at::Tensor& b) {
-      return a.device() == b.device() && a.dtype() == b.dtype();
-    };
     return are_alike(to[0], t.to) && are_alike(from[0], t.from) && change.weight == t.change.weight;
   }
 };
@@ -60,7 +74,7 @@ void join(std::vector<Group>& groups, Transfer transfer) {
   }
   auto group =
       std::find_if(groups.begin(), groups.end(), [&](const Group& g) { return g.takes(transfer); });
-  if (group == groups.end()) group = groups.insert(group, {{}, {}, transfer.change});
+  if (group == groups.end()) group = groups.insert(group, {{}, {}, transfer.change, {}});
   group->to.push_back(std::move(transfer.to));
   group->from.push_back(std::move(transfer.from));
 }
@@ -76,13 +90,15 @@ template <typename T>
 void blend_wide(const Tensors& to, const Tensors& from, double weight) {
   const T larger = static_cast<T>(std::max(weight, 1 - weight));
   // Not 0, which would turn an infinity into NaN as well.
-  const double smaller = larger < 1 ? 1 - larger : std::min(weight, 1 - weight);
+  const double least = std::numeric_limits<T>::denorm_min();
+  const double smaller = larger < 1 ? 1 - larger : std::max(least, std::min(weight, 1 - weight));
   at::_ops::_foreach_mul__Scalar::call(to, weight > 0.5 ? smaller : larger);
   at::_ops::_foreach_add__List::call(to, from, weight > 0.5 ? larger : smaller);
 }
 
 // Two roundings are too coarse for 16 bits. From a finite target, lerp towards an infinity gives
-// that infinity, for weights under a half.
+// that infinity, for weights under a half. The price is that a target's infinity ends up finite
+// where the source is finite: no fused operator rounds once and spares both.
 void blend_narrow(const Tensors& to, const Tensors& from, double weight) {
   const double largest = to[0].scalar_type() == at::kHalf
                              ? static_cast<double>(std::numeric_limits<at::Half>::max())
@@ -100,26 +116,22 @@ void blend_all(const Tensors& to, const Tensors& from, double weight) {
                          : blend_narrow)(to, from, weight);
 }
 
-// Calls `work` with pieces of the targets, of the sources, and of a buffer like the targets.
+// Calls `work` with pieces of the targets, of the sources, and of the scratch buffer.
 template <typename Work>
 void through_scratch(const Group& group, Work work) {
-  std::vector<int64_t> sizes;
-  for (const at::Tensor& to : group.to) sizes.push_back(to.numel());
-  const int64_t capacity = scratch_capacity(sizes);
-  const at::Tensor scratch = new_flat(capacity, group.to[0].scalar_type(), group.to[0].device());
-  for (const auto& load : split_into_loads(sizes, capacity)) {
+  for (const auto& load : split_into_loads(group.sizes(), group.scratch.numel())) {
     Tensors to, from, spare;
     for (const auto& [tensor, first, count, place] : load) {
       to.push_back(flat_piece(group.to[tensor], first, count));
       from.push_back(flat_piece(group.from[tensor], first, count));
-      spare.push_back(flat_piece(scratch, place, count));
+      spare.push_back(flat_piece(group.scratch, place, count));
     }
     work(to, from, spare);
   }
 }
 
 void run_group(const Group& group) {
-  const auto& [all_to, all_from, change] = group;
+  const auto& [all_to, all_from, change, scratch] = group;
   const double weight = change.weight;
   if (change.is_copy()) return copy_all(all_to, all_from);
   if (change.is_swap()) {
@@ -127,9 +139,7 @@ void run_group(const Group& group) {
       copy_all(spare, to), copy_all(to, from), copy_all(from, spare);
     });
   }
-  if (all_to[0].dtype() == all_from[0].dtype() && all_to[0].device() == all_from[0].device()) {
-    return blend_all(all_to, all_from, weight);
-  }
+  if (!scratch.defined()) return blend_all(all_to, all_from, weight);
   through_scratch(group, [&](const Tensors& to, const Tensors& from, const Tensors& spare) {
     std::vector<Transfer> arrivals;
     for (size_t i = 0; i < to.size(); ++i) arrivals.push_back({spare[i], from[i], Change::copy()});
@@ -147,7 +157,7 @@ bool is_fusable_copy(const at::Tensor& to, const at::Tensor& from) {
 }  // namespace
 
 bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight) {
-  const bool is_on_arrival = to.is_cpu() && !from.is_cpu();
+  const bool is_on_arrival = to.is_cpu() && !from.is_cpu() && !is_fused_forced();
   return are_dense_alike(to, from) && (is_on_arrival || to.itemsize() > 2 || weight <= 0.5);
 }
 
@@ -170,6 +180,8 @@ void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
       join(groups, transfer);
     }
   }
+  // All first, so that running out of memory does not leave a swap half done.
+  for (Group& group : groups) group.allocate_scratch();
   std::for_each(groups.begin(), groups.end(), run_group);
   if (!with_host.empty()) run_with_host(with_host);
 }

@@ -197,24 +197,36 @@ void Mean::run_on_device(const std::vector<const Row*>& rows) const {
   std::vector<int64_t> sizes;
   for (const Row* row : rows) sizes.push_back(row->front().numel());
   const int64_t capacity = scratch_capacity(sizes);
-  const at::Tensor sums = new_flat(capacity, sum_type(head), head[0].device());
+  const at::ScalarType wide = sum_type(head);
+  const auto is_narrow = [&](const Row* row) { return (*row)[1].scalar_type() != wide; };
+  const at::Tensor sums = new_flat(capacity, wide, head[0].device());
+  // Fused arithmetic takes one type, so narrower sources arrive here first.
+  const at::Tensor widened = std::any_of(rows.begin(), rows.end(), is_narrow)
+                                 ? new_flat(capacity, wide, head[0].device())
+                                 : at::Tensor();
   for (const auto& load : split_into_loads(sizes, capacity)) {
-    // Between the sums and one column of the rows. The first column is the result.
-    const auto transfer = [&](size_t column, Change change) {
-      std::vector<Transfer> step;
-      for (const auto& [row, first, count, place] : load) {
-        const at::Tensor sum = flat_piece(sums, place, count);
-        const at::Tensor piece = flat_piece((*rows[row])[column], first, count);
-        step.push_back(column == 0 ? Transfer{piece, sum, change} : Transfer{sum, piece, change});
-      }
-      run_fused(step);
-    };
     double total = 0;
     for (size_t n = 0; n < weights_.size(); ++n) {
       total += weights_[n];
-      transfer(n + 1, Change{weights_[n] / total});
+      const Change change{weights_[n] / total};
+      std::vector<Transfer> casts, step;
+      for (const auto& [row, first, count, place] : load) {
+        at::Tensor source = flat_piece((*rows[row])[n + 1], first, count);
+        if (is_narrow(rows[row]) && !change.is_copy()) {
+          casts.push_back({flat_piece(widened, place, count), source, Change::copy()});
+          source = casts.back().to;
+        }
+        step.push_back({flat_piece(sums, place, count), std::move(source), change});
+      }
+      run_fused(casts);
+      run_fused(step);
     }
-    transfer(0, Change::copy());
+    std::vector<Transfer> results;
+    for (const auto& [row, first, count, place] : load) {
+      results.push_back({flat_piece(rows[row]->front(), first, count),
+                         flat_piece(sums, place, count), Change::copy()});
+    }
+    run_fused(results);
   }
 }
 

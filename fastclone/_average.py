@@ -9,7 +9,6 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 
-from . import _adapters as _adapters
 from ._inplace import checked_number
 from ._internals.dynamo import untraced
 from ._snapshot import Snapshot, contents_of
