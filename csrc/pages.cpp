@@ -39,6 +39,7 @@ class Habit {
   size_t allowance() const { return std::max(repeated_[0], repeated_[1]); }
   double seconds_since_copy() const { return seconds_now() - last_copy_; }
   bool is_over() const { return seconds_since_copy() >= patience_; }
+  bool is_steady() const { return repeated_[0] == repeated_[1]; }
 
   void note_copy(size_t nbytes, double patience) {
     patience_ = patience;
@@ -74,14 +75,16 @@ struct Pool {
 };
 
 // Never destroyed: storages may die, and the timer may wake, after static destructors have run.
-Pool& pool = *[] {
+Pool& pool = *new Pool;
+
+[[maybe_unused]] const bool follows_forks = [] {
   os::around_fork([] { pool.mutex.lock(); }, [] { pool.mutex.unlock(); },
                   [] {
                     pool.forget();
                     pool.has_timer = false;
                     pool.mutex.unlock();
                   });
-  return new Pool;
+  return true;
 }();
 
 // Runs only while pages are kept.
@@ -142,6 +145,17 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
     const size_t nbytes = wanted.all()[i].nbytes;
     char* block = pool.regions.reuse(round_up(nbytes, wanted.alignment()), wanted.mapping_size());
     block ? void(blocks[i] = owner_of(block)) : void(rest.append(nbytes));
+  }
+  // There were pages enough, but cut to fit other copies. A loop that made do with some of them
+  // would hand the same misfits on for ever, so it starts afresh.
+  if (pool.habit.is_steady() &&
+      std::min(rest.mapping_size(), pool.regions.kept_bytes()) >= kSmallestMapping) {
+    for (c10::DataPtr& block : blocks) {
+      if (block) pool.regions.free(static_cast<char*>(block.release_context()), /*allowance=*/0);
+      block.clear();
+    }
+    pool.regions.release_kept();
+    return wanted;
   }
   // What did not fit must not pile up beside what takes its place.
   if (rest.mapping_size() >= kSmallestMapping ||
