@@ -67,3 +67,12 @@ def allocating_at_most(limit):
 def keep_busy():
     """Holds the current stream up, so that whatever fails to wait for it reads too early."""
     torch.cuda._sleep(200_000_000)
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,7 +1,5 @@
 """Work goes to the current stream, in few launches, and the host does not wait for it."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import fastclone
-from fastclone import Snapshot, clone, copy_into, ema_update
+from fastclone import Snapshot, average, clone, copy_into, ema_update, swap
 from tests.gpu import kit
 
 # Each leaves the source's parameters in what it returns. Averaging in halves gets there too.
@@ -20,6 +18,8 @@ CALLS = {
     "restore": lambda target, source: Snapshot(source).restore(target),
     "copy_into": copy_into,
     "ema_update": lambda target, source: (ema_update(target, source, decay=0.5), target)[1],
+    "swap": lambda target, source: (swap(target, clone(source)), target)[1],
+    "average": lambda target, source: average([source, clone(source)], into=target),
 }
 UPDATES = ["copy_into", "ema_update"]
 
@@ -32,15 +32,6 @@ def fill(model, value):
 
 def assert_filled(model, value):
     assert all(parameter.eq(value).all() for parameter in model.parameters())
-
-
-@contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def operators_run(call):
@@ -78,7 +69,7 @@ def test_the_number_of_calls_does_not_grow_with_the_model(device, call):
 @pytest.mark.parametrize("call", CALLS)
 def test_the_host_does_not_wait(call):
     target, source = kit.mixed("cuda"), kit.mixed("cuda")
-    with no_synchronisation():
+    with kit.no_synchronisation():
         with pytest.raises(RuntimeError, match="synchroniz"):
             source.mask.sum().item()
         result = CALLS[call](target, source)
@@ -116,9 +107,9 @@ def test_an_update_is_captured_in_a_graph(call):
     fill(target, 0)
     fill(source, 8)
     source[1].num_batches_tracked.fill_(5)
-    for average in (4, 6):
+    for mean in (4, 6):
         graph.replay()
-        assert_filled(target, average if call == "ema_update" else 8)
+        assert_filled(target, mean if call == "ema_update" else 8)
     assert target[1].num_batches_tracked == 5
 
 
