@@ -132,6 +132,7 @@ def test_memory_goes_back_as_storages_die():
     process = pytest.importorskip("psutil").Process()
     source = [torch.ones(2 * MIB) for _ in range(16)]
     gc.collect()
+    fastclone.empty_cache()
     result = fastclone.deepcopy(source)
     full = process.memory_info().rss
     del result[::2]

@@ -242,6 +242,52 @@ def test_running_out_of_memory(run):
 
 
 @pytest.mark.native
+def test_kept_pages_through_a_fork_a_failed_allocation_and_exit(run):
+    run("""
+        import resource, fastclone
+        os.environ["FASTCLONE_KEEP_SECONDS"] = "1000"
+        def kept():
+            return fastclone.info().cached_bytes
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+        def loop(source):
+            return all(same(fastclone.deepcopy(source), source) for _ in range(3)) and kept() > 0
+
+        torch.set_num_threads(1)
+        source, before = network(), threads()
+        fastclone.deepcopy(source)
+        assert threads() == before
+        survivor = fastclone.deepcopy(source)
+        assert loop(source) and threads() == before + 1
+
+        def child():
+            assert kept() == 0 and loop(network())
+            os.environ["FASTCLONE_KEEP_SECONDS"] = "0.1"
+            fastclone.deepcopy(source)
+            while kept() or threads() > 1:
+                time.sleep(0.02)
+            return same(survivor, source)
+        in_child(child)
+        assert kept() > 0 and same(survivor, source) and loop(source)
+
+        # Neither fits into the kept pages, nor beside them. The second is too small to be mapped.
+        large = nn.ParameterList(torch.ones(1 << 20) for _ in range(32))
+        for wanted in ([torch.ones(33 << 20)], [torch.ones(4000) for _ in range(6000)]):
+            assert loop(large)
+            with open("/proc/self/statm") as file:
+                used = int(file.read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20), -1))
+            copies = fastclone.deepcopy(wanted)
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+            assert kept() == 0 and all(map(torch.equal, copies, wanted))
+            del copies
+        # Exit must not wait for the timer.
+        assert loop(source)
+        print("done")
+    """)
+
+
+@pytest.mark.native
 def test_each_python_allocation_failing_in_turn(run):
     pytest.importorskip("_testcapi")
     run("""
