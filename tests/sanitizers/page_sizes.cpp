@@ -11,6 +11,8 @@
 #include <string_view>
 
 #include "batch.h"
+#include "expect.h"
+#include "pages.h"
 #include "system.h"
 
 namespace simulated {
@@ -35,6 +37,7 @@ size_t number_in(const char* variable) {
 size_t page_size() { return number_in("PAGE_BYTES"); }
 
 std::vector<Advice> advice_of(int kind) {
+  const std::lock_guard<std::mutex> lock(log_mutex);
   std::vector<Advice> found;
   std::copy_if(log.begin(), log.end(), std::back_inserter(found),
                [&](Advice advice) { return advice.kind == kind; });
@@ -45,14 +48,20 @@ bool is_aligned(const void* address, size_t step) {
   return reinterpret_cast<uintptr_t>(address) % step == 0;
 }
 
+void expect_whole_pages() {
+  for (const Advice& advice : log) {
+    EXPECT(is_aligned(advice.start, page_size()) && advice.nbytes % page_size() == 0);
+  }
+}
+
 // Prints the advice that a mapping gets, and the size of its tasks.
 void describe_mapping(size_t nbytes) {
   log.clear();
   char* start = fastclone::os::map_fresh(nbytes);
   const size_t stride = fastclone::os::stride_of(nbytes);
-  TORCH_CHECK(start && is_aligned(start, stride) && log.size() == 1);
-  TORCH_CHECK(log[0].start == start && log[0].nbytes == nbytes);
-  TORCH_CHECK(log[0].kind == MADV_HUGEPAGE || log[0].kind == MADV_NOHUGEPAGE);
+  EXPECT(start && is_aligned(start, stride) && log.size() == 1);
+  EXPECT(log[0].start == start && log[0].nbytes == nbytes);
+  EXPECT(log[0].kind == MADV_HUGEPAGE || log[0].kind == MADV_NOHUGEPAGE);
   std::printf("%s %zu, ", log[0].kind == MADV_HUGEPAGE ? "huge" : "base", stride / kMiB);
   fastclone::os::unmap(start, nbytes);
 }
@@ -71,28 +80,48 @@ void describe_batch() {
     batch.allocate();
     batch.fill();
   }
-  for (size_t i = 0; i < copies.size(); ++i) TORCH_CHECK(copies[i].equal(i % 2 ? small : large));
+  for (size_t i = 0; i < copies.size(); ++i) EXPECT(copies[i].equal(i % 2 ? small : large));
   const Advice mapping = log.front();
   const std::vector<Advice> tasks = advice_of(kPopulate);
   size_t populated = 0;
   for (const Advice& task : tasks) populated += task.nbytes;
-  TORCH_CHECK(populated == mapping.nbytes);
+  EXPECT(populated == mapping.nbytes);
 
   const at::Tensor survivor = copies[63];
   copies.clear();
   size_t held = mapping.nbytes;
   for (const Advice& freed : advice_of(MADV_DONTNEED)) held -= freed.nbytes;
-  TORCH_CHECK(survivor.equal(small) && held < small.nbytes() + 2 * page_size());
-  for (const Advice& advice : log) {
-    TORCH_CHECK(is_aligned(advice.start, page_size()) && advice.nbytes % page_size() == 0);
-  }
+  EXPECT(survivor.equal(small) && held < small.nbytes() + 2 * page_size());
+  expect_whole_pages();
   std::printf("%zu tasks\n", tasks.size());
+}
+
+// A loop's pages are offered and given back in whole pages, and never a survivor's.
+void check_kept_pages() {
+  const std::vector<at::Tensor> sources{at::arange(600'001, at::kFloat),
+                                        at::arange(5000, at::kFloat),
+                                        at::arange(700'001, at::kFloat)};
+  fastclone::give_back_kept_pages();
+  log.clear();
+  for (int turn = 0; turn < 2; ++turn) fastclone::clone_tensors(sources);
+  const at::Tensor survivor = fastclone::clone_tensors(sources)[1];
+  EXPECT(fastclone::kept_bytes() >= sources[0].nbytes() + sources[2].nbytes());
+  // One offer for the whole mapping, then one for each side of the survivor.
+  while (advice_of(MADV_FREE).size() < 3) usleep(10'000);
+  const char* start = static_cast<const char*>(survivor.const_data_ptr());
+  const std::vector<Advice> offers = advice_of(MADV_FREE);
+  EXPECT(offers[1].start + offers[1].nbytes <= start &&
+         start + survivor.nbytes() <= offers[2].start);
+  fastclone::give_back_kept_pages();
+  EXPECT(survivor.equal(sources[1]));
+  expect_whole_pages();
 }
 
 void describe() {
   describe_mapping(64 * kMiB);
   describe_mapping(2048 * kMiB);
   describe_batch();
+  check_kept_pages();
 }
 
 }  // namespace simulated

@@ -2,6 +2,8 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +15,8 @@
 #include <thread>
 
 #include "batch.h"
+#include "expect.h"
+#include "mean.h"
 #include "snapshot.h"
 #include "update.h"
 
@@ -21,6 +25,12 @@ namespace simulated {
 size_t page_size();
 void describe();
 }  // namespace simulated
+
+// In every_loop.cpp.
+namespace every_loop {
+void check_candidates();
+void check_contest();
+}  // namespace every_loop
 
 namespace {
 
@@ -40,8 +50,7 @@ struct FlakyAllocator final : c10::Allocator {
 } flaky_allocator;
 
 using Tensors = std::vector<at::Tensor>;
-
-#define EXPECT(condition) TORCH_CHECK(condition, "line ", __LINE__, ": " #condition)
+using fastclone::Change;
 
 Tensors make_sources(std::initializer_list<int64_t> sizes, int repeats = 1) {
   Tensors sources;
@@ -79,11 +88,31 @@ Tensors through_image(const Tensors& sources) {
   }
 }
 
-void update(const Tensors& targets, const Tensors& sources, size_t averaged, double weight) {
-  const auto items = [](const Tensors& all) {
-    return [&all](size_t i) -> const at::Tensor& { return all[i]; };
-  };
-  fastclone::Update(targets.size(), items(targets), items(sources), averaged, weight).run();
+auto items(const Tensors& all) {
+  return [&all](size_t i) -> const at::Tensor& { return all[i]; };
+}
+
+void update(const Tensors& targets, const Tensors& sources, size_t changed, Change change) {
+  const fastclone::Update plan(targets.size(), items(targets), items(sources), changed, change);
+  EXPECT(plan.leftovers().empty());
+  plan.run();
+}
+
+void write_mean(const Tensors& targets, const Tensors& a, const Tensors& b) {
+  const auto first = items(a), second = items(b);
+  const fastclone::Mean mean(targets.size(), items(targets), {first, second}, {0.25, 0.75});
+  EXPECT(mean.is_simple());
+  mean.run();
+}
+
+void swap_and_average(const Tensors& sources) {
+  const Tensors ours = fastclone::clone_tensors(sources),
+                theirs = fastclone::clone_tensors(sources);
+  for (const at::Tensor& tensor : ours) tensor.mul_(4);
+  for (const at::Tensor& tensor : theirs) tensor.zero_();
+  update(ours, theirs, ours.size(), Change::swap());
+  write_mean(ours, theirs, ours);
+  expect_equal(ours, sources);
 }
 
 void exercise(const Tensors& sources) {
@@ -93,10 +122,10 @@ void exercise(const Tensors& sources) {
   expect_equal(halves, sources);
 
   for (const at::Tensor& copy : copies) copy.zero_();
-  update(copies, sources, 0, 1);
+  update(copies, sources, 0, Change::copy());
   expect_equal(copies, sources);
-  update(copies, sources, copies.size(), 0.25);
-  update(halves, sources, halves.size(), 0.75);
+  update(copies, sources, copies.size(), {0.75});
+  update(halves, sources, halves.size(), {0.25});
   expect_equal(copies, sources);
   expect_equal(halves, sources);
 
@@ -114,8 +143,54 @@ void exercise(const Tensors& sources) {
   EXPECT(copies[0].equal(sources[0]));
 }
 
+bool keeps_pages() { return fastclone::os::mapping_limit() > 0; }
+
+// Each copy gives way to the next, but for one tensor.
+void copy_in_a_loop(const Tensors& sources) {
+  Tensors last, survivors, originals;
+  for (size_t turn = 0; turn < 6; ++turn) {
+    last = fastclone::clone_tensors(sources);
+    expect_equal(last, sources);
+    const size_t spared = turn % sources.size();
+    survivors.push_back(last[spared].neg_());
+    originals.push_back(sources[spared].neg());
+  }
+  expect_equal(survivors, originals);
+}
+
+void keep_pages_of(const Tensors& sources) {
+  fastclone::give_back_kept_pages();
+  for (int turn = 0; turn < 2; ++turn) fastclone::clone_tensors(sources);
+  EXPECT((fastclone::kept_bytes() > 0) == keeps_pages());
+}
+
+// No other thread may be copying, as it would read the environment.
+void let_the_timer_run_out(const Tensors& sources) {
+  keep_pages_of(sources);
+  setenv("FASTCLONE_KEEP_SECONDS", "0.7", /*overwrite=*/1);
+  fastclone::clone_tensors(sources);
+  while (fastclone::kept_bytes() > 0) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  setenv("FASTCLONE_KEEP_SECONDS", "1000", /*overwrite=*/1);
+}
+
+[[maybe_unused]] void fork_with_kept_pages(const Tensors& sources) {
+  keep_pages_of(sources);
+  Tensors inherited = fastclone::clone_tensors(sources);
+  fastclone::clone_tensors(sources);
+  if (fork() == 0) {
+    EXPECT(fastclone::kept_bytes() == 0);
+    expect_equal(inherited, sources);
+    inherited = fastclone::clone_tensors(sources);
+    expect_equal(inherited, sources);
+    _exit(0);
+  }
+  int status = -1;
+  EXPECT(wait(&status) > 0 && status == 0 && (fastclone::kept_bytes() > 0) == keeps_pages());
+}
+
 // Mappings that are advised for or against huge pages, or that belong to an image.
 size_t count_mappings() {
+  fastclone::give_back_kept_pages();
   std::ifstream file("/proc/self/smaps");
   const std::string text = (std::ostringstream() << file.rdbuf()).str();
   size_t count = 0;
@@ -125,11 +200,13 @@ size_t count_mappings() {
   return count;
 }
 
+// With `kept`, each attempt finds the pages of a copy of those tensors.
 template <typename Work>
-void fail_each_allocation(Work work) {
+void fail_each_allocation(Work work, const Tensors& kept = {}) {
   work();
   const size_t mappings = count_mappings();
   for (long point = 1;; ++point) {
+    if (!kept.empty()) keep_pages_of(kept);
     allocations_left = point;
     try {
       work();
@@ -172,23 +249,40 @@ void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 int main() {
   if (simulated::page_size()) return simulated::describe(), 0;
   c10::SetCPUAllocator(&flaky_allocator, /*priority=*/1);
+  setenv("FASTCLONE_KEEP_SECONDS", "1000", /*overwrite=*/1);
+  every_loop::check_candidates();
+  every_loop::check_contest();
   const Tensors large = make_sources({3'600'001, 3, 4096, 4097, 700'001, 1});
   const Tensors many = make_sources({30'001, 5000, 7}, 64);
+  const Tensors sources = make_sources({1'100'000, 3, 5000});
+  const Tensors others = make_sources({6000, 300'001, 4097}, 4);
   std::vector<std::thread> users;
-  for (const Tensors* sources : {&large, &many, &many}) {
-    users.emplace_back([sources] { exercise(*sources); });
+  for (const Tensors* all : {&large, &many, &many}) users.emplace_back([all] { exercise(*all); });
+  for (const Tensors* all : {&sources, &others}) {
+    users.emplace_back([all] { copy_in_a_loop(*all), swap_and_average(*all); });
   }
   for (std::thread& user : users) user.join();
+  fastclone::force_fused(true);
+  swap_and_average(others);
+  fastclone::force_fused(false);
+  let_the_timer_run_out(sources);
 
 #ifndef __SANITIZE_THREAD__
   at::set_num_threads(1);
-  const Tensors sources = make_sources({1'100'000, 3, 5000});
+  fork_with_kept_pages(sources);
   const Tensors originals = fastclone::clone_tensors(sources);
   const Tensors targets = fastclone::clone_tensors(sources);
+  const Tensors small = make_sources({3, 5000}), small_too = make_sources({3, 5000});
+  const Tensors twice = make_sources({1'100'000, 5000}, 2);
   fail_each_allocation([&] { fastclone::clone_tensors(sources); });
-  fail_each_allocation([&] { update(targets, sources, 2, 0.5); });
+  fail_each_allocation([&] { fastclone::clone_tensors(twice); }, sources);
+  fail_each_allocation([&] { update(targets, sources, 2, {0.5}); });
+  fail_each_allocation([&] { update(small, small_too, 2, Change::swap()); });
+  fail_each_allocation([&] { write_mean(small, small, small_too); });
   fail_each_allocation([&] { through_image(sources); });
   expect_equal(sources, originals);
 #endif
+  // The timer is running at exit.
+  keep_pages_of(sources);
   std::cout << "ok\n";
 }

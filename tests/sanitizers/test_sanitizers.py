@@ -35,15 +35,19 @@ def run(command, **variables):
     return result.stdout
 
 
-def build(folder, *flags):
-    """The command that runs the stress program."""
+def compile_stress(folder, *flags, cxx="g++", torch=TORCH):
     sources = [*sorted((REPOSITORY / "csrc").glob("*.cpp")), *sorted(HERE.glob("*.cpp"))]
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
-    command = ["g++", "-std=c++20", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", *flags]
-    command += [f"-I{REPOSITORY / 'csrc'}", "-isystem", TORCH / "include", folder / "all.cpp"]
-    command += [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+    command = [cxx, "-std=c++20", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", *flags]
+    command += [f"-I{REPOSITORY / 'csrc'}", "-isystem", torch / "include", folder / "all.cpp"]
+    command += [f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}", "-ltorch_cpu", "-lc10"]
     run([*command, "-Wl,--wrap=sysconf,--wrap=fopen,--wrap=madvise", "-o", folder / "stress"])
-    return ["setarch", "-R", folder / "stress"]
+    return folder / "stress"
+
+
+def build(folder, *flags):
+    """The command that runs the stress program."""
+    return ["setarch", "-R", compile_stress(folder, *flags)]
 
 
 @pytest.fixture(scope="module")
