@@ -15,7 +15,7 @@ GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.p
 	tests/inplace/test_ema_module.py
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
-.PHONY: test-simulated soak race matrix gpu
+.PHONY: test-simulated soak race cross matrix gpu
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
 
@@ -64,6 +64,15 @@ soak: $(READY)
 
 race: $(READY)
 	$(BIN)/python -m pytest -m race tests/sanitizers $(ARGS)
+
+# Needs aarch64-linux-gnu-g++ and qemu-aarch64: Debian's g++-aarch64-linux-gnu and qemu-user.
+cross: $(READY) build/aarch64/torch
+	$(BIN)/python -m pytest tests/sanitizers/cross.py $(ARGS)
+
+# This release's aarch64 wheel needs no CUDA libraries.
+build/aarch64/torch: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --python-version 3.11 --target $(@D) torch==2.10.0
 
 matrix:
 	scripts/matrix.sh $(ARGS)
