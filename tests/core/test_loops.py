@@ -104,10 +104,21 @@ def test_a_cast_at_every_size_and_alignment(candidate, has_nan):
     assert_same_bits(target, expected)
 
 
-def lerp(old, new, weight):
+def torch_lerp(old, new, weight):
     """By torch's vector code alone, whose rounding its scalar tail need not share."""
     padded = (torch.cat([t, t.new_zeros(-len(t) % 256)]).split(4096) for t in (old, new))
     return torch.cat([a.lerp(b, weight) for a, b in zip(*padded, strict=True)])[: len(old)]
+
+
+def unfused_lerp(old, new, weight):
+    weight = old.new_tensor(weight)
+    return old + weight * (new - old) if weight < 0.5 else new + (weight - 1) * (new - old)
+
+
+@pytest.fixture(scope="module")
+def lerp():
+    """The portable loops have no fused multiply-add."""
+    return unfused_lerp if "portable" in winner_of("average of float32") else torch_lerp
 
 
 @pytest.mark.parametrize(
@@ -115,7 +126,7 @@ def lerp(old, new, weight):
     [*zip(FLOATS, FLOATS, strict=True), (torch.float32, torch.bfloat16)],
     ids=str,
 )
-def test_ema_update(candidate, dtype, source_type):
+def test_ema_update(lerp, candidate, dtype, source_type):
     tiny = torch.finfo(dtype).tiny
     scales = torch.tensor([1, 1, 100, tiny, tiny / 4], dtype=torch.float64)
     for decay in (0.999, 0.5, 0.3):
@@ -179,18 +190,24 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_contest_ends_with_a_winner(job):
+def winner_of(job):
+    """Runs the job, and checks its values, until there is one."""
     dtype, source_type, call = JOBS[job]
-    if "fresh" in job and fastclone.info().huge_pages == "unavailable":
-        pytest.skip("nothing is mapped on this system")
     source = torch.randint(40, (1 << 16,)).to(source_type).repeat(320 // dtype.itemsize)
     target, expected = torch.empty_like(source, dtype=dtype), source.to(dtype)
     # Each is 80 pieces, and a candidate takes 96.
     for _ in range(2 * MOST_CANDIDATES):
         assert torch.equal(call(target.zero_(), source), expected)
-        if lines := [line for line in fastclone.info().loops if line.startswith(f"{job}: ")]:
+        winners = dict(line.split(": ") for line in fastclone.info().loops)
+        if job in winners:
             break
-    (line,) = lines
-    assert line.split(": ")[1].split(",")[0] in ("memcpy", "portable", "avx2", "avx512", "neon")
-    assert line in str(fastclone.info())
+    return winners[job]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_contest_ends_with_a_winner(job):
+    if "fresh" in job and fastclone.info().huge_pages == "unavailable":
+        pytest.skip("nothing is mapped on this system")
+    winner = winner_of(job)
+    assert winner.split(",")[0] in ("memcpy", "portable", "avx2", "avx512", "neon")
+    assert f"{job}: {winner}" in str(fastclone.info())

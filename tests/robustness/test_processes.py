@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+import fastclone
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc"),
@@ -243,6 +245,8 @@ def test_running_out_of_memory(run):
 
 @pytest.mark.native
 def test_kept_pages_through_a_fork_a_failed_allocation_and_exit(run):
+    if fastclone.info().huge_pages == "unavailable":
+        pytest.skip("nothing is mapped on this system")
     run("""
         import resource, fastclone
         os.environ["FASTCLONE_KEEP_SECONDS"] = "1000"
