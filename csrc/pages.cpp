@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "regions.h"
 #include "system.h"
@@ -33,6 +34,10 @@ double seconds_to_keep() {
   return seconds;
 }
 
+// How many scopes are open on this thread, and whether the outermost has had a repeated batch.
+thread_local size_t open_scopes = 0;
+thread_local bool scope_repeats = false;
+
 // Decides how much to keep. A copy repeats if one of about its size has lately been freed.
 class Habit {
  public:
@@ -46,8 +51,10 @@ class Habit {
     if (is_over()) freed_ = {}, repeated_ = {};
     last_copy_ = seconds_now();
     const auto is_like = [&](size_t freed) { return freed < 2 * nbytes && nbytes < 2 * freed; };
+    if (std::none_of(freed_.begin(), freed_.end(), is_like)) return;
     // Two sizes, as a loop may copy an actor and a critic in turn.
-    if (std::any_of(freed_.begin(), freed_.end(), is_like)) repeated_ = {nbytes, repeated_[0]};
+    if (!std::exchange(scope_repeats, open_scopes > 0)) repeated_ = {0, repeated_[0]};
+    repeated_[0] += nbytes;
   }
 
   void note_freed(size_t copy_size) {
@@ -166,6 +173,12 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
 }
 
 }  // namespace
+
+OneCopy::OneCopy() { ++open_scopes; }
+
+OneCopy::~OneCopy() {
+  if (--open_scopes == 0) scope_repeats = false;
+}
 
 Block Blocks::append(size_t nbytes) {
   blocks_.push_back({round_up(end_, alignment_), nbytes});

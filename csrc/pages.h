@@ -54,4 +54,11 @@ c10::DataPtr allocate_ordinary(size_t nbytes);
 size_t kept_bytes();
 void give_back_kept_pages();
 
+// While it lives, this thread's batches count as one copy. Otherwise each is a copy of its own.
+struct OneCopy {
+  OneCopy();
+  OneCopy(const OneCopy&) = delete;
+  ~OneCopy();
+};
+
 }  // namespace fastclone

@@ -47,6 +47,12 @@ class Walker:
 
     def close(self) -> None: ...
 
+class OneCopy:
+    """Within a `with` block, this thread's batches count as one copy for the kept pages."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
 class SealedTensors:
     """Frozen tensors. Raises OSError where the system has no sealed files in memory."""
 
@@ -95,6 +101,9 @@ def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
     """Uninitialised, gapless tensors. None unless all are exact and ordinary."""
 
 _Sides = tuple[list[Any], list[Any]]
+
+def places_in_tree(place: Any, rules: tuple[Any, ...], /) -> tuple[list[Any], list[Any]] | None:
+    """The places in a module and its submodules: those that hold nothing more, and the others."""
 
 def list_by_name(
     root: object, rules: tuple[Any, ...], /

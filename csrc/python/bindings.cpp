@@ -208,61 +208,6 @@ py::list overlapping(const py::list& objects) {
   return found;
 }
 
-void set_python_error(std::exception_ptr error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const PythonError&) {
-  } catch (py::error_already_set& raised) {
-    raised.restore();
-  } catch (const py::builtin_exception& raised) {
-    raised.set_error();
-  } catch (const std::bad_alloc&) {
-    PyErr_SetString(PyExc_RuntimeError, "out of memory while copying");
-  } catch (const std::system_error& failure) {
-    PyErr_SetString(PyExc_OSError, failure.what());
-  } catch (const std::exception&) {
-    torch::translate_exception_to_python(error);
-  }
-}
-
-// Bound without pybind11, whose dispatch costs more than copying a small object. `self` holds a
-// capsule that points to the rules, the general path's factory, and what to return on declining.
-PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an object and a memo");
-  PyObject *root = arguments[0], *memo = arguments[1];
-  if ((memo != Py_None && !PyDict_CheckExact(memo)) || Walker::declines(root)) {
-    return Py_NewRef(PyTuple_GET_ITEM(self, 2));
-  }
-  std::shared_ptr<Walker> walker;
-  PyObject* copy = nullptr;
-  try {
-    const auto* rules = static_cast<std::shared_ptr<Rules>*>(
-        PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
-    if (const auto outer = Walker::using_memo(optional_dict(memo))) {
-      return outer->deepcopy(root).release();
-    }
-    walker = std::make_shared<Walker>(*rules, Ref::borrow(PyTuple_GET_ITEM(self, 1)),
-                                      optional_dict(memo));
-    copy = walker->deepcopy(root).release();
-  } catch (const PythonError&) {
-  } catch (const std::exception&) {
-    set_python_error(std::current_exception());
-  }
-  if (walker) walker->close();
-  return copy;
-}
-
-py::object bind_deepcopy(std::shared_ptr<Rules> rules, py::object make_general,
-                         py::object declined) {
-  static PyMethodDef definition = {
-      "deepcopy", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(deepcopy)),
-      METH_FASTCALL, nullptr};
-  const py::capsule held(new std::shared_ptr<Rules>(std::move(rules)),
-                         [](void* p) { delete static_cast<std::shared_ptr<Rules>*>(p); });
-  const py::tuple self = py::make_tuple(held, make_general, declined);
-  return to_python(Ref::steal(PyCFunction_New(&definition, self.ptr())));
-}
-
 void bind_graph(py::module_& module) {
   py::class_<Rules, std::shared_ptr<Rules>>(module, "Rules", py::module_local())
       .def(py::init([](py::handle helpers) { return std::make_shared<Rules>(helpers.ptr()); }));
@@ -297,7 +242,15 @@ void bind_graph(py::module_& module) {
   module.def("list_by_name", [](py::handle root, const py::tuple& rules) {
     return to_python(list_by_name(root.ptr(), PairingRules(rules.ptr())));
   });
-  module.def("bind_deepcopy", bind_deepcopy);
+  module.def("places_in_tree", [](const py::tuple& place, const py::tuple& rules) {
+    const auto at = [&](size_t i) { return rules[i].ptr(); };
+    return to_python(
+        places_in_tree(place.ptr(), {at(0), {at(1), at(2), at(3)}, at(4), at(5), at(6)}));
+  });
+  module.def("bind_deepcopy",
+             [](std::shared_ptr<Rules> rules, py::handle make_general, py::handle declined) {
+               return to_python(bind_deepcopy(std::move(rules), own(make_general), own(declined)));
+             });
 }
 
 void bind_tensors(py::module_& module) {
@@ -309,6 +262,13 @@ void bind_tensors(py::module_& module) {
       .def("run", run_update);
   module.def("write_mean", write_mean);
   module.def("empty_like", empty_like);
+  struct Block {
+    std::optional<OneCopy> scope;
+  };
+  py::class_<Block>(module, "OneCopy", py::module_local())
+      .def(py::init<>())
+      .def("__enter__", [](Block& block) { block.scope.emplace(); })
+      .def("__exit__", [](Block& block, const py::args&) { block.scope.reset(); });
   module.def("kept_bytes", kept_bytes);
   module.def("give_back_kept_pages", give_back_kept_pages);
   module.def("chosen_loops", chosen_loops);
@@ -354,6 +314,23 @@ void bind_tensors(py::module_& module) {
 }
 
 }  // namespace
+
+void set_python_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const PythonError&) {
+  } catch (py::error_already_set& raised) {
+    raised.restore();
+  } catch (const py::builtin_exception& raised) {
+    raised.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_RuntimeError, "out of memory while copying");
+  } catch (const std::system_error& failure) {
+    PyErr_SetString(PyExc_OSError, failure.what());
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(error);
+  }
+}
 
 bool is_exact_tensor(PyObject* object) { return THPVariable_CheckExact(object); }
 

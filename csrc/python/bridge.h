@@ -27,4 +27,6 @@ bool are_operators_observed();
 // Allocates and fills a batch, without the GIL if that takes long, and counts it.
 void complete(Batch& batch);
 
+void set_python_error(std::exception_ptr error);
+
 }  // namespace fastclone::python

@@ -1,4 +1,4 @@
-// Shortcuts for in-place calls on trees of ordinary modules, described in fastclone/_C.pyi. Each
+// Shortcuts through trees of ordinary modules, described in fastclone/_C.pyi. Each
 // gives None if anything needs a closer look.
 #pragma once
 
@@ -33,5 +33,16 @@ struct PairingRules {
 Ref pair_by_position(PyObject* target, PyObject* source, const PairingRules& rules);
 
 Ref list_by_name(PyObject* root, const PairingRules& rules);
+
+struct PlaceRules {
+  // Given a class: None unless it is an ordinary module's, else a set of its private names.
+  PyObject* hidden_names;
+  std::array<PyObject*, 3> registries;
+  // A set of the attributes that every module has; a tuple of strings; the class Parameter.
+  PyObject *fields, *endings, *parameter;
+};
+
+// `place` is a Place, as in fastclone/_graph/paths.py.
+Ref places_in_tree(PyObject* place, const PlaceRules& rules);
 
 }  // namespace fastclone::python

@@ -109,4 +109,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   size_t python_calls_ = 0;
 };
 
+// A Python function deepcopy(x, memo), which returns `declined` for what it leaves to Python.
+Ref bind_deepcopy(std::shared_ptr<Rules> rules, const Ref& make_general, const Ref& declined);
+
 }  // namespace fastclone::python

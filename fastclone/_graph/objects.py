@@ -131,6 +131,13 @@ def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]]
     return issubclass(cls, nn.Module), issubclass(cls, Tensor), has_items, _has_slots(cls), fields
 
 
+def is_ordinary_module(cls: type) -> bool:
+    """Whether its instances keep all of their parts in `__dict__`, and in the registries there."""
+    return _shape_of(cls) == (True, False, False, False, []) and not interface.hidden_parts.find(
+        cls
+    )
+
+
 def is_empty(obj: Any) -> bool:
     """For the ordinary containers, of which each module has a dozen."""
     cls = type(obj)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _native
 from .._internals import classes, torch_nn, wrappers
-from .objects import SCALARS, is_a, is_value, parts, registry_of
+from .objects import SCALARS, is_a, is_ordinary_module, is_value, parts, registry_of
 
 # An object is searched under this many of its names. Submodules are searched under all of theirs,
 # but references in every direction could give an object more paths than there is time for.
@@ -23,8 +24,6 @@ _MOST_ALIASES = 8
 _STATE = (nn.Module, Tensor, torch.ScriptObject)
 # With more patterns than this, trying each on every path takes longer than an index.
 _FEW_PATTERNS = 4
-# Twice as fast as calling a named tuple's class.
-_new_tuple = tuple.__new__
 
 
 class Place(NamedTuple):
@@ -33,7 +32,7 @@ class Place(NamedTuple):
     name: str
     holder: Place | None
 
-    def _way_here(self) -> list[Place]:
+    def way_here(self) -> list[Place]:
         way = [self]
         while holder := way[-1].holder:
             way.append(holder)
@@ -41,12 +40,12 @@ class Place(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(place.name for place in self._way_here()[1:])
+        return tuple(place.name for place in self.way_here()[1:])
 
     @property
     def holders(self) -> tuple[int, ...]:
         """The `id` of each object on the way to it, from the root on."""
-        return tuple(id(place.value) for place in self._way_here()[:-1])
+        return tuple(id(place.value) for place in self.way_here()[:-1])
 
     @property
     def is_constant(self) -> bool:
@@ -68,26 +67,49 @@ def places(
 
     A scalar is left out unless its name has one of the `endings`.
     """
-    found = [Place("", root, "", None)]
+    start, settled = Place("", root, "", None), list[Place]()
+    found = [start]
     entries: dict[int, int] = {}
+    # A search that leaves most of it out is quicker without the shortcut.
+    core = None if enters else _native.load()
+    rules = _hidden_names, *torch_nn.REGISTRIES, torch_nn.MODULE_FIELDS, endings, nn.Parameter
     for place in found:
         path, obj, _, _ = place
-        if (cls := type(obj)) in SCALARS or (enters and not enters(path, obj)):
-            continue
-        if cls is nn.Parameter and not obj.__dict__:
+        if type(obj) in SCALARS or (enters and not enters(path, obj)):
             continue
         entries[id(obj)] = count = entries.get(id(obj), 0) + 1
         if count > _MOST_ALIASES and not _is_submodule(place):
             continue
-        prefix, private = path and path + ".", _bookkeeping(cls)
-        for name, value, _ in parts(obj, False):
-            if type(value) in SCALARS and not name.endswith(endings):
+        if core and _is_outermost_module(place) and (tree := core.places_in_tree(place, rules)):
+            settled += tree[0]
+            modules = {id(p.value) for p in tree[0]} if tree[1] else set()
+            entries.update(dict.fromkeys(modules - entries.keys(), 1))
+            parts_found = tree[1]
+        else:
+            prefix = path and path + "."
+            parts_found = [
+                Place(prefix + name, value, name, place)
+                for name, value, _ in parts(obj, False)
+                if type(value) not in SCALARS or name.endswith(endings)
+            ]
+        for part in parts_found:
+            _, value, name, holder = part
+            if name in _bookkeeping(type(holder.value)) and not is_a(value, _STATE):
                 continue
-            if name in private and not is_a(value, _STATE):
-                continue
-            if id(value) not in entries or (value is not obj and id(value) not in place.holders):
-                found.append(_new_tuple(Place, (prefix + name, value, name, place)))
-    return found
+            if id(value) not in entries or id(value) not in part.holders:
+                found.append(part)
+    return [start, *settled, *found[1:]]
+
+
+def _is_outermost_module(place: Place) -> bool:
+    """Whether no module lies above it, to which one in its tree could lead back."""
+    return is_a(place.value, nn.Module) and not any(
+        is_a(p.value, nn.Module) for p in place.way_here()[:-1]
+    )
+
+
+def _hidden_names(cls: type) -> frozenset[str] | None:
+    return _bookkeeping(cls) if is_ordinary_module(cls) else None
 
 
 def _is_submodule(place: Place) -> bool:

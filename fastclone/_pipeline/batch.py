@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,6 +28,12 @@ class Request(NamedTuple):
 
 
 BatchCopier = Callable[[list[Request], Allocator | None], list[Tensor]]
+
+
+def one_copy() -> contextlib.AbstractContextManager[None]:
+    """In a loop, the pages of all the batches that are made within it are kept."""
+    core = _native.load()
+    return core.OneCopy() if core else contextlib.nullcontext()
 
 
 def batchable_storages(tensors: list[Tensor]) -> list[int]:

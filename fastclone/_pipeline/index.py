@@ -72,6 +72,9 @@ class Index:
         tensors = {key: obj for key, obj in self.captured.items() if is_a(obj, Tensor)}
         self.annotated.update(tensors)
         self.arrays += (obj for key, obj in self.captured.items() if key not in tensors)
+        self.is_plain = not (self.annotated or self.captured) and CAPTURING_ATOMS.issuperset(
+            map(type, self.others)
+        )
         self.tensors += [*self.storage_views.values(), *tensors.values()]
 
     @forks.cached_property

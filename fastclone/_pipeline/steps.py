@@ -12,7 +12,7 @@ from .._errors import CloneError, Refusal, set_note, where
 from .._graph import modules
 from .._internals import memory
 from .._protocol.error_path import locate
-from .batch import BatchCopier, copy_batch
+from .batch import BatchCopier, copy_batch, one_copy
 from .cloner import Context, Replica, rebuild
 from .drop import blame_drops, drop_by_place
 from .index import Index
@@ -35,14 +35,14 @@ def run_steps(
 ) -> tuple[list[Replica], Index]:
     """Makes one or more clones. A source that never changes can be given its earlier `index`."""
     grad_mode, replicas = torch.is_grad_enabled(), [Replica() for _ in range(count)]
-    with _naming_the_culprit(source, selection), memory.ordinary_tensors():
+    with _naming_the_culprit(source, selection), memory.ordinary_tensors(), one_copy():
         # 1. Index all that the source holds: closures and ties need the whole picture.
         index = index or selection.index_of(source, options)
         _refuse_hidden_parameters(index)
         stage = TensorStage(index, options, copier)
         context = Context(source, index, options, selection, stage)
         # 2. Survey the tensors that the rebuild will reach.
-        tensors, arrays = Survey(index, stage)(source, selection.memo_entries())
+        tensors, arrays = Survey(index, stage)(source, selection.memo_entries(), is_first=True)
         # 3. Copy them in one batch, for all replicas.
         finished = stage.start(tensors, selection.aliased, [r.tensors for r in replicas])
         for replica in replicas:

@@ -17,14 +17,20 @@ class Survey:
     """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
 
     def __init__(self, index: Index, stage: TensorStage) -> None:
-        self._real, self._gradient = index.real_parameters, stage.gradient
+        self._index, self._real, self._gradient = index, index.real_parameters, stage.gradient
         core = _native.load()
         self._native = core and core.Survey(native_rules(core), False)
 
-    def __call__(self, root: object, memo: dict[Any, Any]) -> tuple[list[Tensor], list[Any]]:
+    def __call__(
+        self, root: object, memo: dict[Any, Any], is_first: bool = False
+    ) -> tuple[list[Tensor], list[Any]]:
         """The tensors, and the plain arrays."""
         if self._native is None:
             return [], []
+        index = self._index
+        if is_first and index.is_plain:
+            # There is no hook to stop at, so it would find what the index has.
+            return index.tensors, index.arrays
         found: list[Tensor]
         found, stops, _ = self._native.scan(root, memo or None, False)
         arrays, stops = overlap.plain_arrays_apart(stops)

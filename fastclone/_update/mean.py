@@ -12,6 +12,7 @@ from .. import _native
 from .._errors import CloneError
 from .._graph import is_a, overlap, walk
 from .._internals import composite, loading, memory, wrappers
+from .._pipeline.batch import one_copy
 from .._pipeline.steps import plain_clone
 from .copies import values_cloned
 from .members import Member, Stored, are_tensors, states_of
@@ -83,7 +84,8 @@ def in_one_pass(sources: list[StateDict], shares: list[float], into: Any, droppe
             return None
         sources = [{key: other[key] for key in keys} for other in sources]
     if into is None:
-        result = _into_new_tensors(core, sources, shares)
+        with one_copy():
+            result = _into_new_tensors(core, sources, shares)
         return None if result is None else loading.with_versions_of(first, result)
     ours, theirs = states_of(Member("", into, Stored(first)), [])
     pairing = pair_by_name(ours, theirs, dropped, "copy", plain_clone)

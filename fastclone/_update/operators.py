@@ -67,7 +67,7 @@ def _can_fuse(target: Tensor) -> bool:
 
 def _average(old: Tensor, new: Tensor, decay: float) -> Tensor:
     """`lerp` keeps equal values exactly, but turns infinities, such as a mask's, into NaN."""
-    if old.element_size() == 1 or old.dtype == torch.complex32:
+    if old.element_size() == 1 or (old.is_complex() and old.element_size() == 4):
         wide = torch.complex64 if old.is_complex() else torch.float32
         return _average(old.to(wide), new.to(wide), decay).to(old.dtype)
     lerp = torch.lerp(old, new, 1 - decay)

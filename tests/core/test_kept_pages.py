@@ -134,6 +134,18 @@ def test_a_loop_reuses_pages(base_pages, call, frees_first):
     assert max(faulted[2 if frees_first else 3 :]) < MIB
 
 
+class Hooked(nn.Sequential):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+@pytest.mark.parametrize("copier", [deepcopy, clone])
+def test_a_copy_in_several_batches_reuses_them_all(base_pages, copier):
+    model = nn.Sequential(*(Hooked(network(mib)) for mib in (6, 6, 14)), network(8))
+    assert max(loop(lambda: copier(model), 6)[4:]) < MIB
+    assert kept() < 1.1 * nbytes(model)
+
+
 def test_a_single_copy_goes_back_at_once():
     twin = deepcopy(network(32))
     before = memory("Rss")
