@@ -51,10 +51,6 @@ class Root(NamedTuple):
             os.close(descriptor)
 
 
-def extra_flags() -> str:
-    return os.environ.get("FASTCLONE_CXXFLAGS", "").strip()
-
-
 def source_files(pattern: str) -> list[Path]:
     """The core's files, then the bindings', less the hidden ones that editors leave."""
     found = [*sorted(SOURCES.glob(pattern)), *sorted(SOURCES.glob(f"python/{pattern}"))]
@@ -71,7 +67,7 @@ def key() -> str:
         # Two builds of one commit (conda's and pip's, or a patched tree) differ in these.
         [path.stat().st_size for path in sorted(TORCH.glob("lib/libtorch_python.*"))],
         EXTENSION_SUFFIXES[0],
-        extra_flags(),
+        os.environ.get("FASTCLONE_CXXFLAGS", "").strip(),
         [(path.name, _checksum(path.read_bytes())) for path in inputs],
     )
     python = f"{sys.version_info.major}.{sys.version_info.minor}"

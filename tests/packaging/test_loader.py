@@ -238,19 +238,26 @@ def test_the_info_command_reports_with_and_without_the_module(box):
     assert str(box.binary()) in out
 
 
-@pytest.mark.parametrize("ninja", [True, False], ids=["ninja", "no-ninja"])
-def test_builds_in_an_awkward_path_with_no_ninja_on_path(tmp_path, ninja):
+def test_builds_in_an_awkward_path_with_no_tool_but_the_compilers_own(tmp_path):
     box = Sandbox(tmp_path / "a $b é")
     tools = tmp_path / "tools"
     tools.mkdir()
     for tool in ("as", "ld"):
         (tools / tool).symlink_to(shutil.which(tool))
-    if not ninja:
-        write(box.site / "ninja.py", "raise ImportError")
-    code = (
-        "from fastclone._native.compiler import _ninja; print(load().answer, _ninja() is not None)"
-    )
-    assert box.run(code, PATH=tools)[0] == f"42 {ninja}"
+    assert box.run(PATH=tools)[0] == "42"
+
+
+def test_a_first_use_while_the_interpreter_exits_still_builds(box):
+    assert box.run("import atexit; atexit.register(lambda: print(load().answer))")[0] == "42"
+
+
+def test_long_complaints_about_both_units_are_all_reported(box):
+    # Each is more than a pipe holds.
+    write(box.sources / "broken.cpp", f"#error {'x' * 70_000} in the core")
+    write(box.sources / "python/bindings.cpp", f"#error {'x' * 70_000} in the bindings")
+    _, err = box.run(command="build", status=1)
+    assert "in the core" in err
+    assert "in the bindings" in err
 
 
 def test_headers_under_the_prefix_are_found(box):
