@@ -11,7 +11,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -28,14 +27,29 @@ PATIENCE = 300.0
 def build(key: str) -> ModuleType:
     """Builds and opens the binary for `key`, unless another process builds it meanwhile."""
     recipe = Recipe()
-    with _writable_folder(key) as folder:
-        return _build_in(folder, recipe)
+    refusals = []
+    for root in cache.roots():
+        with contextlib.ExitStack() as stack:
+            try:
+                _make_folder(root.path)
+                folder = _make_folder(stack.enter_context(root.entered()) / key)
+                fault = _fault_of(folder)
+            except OSError as error:
+                fault = error.strerror or str(error)
+            if fault is None:
+                return _build_in(folder, recipe)
+        refusals.append(f"{root.path}: {fault}")
+    raise BuildError(
+        f"there is no folder to build in ({'; '.join(refusals)})",
+        fix="set FASTCLONE_CACHE_DIR to a folder that you can write and run programs from",
+    )
 
 
 def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
     record = folder / "failure.json"
     earlier_failure = _modified(record)
-    with _lock(folder / "lock") as alone:
+    with open(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), "wb") as lock:
+        alone = _acquire(lock.fileno())
         if module := cache.open_any(folder):
             return module
         if _modified(record) not in (earlier_failure, None):
@@ -82,27 +96,6 @@ def _sweep(folder: Path) -> None:
         binary.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _writable_folder(key: str) -> Iterator[Path]:
-    refusals = []
-    for root in cache.roots():
-        with contextlib.ExitStack() as stack:
-            try:
-                _make_folder(root.path)
-                folder = _make_folder(stack.enter_context(root.entered()) / key)
-                fault = _fault_of(folder)
-            except OSError as error:
-                fault = error.strerror or str(error)
-            if fault is None:
-                yield folder
-                return
-        refusals.append(f"{root.path}: {fault}")
-    raise BuildError(
-        f"there is no folder to build in ({'; '.join(refusals)})",
-        fix="set FASTCLONE_CACHE_DIR to a folder that you can write and run programs from",
-    )
-
-
 def _make_folder(folder: Path) -> Path:
     # `parents=True` would leave the folders above to the umask.
     for part in reversed((folder, *folder.parents)):
@@ -121,21 +114,12 @@ def _fault_of(folder: Path) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[bool]:
-    """Waits for other builders, and yields whether it got the lock.
+def _acquire(descriptor: int) -> bool:
+    """Waits for other builders, and tells whether it got the lock.
 
     The kernel drops a POSIX lock when its process dies, and no child inherits it. Going on without
     it only wastes work, because a binary appears by a rename.
     """
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        yield _acquire(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _acquire(descriptor: int) -> bool:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         try:
