@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import importlib.util
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -29,6 +30,9 @@ PREBUILT = PACKAGE / "_prebuilt"
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).resolve().parent
 _DESCRIPTORS = Path("/proc/self/fd")
+# The lines of a wheel's RECORD that hold the checksums of the headers that a binary can include.
+# Those left out tell which back ends torch has, and the sources ask it that only at run time.
+_HEADERS = re.compile(rb"\ntorch/include/(?:ATen|c10|pybind11|torch)/(?!cuda/|Config\.h)\S+")
 
 
 class Root(NamedTuple):
@@ -59,19 +63,42 @@ def source_files(pattern: str) -> list[Path]:
 
 def key() -> str:
     """A folder name that changes with everything that a binary depends on."""
+    # Two builds of one commit (conda's and pip's, or a patched tree) differ in size.
+    return _key(str(torch.__version__), _library_sizes())
+
+
+def release_key() -> str | None:
+    """The key that the CPU and CUDA wheels of a torch release share. None if torch is no wheel.
+
+    They have one commit and the same headers, so compiling on any of them gives the same code.
+    """
+    for path in TORCH.parent.glob("torch-*.dist-info/RECORD"):
+        with contextlib.suppress(OSError):
+            record = path.read_bytes()
+            # conda's record, a stale one and that of a patched install describe other files.
+            sizes = re.findall(rb"\ntorch/lib/libtorch_python\.\S+,(\d+)", record)
+            if list(map(int, sizes)) == _library_sizes() and (headers := _HEADERS.findall(record)):
+                release = torch.__version__.partition("+")[0]
+                return _key(release, _checksum(b"".join(sorted(headers))))
+    return None
+
+
+def _library_sizes() -> list[int]:
+    return [path.stat().st_size for path in sorted(TORCH.glob("lib/libtorch_python.*"))]
+
+
+def _key(version: str, build: object) -> str:
     inputs = [*source_files("*.cpp"), *source_files("*.h"), PACKAGE / "_native" / "compiler.py"]
     facts = (
-        str(torch.__version__),
+        build,
         torch.version.git_version,
         torch.compiled_with_cxx11_abi(),
-        # Two builds of one commit (conda's and pip's, or a patched tree) differ in these.
-        [path.stat().st_size for path in sorted(TORCH.glob("lib/libtorch_python.*"))],
         EXTENSION_SUFFIXES[0],
         os.environ.get("FASTCLONE_CXXFLAGS", "").strip(),
         [(path.name, _checksum(path.read_bytes())) for path in inputs],
     )
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return f"torch{torch.__version__}-py{python}-{_checksum(repr(facts).encode())}"
+    return f"torch{version}-py{python}-{_checksum(repr(facts).encode())}"
 
 
 def roots() -> Iterator[Root]:
@@ -97,9 +124,12 @@ def file_name(content: bytes) -> str:
 
 def find(key: str) -> ModuleType | None:
     """Opens a binary that the package holds or that an earlier build has left."""
-    # Those who can change the package's code gain nothing by changing its binary.
-    if module := open_any(PREBUILT / key, is_trusted=not is_private(PACKAGE)):
-        return module
+    if os.path.isdir(PREBUILT):
+        # An install files its binary under `key`, and a release under the slower `release_key`.
+        name = key if os.path.isdir(PREBUILT / key) else release_key()
+        # Those who can change the package's code gain nothing by changing its binary.
+        if name and (module := open_any(PREBUILT / name, is_trusted=not is_private(PACKAGE))):
+            return module
     for root in roots():
         with contextlib.suppress(OSError), root.entered() as path:
             if module := open_any(path / key):
@@ -108,35 +138,25 @@ def find(key: str) -> ModuleType | None:
 
 
 def open_any(folder: Path, is_trusted: bool = False) -> ModuleType | None:
-    for path in _binaries(folder, is_trusted):
-        try:
-            return open_binary(path)
-        except ImportError:
-            continue  # built against another machine's system libraries, say
+    """Opens a binary in `folder` that is whole and that no other user could have written."""
+    with contextlib.suppress(OSError):
+        for path in map(without_links, sorted(folder.glob("_C-*.so"))):
+            if (is_trusted or is_private(path)) and path.name == file_name(path.read_bytes()):
+                with contextlib.suppress(ImportError):  # built on other system libraries, say
+                    return open_binary(path)
     return None
 
 
 def open_binary(path: Path) -> ModuleType:
     """Imports the file as `fastclone._C`."""
     spec = importlib.util.spec_from_file_location("fastclone._C", path)
-    assert spec is not None
-    assert spec.loader is not None
+    assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.__file__ = str(path.resolve())
     sys.modules[spec.name] = module
     vars(sys.modules["fastclone"])["_C"] = module
     return module
-
-
-def _binaries(folder: Path, is_trusted: bool) -> list[Path]:
-    """The binaries in `folder` that are whole and that no other user could have written."""
-    try:
-        found = [without_links(path) for path in sorted(folder.glob("_C-*.so"))]
-        safe = [path for path in found if is_trusted or is_private(path)]
-        return [path for path in safe if path.name == file_name(path.read_bytes())]
-    except OSError:
-        return []
 
 
 def without_links(path: Path) -> Path:
