@@ -5,6 +5,8 @@ WORKERS ?= 2
 
 BIN := .venv/bin
 READY := .venv/.ready
+WHEEL_TOOLS := build/wheel-tools
+WITH_WHEEL_TOOLS := PATH="$(CURDIR)/$(WHEEL_TOOLS)/bin:$$PATH"
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 # The tests run on the binary that was built with warnings as errors, which saves a build.
@@ -15,7 +17,7 @@ GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.p
 	tests/inplace/test_ema_module.py
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
-.PHONY: test-simulated soak race cross matrix gpu
+.PHONY: test-simulated soak race cross matrix gpu wheel test-wheel
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
 
@@ -76,6 +78,24 @@ build/aarch64/torch: | $(READY)
 
 matrix:
 	scripts/matrix.sh $(ARGS)
+
+# TORCHES="2.13.0 2.14.1" names the versions of torch that get a binary.
+wheel: $(WHEEL_TOOLS)/.ready
+	rm -rf build/wheel
+	$(WITH_WHEEL_TOOLS) python scripts/wheels.py compile build/wheel/binaries
+	$(WITH_WHEEL_TOOLS) FASTCLONE_BINARIES=build/wheel/binaries \
+		python -m build --wheel --outdir build/wheel/raw
+	$(WITH_WHEEL_TOOLS) python scripts/wheels.py tag build/wheel/raw/*.whl build/wheel
+	mkdir -p dist && cp build/wheel/*.whl dist
+
+test-wheel: wheel
+	$(WITH_WHEEL_TOOLS) WHEEL=$$(echo build/wheel/*.whl) \
+		python -m pytest --noconftest tests/packaging/check_wheel.py $(ARGS)
+
+$(WHEEL_TOOLS)/.ready: scripts/wheel-tools.txt
+	$(PYTHON) -m venv --clear $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 # For a machine that has its own CUDA torch: uses the python on PATH and installs nothing.
 gpu:

@@ -48,20 +48,20 @@ def users_python() -> tuple[str, dict[str, str]]:
     return python, environment
 
 
-def build_ahead(tree: Path) -> Path | None:
-    """The binary for the package in `tree`, or None: first use can still build, so never fail."""
+def build_ahead(tree: Path) -> list[Path]:
+    """The binary for the package in `tree`, if any: first use can still build, so never fail."""
+    if os.environ.get("FASTCLONE_DISABLE_NATIVE", "") not in ("", "0"):
+        return []
     python, environment = users_python()
     # First on the path, even where PYTHONSAFEPATH leaves the working folder out.
     path = [str(tree), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     command = [python, "-B", "-m", "fastclone", "build"]
-    result = subprocess.run(
-        command, cwd=tree, env=environment, capture_output=True, text=True, errors="replace"
-    )
+    result = subprocess.run(command, cwd=tree, env=environment, stdout=subprocess.PIPE)
     if result.returncode != 0:
-        print(f"{result.stderr}\nfastclone will build its native module at first use instead.")
-        return None
-    return Path(result.stdout.splitlines()[-1])
+        print("fastclone will build its native module at first use instead.")
+        return []
+    return [Path(os.fsdecode(result.stdout.splitlines()[-1]))]
 
 
 class BuildPy(build_py):
@@ -74,13 +74,16 @@ class BuildPy(build_py):
 
 
 class BdistWheel(bdist_wheel):
-    """Adds the binary if it can be built, and only then tags the wheel for this platform."""
+    """Adds the binaries that it is given or can build. Only a wheel with one has a platform."""
 
     def run(self) -> None:
         self.run_command("build")
         tree = Path(self.get_finalized_command("build").build_lib).absolute()
-        wanted = os.environ.get("FASTCLONE_DISABLE_NATIVE", "") in ("", "0")
-        if wanted and (binary := build_ahead(tree)):
+        given = os.environ.get("FASTCLONE_BINARIES")  # a folder that scripts/wheels.py has filled
+        binaries = list(Path(given).glob("*/*.so")) if given else build_ahead(tree)
+        if given and not binaries:
+            sys.exit(f"FASTCLONE_BINARIES names {given}, which holds no binary")
+        for binary in binaries:
             folder = tree / "fastclone" / "_prebuilt" / binary.parent.name
             folder.mkdir(parents=True)
             shutil.copy(binary, folder)
