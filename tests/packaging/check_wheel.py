@@ -123,3 +123,9 @@ def test_tagging_refuses_a_wheel_whose_binary_would_be_rewritten(tmp_path, monke
     with pytest.raises(SystemExit, match=rf"{binary.name}.*libextra"):
         tag(wheel.rename(tmp_path / WHEEL.name), tmp_path / "dist")
     assert not list((tmp_path / "dist").iterdir())
+
+
+def test_a_folder_with_no_binary_makes_no_wheel(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path]
+    with pytest.raises(AssertionError, match="holds no binary"):
+        run(*build, cwd=REPOSITORY, FASTCLONE_BINARIES=tmp_path)
