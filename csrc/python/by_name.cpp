@@ -7,8 +7,6 @@
 namespace fastclone::python {
 namespace {
 
-constexpr size_t kDeepest = 64;
-
 struct Listing {
   // Dicts by path. `values` has the parameters and the buffers.
   Ref modules = Ref::steal(PyDict_New());

@@ -9,8 +9,6 @@
 namespace fastclone::python {
 namespace {
 
-constexpr size_t kDeepest = 64;
-
 class PlaceLister {
  public:
   explicit PlaceLister(const PlaceRules& rules) : rules_(rules) {}

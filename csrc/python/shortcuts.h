@@ -9,6 +9,9 @@
 
 namespace fastclone::python {
 
+// They recurse, and so leave a deeper tree to Python.
+constexpr size_t kDeepest = 64;
+
 // The fields of `shortcut_rules` in fastclone/_update/state.py, which must outlive this.
 struct PairingRules {
   explicit PairingRules(PyObject* tuple) {
