@@ -108,3 +108,15 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
+
+# The manual's tools have an environment of their own, with no torch in it.
+DOCS_TOOLS := build/docs-tools
+
+.PHONY: docs
+docs: $(DOCS_TOOLS)/.ready
+	$(DOCS_TOOLS)/bin/python -m mkdocs build
+
+$(DOCS_TOOLS)/.ready: scripts/docs-tools.txt
+	$(PYTHON) -m venv --clear $(DOCS_TOOLS)
+	$(DOCS_TOOLS)/bin/python -m pip install --quiet --requirement $<
+	touch $@

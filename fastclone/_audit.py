@@ -65,10 +65,11 @@ def audit(source: object, copy: object, *, share: Selector | None = None) -> Rep
     prints as a table. Each finding has a `.path`, a `.detail` and a `.kind`:
 
     - `"shared"`: a module, a tensor or memory belongs to both;
-    - `"reference"`: a callable or a weak reference reaches the source;
+    - `"reference"`: a callable or a weak reference in the copy, or a hook of a module in `share`,
+      reaches the source;
     - `"autograd"`: the copy's gradients flow into the source;
     - `"untied"`: one object or piece of memory in the source is two in the copy;
-    - `"missing"`: the copy lacks an attribute, a hook or a member.
+    - `"missing"`: the copy lacks an attribute, a hook or a member, or is no copy at all.
 
     Args:
         source: the original.

@@ -39,7 +39,8 @@ def clone(
 
     It equals `copy.deepcopy`, except where that refuses or leaves the copy tied to its source: it
     rebuilds closures and hooks around the copy, keeps tied views tied, detaches cached activations,
-    and copies compiled, scripted, quantized and sharded models.
+    and copies compiled, scripted, quantized and sharded models. A class's own `__deepcopy__`,
+    `__reduce__`, `__getstate__` and `__setstate__` are honoured.
 
     `share` and `drop` take a selector, which is any of these or an iterable of them:
 
@@ -47,14 +48,18 @@ def clone(
       `"dataset"`, or `"0.weight"` inside a tuple. Either name of a tie matches;
     - a type, for all of its instances: `nn.Embedding`;
     - a module, a tensor or a callable part itself: `model.encoder`;
-    - a function `(path, obj) -> bool`, such as `fastclone.frozen`.
+    - a function `(path, obj) -> bool`, such as `fastclone.frozen`. It is asked about every part,
+      not only about tensors.
+
+    A module is selected with its submodules and tensors, and a list, tuple, set or dict with the
+    modules and tensors in it.
 
     Args:
         x: a module, an optimizer, a tuple of these, or any other object.
         device: where every copied tensor is written, except what torch itself keeps on the CPU,
             such as step counts. `"meta"` copies the structure alone.
-        dtype: the type that floating tensors are cast to as they are copied. Step counts and
-            packed weights keep theirs.
+        dtype: the type that floating tensors are cast to as they are copied, buffers and plain
+            attributes too. Integer and complex tensors, step counts and packed weights keep theirs.
         requires_grad: set on the copy's floating and complex parameters. A shared one that this
             would change becomes a new Parameter over the same memory.
         grads: whether to copy the parameters' gradients too.
@@ -65,7 +70,8 @@ def clone(
 
     Raises:
         CloneError: if some part cannot be copied. It names the part and the way out.
-        ValueError: if a path or an object matches nothing, or if options conflict.
+        ValueError: if a path or an object matches nothing, or if options conflict, as when `device`
+            or `dtype` would change a shared parameter or buffer.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))
@@ -129,7 +135,8 @@ def shared_clone(
     Args:
         module: what to replicate.
         grads: if true, the replica has the source's own Parameter objects, so that the gradients of
-            all replicas add up. If false, it has new ones over the same memory.
+            all replicas add up. If false, it has new ones over the same memory, with gradients of
+            their own.
         buffers: whether buffers are shared too.
         share: selects, as for `clone`, what else is reused as it is.
 

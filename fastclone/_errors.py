@@ -15,7 +15,12 @@ _NOTE_PREFIX = "fastclone: "
 
 
 class CloneError(RuntimeError):
-    """A copy that cannot be made. `path` names the culprit as a selector would.
+    """Part of a source cannot be copied, or a source does not fit its target.
+
+    The message gives the way out.
+
+    Attributes:
+        path (str): names the first culprit, as a selector would.
 
     Examples:
         >>> model = nn.Linear(2, 2)

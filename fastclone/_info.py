@@ -13,27 +13,20 @@ from ._version import __version__
 
 @dataclass(frozen=True)
 class Info:
-    """The state of fastclone in this process. Printing it gives a table."""
+    """The state of fastclone in this process. `info` describes the fields."""
 
     version: str
     torch_version: str
     python_version: str
     platform: str
     native: bool
-    """Whether copies go through the native core."""
     binary: str | None
-    """The native module's file."""
     problem: str | None
-    """Why there is no native module."""
     patched: bool
-    """Whether `copy.deepcopy` goes through fastclone."""
     threads: int
     huge_pages: str | None
-    """The system's transparent huge page mode, as the native module sees it."""
     cached_bytes: int = 0
-    """The size of the freed pages that are kept for a loop's next copy."""
     loops: tuple[str, ...] = ()
-    """The loop that timing has found to be the fastest, for each job that has run long enough."""
 
     def __str__(self) -> str:
         rows = {
@@ -54,6 +47,16 @@ class Info:
 
 def info() -> Info:
     """Reports versions and whether the native core is in use, loading it as a copy would.
+
+    The result prints as a table, as `python -m fastclone info` does, and has these fields:
+
+    - `native`: whether copies go through the native core;
+    - `binary`, `problem`: the native module's file, or why there is none;
+    - `patched`: whether `copy.deepcopy` goes through fastclone;
+    - `cached_bytes`: the size of the freed pages that are kept for a loop's next copy;
+    - `huge_pages`: the system's transparent huge page mode, as the native module sees it;
+    - `loops`: the loop that timing has found fastest, for each job that has run long enough;
+    - `threads`, `version`, `torch_version`, `python_version` and `platform`.
 
     Examples:
         >>> fastclone.info().threads == torch.get_num_threads()

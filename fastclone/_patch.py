@@ -98,7 +98,7 @@ def patch() -> _Block:
 
     It takes effect at once, also where a library has imported the name earlier, and lasts until
     `unpatch`. In a `with` statement, it lasts until that block, and any that overlap it on any
-    thread, have ended.
+    thread, have ended, and the state before them returns. Calling it twice does no harm.
 
     Examples:
         >>> with fastclone.patch():

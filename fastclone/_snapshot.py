@@ -71,7 +71,8 @@ class Snapshot(Opaque, Generic[_T]):
     """Freezes `x`, to roll back to or to make cheap copies from.
 
     It takes the options of `clone`, but `device`, `pin_memory` and `share_memory` say only where
-    the snapshot is kept. The last two mean on the CPU. It cannot be pickled.
+    the snapshot is kept. The last two mean on the CPU. Any number of snapshots may be alive. One
+    cannot be pickled: save its `state_dict()` or its `clone()`.
 
     Args:
         x: a model, an optimizer, a scheduler, a tuple or a dict of these, or any other object.
@@ -156,11 +157,16 @@ class Snapshot(Opaque, Generic[_T]):
         """Rolls `target` back in place, so that the same steps give the same weights again.
 
         Modules are written as by `copy_into`. Optimizers and schedulers are rolled back too, also
-        inside a wrapper or a module, and so are the random generators of torch, NumPy and Python
-        that are in the group. Gradients, training mode and what was dropped stay as they are.
+        inside a wrapper or a module, with a wrapper's own counters and slow weights. So are these
+        members of a group: anything with a `load_state_dict`, plain values outside a tuple, and
+        the random generators of torch, NumPy and Python. The modules `torch.random`,
+        `numpy.random` and `random` stand for their global generators.
+
+        Gradients, training mode, a module's other plain attributes, and what was shared or dropped
+        stay as they are.
 
         Args:
-            target: what the snapshot was taken of, or something built like it.
+            target: what the snapshot was taken of, or something built like it. It is returned.
 
         Raises:
             CloneError: listing every mismatch. The target is then unchanged.
@@ -214,6 +220,8 @@ class Snapshot(Opaque, Generic[_T]):
 
     def close(self) -> None:
         """Lets go of the frozen state, as the end of a `with` block does. Its copies live on.
+
+        Closing it again does nothing. Any other use is a `ValueError`, except of `nbytes`.
 
         Examples:
             >>> with fastclone.Snapshot(nn.Linear(2, 2)) as snapshot:

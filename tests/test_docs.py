@@ -7,17 +7,26 @@ import sys
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import fastclone
+from tests.support.distributed import scoped_group
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# It needs several ranks, so tests/distributed runs it.
-SHARDED = ROOT / "docs/recipes/sharded.md"
+# It runs on one rank here, and on two in tests/distributed.
+SHARDED = ROOT / "docs/guides/sharded.md"
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page):
+    namespace = {"__name__": "example"}
+    for number, example in enumerate(examples(page), 1):
+        exec(compile(example, f"{name(page)}, example {number}", "exec"), namespace)
+    assert namespace["fastclone"] is fastclone
 
 
 def anchors(page):
@@ -56,10 +65,17 @@ def libraries(page):
 def test_examples_run(page):
     for library in libraries(page):
         pytest.importorskip(library)
-    namespace = {"__name__": "example"}
-    for number, example in enumerate(examples(page), 1):
-        exec(compile(example, f"{name(page)}, example {number}", "exec"), namespace)
-    assert namespace["fastclone"] is fastclone
+    run_examples(page)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
+@pytest.mark.filterwarnings("error:fastclone")
+def test_sharded_examples_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with scoped_group():
+        dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+        run_examples(SHARDED)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -70,7 +86,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_api_page_names_everything_public():
-    listed = set(re.findall(r"`(\w+)[(`]", (ROOT / "docs/api.md").read_text()))
-    assert set(fastclone.__all__) <= listed
+def test_the_readme_lists_every_page_in_the_order_of_the_site():
+    nav = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE) == nav
+    assert sorted(ROOT / "docs" / path for path in nav) == PAGES[1:]
+
+
+def test_every_make_target_is_described():
+    phony = re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    described = re.findall(r"`make ([\w-]+)", (ROOT / "docs/contributing.md").read_text())
+    assert phony and set(" ".join(phony).split()) <= set(described)
+
+
+def test_the_reference_has_everything_public():
+    text = (ROOT / "docs/reference.md").read_text()
+    entries = re.findall(r"^### (\w+)\n\n`\1\b(?:.+\n)+\n::: fastclone\.\1$", text, re.MULTILINE)
+    assert sorted(entries) == sorted(fastclone.__all__)
     assert [name for name in dir(fastclone) if name[0] != "_"] == sorted(fastclone.__all__)

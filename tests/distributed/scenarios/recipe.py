@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[3] / "docs" / "recipes" / "sharded.md"
+PAGE = Path(__file__).parents[3] / "docs" / "guides" / "sharded.md"
 
 
 def sharded():
