@@ -24,7 +24,6 @@ nav:
 
 validation:
   omitted_files: warn
-  unrecognized_links: warn
   anchors: warn
 
 theme:
