@@ -28,6 +28,8 @@ def main(argv: list[str] | None = None) -> None:
                 print(tables.figures_table(result), end="\n\n", flush=True)
                 report["rows"].append(result)
                 results.save(report, arguments.json)  # Each time, so a run cut short is kept.
+        if system.busy():
+            note(f"Other work was running during the {suite} suite: distrust its times.")
     if not report["rows"]:
         raise SystemExit("no row was measured; --only takes part of a row's name")
     results.save(report, arguments.json)
@@ -40,8 +42,6 @@ def _measure(suite: str, row: Row) -> Result | None:
         if suite in LINUX_ONLY and not system.LINUX:
             raise Unavailable("it needs Linux")
         figures, targets = row.measure()
-        if system.busy():
-            note(f"Other work was running during the {suite} suite: distrust its times.")
     except Unavailable as reason:
         print(f"skipped: {reason}", file=sys.stderr)
         note(f"Skipped {suite}: {row.name} ({reason}).")

@@ -70,7 +70,8 @@ def _contender(
     config: Config, model: nn.Module, loops: int, copier: Callable[[nn.Module], nn.Module]
 ) -> Contender:
     run, check = partial(copier, model), partial(check_copy, model)
-    return Contender(run, check, loops=loops, device=config.device)
+    fresh = models.nbytes(model) if loops == 1 else 0
+    return Contender(run, check, loops=loops, device=config.device, fresh=fresh)
 
 
 def _sample_standard(name: str, config: Config, loops: int, condition: Condition) -> float:

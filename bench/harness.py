@@ -4,6 +4,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -68,10 +69,13 @@ class Contender:
     # In a hot loop each result is freed by the next, on the clock, and the last one is checked.
     loops: int = 1
     device: str = "cpu"
+    # The bytes of fresh memory that a run needs.
+    fresh: int = 0
 
     def __call__(self) -> float:
         self.prepare()
         system.settle()
+        system.claim_from_host(self.fresh if self.device == "cpu" else 0)
         run = self.run
         for _ in range(_WARM_UPS if self.loops > 1 else 0):
             result = run()
@@ -97,13 +101,14 @@ def interleave(samplers: Mapping[str, Sampler], config: Config) -> Figures:
     samples: dict[str, list[float]] = {name: [] for name in names}
     least, seconds = (1, BRIEF_ROW_SECONDS) if config.brief else (MIN_ROUNDS, ROW_SECONDS)
     deadline = time.monotonic() + seconds
-    for done in range(config.rounds or MAX_ROUNDS):
-        if config.rounds is None and done >= least and time.monotonic() > deadline:
-            break
-        # Reversed every other round, so that none always inherits the same neighbour's state.
-        for name in reversed(names) if done % 2 else names:
-            samples[name].append(samplers[name]())
-        print(".", end="", file=sys.stderr, flush=True)
+    with system.frozen_heap() if config.brief else nullcontext():
+        for done in range(config.rounds or MAX_ROUNDS):
+            if config.rounds is None and done >= least and time.monotonic() > deadline:
+                break
+            # Reversed every other round, so that none always inherits the same neighbour's state.
+            for name in reversed(names) if done % 2 else names:
+                samples[name].append(samplers[name]())
+            print(".", end="", file=sys.stderr, flush=True)
     return {name: figure("seconds", *samples[name]) for name in names}
 
 

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import timeit
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -26,7 +26,7 @@ _METHODS = range(6)  # `enum method` in limit.c.
 def into_fresh(nbytes: int, config: Config) -> Contender:
     """Into fresh huge pages on the CPU; one device-to-device copy on an accelerator."""
     block = _block(nbytes, config.device)
-    timed = partial(Contender, check=partial(_check, block), device=config.device)
+    timed = partial(Contender, check=partial(_check, block), device=config.device, fresh=nbytes)
     if not config.on_cpu:
         return timed(block.clone)
     # Which stores are fastest depends on the machine. Choosing beforehand leaves the limit with
@@ -48,6 +48,7 @@ def into_used(nbytes: int, config: Config, loops: int = 1, pinned: bool = False)
     return Contender(run, partial(_check, block), target.zero_, loops, config.device)
 
 
+@lru_cache(maxsize=1)
 def _block(nbytes: int, device: str) -> Tensor:
     # Allocated and filled as a model's weights are, so it is no easier to read.
     holder = models.materialize(partial(torch.nn.Embedding, nbytes // 4, 1), device)

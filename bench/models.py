@@ -71,7 +71,8 @@ _LLAMA_7B = {
 def build(name: str, config: Config) -> nn.Module:
     """The named model, which must not be changed: the next row may get the same one."""
     if (key := (name, config.device, config.quick)) not in _latest:
-        _latest.clear()
+        if not config.brief:
+            _latest.clear()
         _latest[key] = build_anew(name, config)
     return _latest[key]
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
 import re
@@ -51,6 +52,28 @@ def settle() -> None:
     fastclone.empty_cache()
     if "MALLOC_TRIM_THRESHOLD_" not in os.environ and (trim := getattr(_LIBC, "malloc_trim", None)):
         trim(0)
+
+
+def claim_from_host(nbytes: int) -> None:
+    """Touch and free this much memory.
+
+    A virtual machine may hand pages that lie free for a second or two back to its host. Whoever
+    touches them next waits ten times as long, and it would be luck which contender that is.
+    """
+    if LINUX and nbytes:
+        with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Collections skip what exists already, which is most of the time between samples."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def memory(*fields: str) -> int:

@@ -52,7 +52,8 @@ def swapping(a: nn.Module, source: nn.Module) -> Any:
 
 
 def mean(name: str, bound: float, config: Config) -> Outcome:
-    state = models.build(name, config).state_dict()
+    model = models.build(name, config)
+    state = model.state_dict()
     floats = {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
     sources = [{key: tensor + n for key, tensor in floats.items()} for n in range(len(_WEIGHTS))]
     shift = sum(n * weight for n, weight in enumerate(_WEIGHTS))
@@ -67,7 +68,7 @@ def mean(name: str, bound: float, config: Config) -> Outcome:
         for key, tensor in floats.items():
             require((result[key] - tensor).sub_(shift).abs_().max() < 1e-5, f"{key} differs")
 
-    timed = partial(Contender, check=check, device=config.device)
+    timed = partial(Contender, check=check, device=config.device, fresh=models.nbytes(model))
     ours = timed(lambda: fastclone.average(sources, weights=_WEIGHTS))
     return duel(ours, FUSED_SUM, timed(fused), bound, config)
 

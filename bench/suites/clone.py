@@ -52,8 +52,10 @@ def rows(config: Config) -> Iterator[Row]:
 
 
 def _measure(name: str, case: Case, idiom: str, bound: float, config: Config) -> Outcome:
-    *ways, check = case(models.build(name, config))
-    ours, theirs = (Contender(way, check, device=config.device) for way in ways)
+    model = models.build(name, config)
+    *ways, check = case(model)
+    timed = partial(Contender, check=check, device=config.device, fresh=models.nbytes(model))
+    ours, theirs = map(timed, ways)
     return duel(ours, idiom, theirs, bound, config)
 
 

@@ -1,6 +1,6 @@
 """`fastclone.deepcopy` against every other copier: once, in a loop, and with less to lean on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -50,13 +50,20 @@ def no_huge_pages_rows(config: Config) -> Iterator[Row]:
 def _rows_under(condition: Condition, config: Config) -> Iterator[Row]:
     # These rows only rank the copiers, which takes fewer rounds than a ratio does.
     config = replace(config, rounds=config.rounds or (1 if config.brief else 3))
-    return (Row(name, partial(_first_copy, name, config, condition)) for name in TARGETS)
+    return (Row(name, partial(_first_copy, name, config, condition)) for name in _ranked(config))
+
+
+def _ranked(config: Config) -> Collection[str]:
+    """The models on which fastclone races every other copier."""
+    return [models.RESNET] if config.brief else TARGETS
 
 
 def _first_copy(name: str, config: Config, condition: Condition = nullcontext) -> Outcome:
     bounds = TARGETS[name] if condition is nullcontext else {}
     wanted = [LIMIT] if condition is nullcontext and not config.brief else bounds
     samplers = copiers(name, config, condition=condition) | limits(name, config, wanted)
+    if name not in _ranked(config):
+        return contest(samplers, bounds or {STANDARD: 1}, config)
     with condition():
         figures = interleave(samplers, config)
     return figures, speed_targets(figures, {fastest_peer(figures): 1, **bounds})

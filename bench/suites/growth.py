@@ -12,7 +12,7 @@ from bench import footprint, models
 from bench.checks import DECAY, check_average, check_copy, require, spoil
 from bench.harness import Config, Contender, Outcome, Row, interleave
 from bench.results import Figures, at_most
-from bench.worker import in_fresh_process, shared_worker
+from bench.worker import in_fresh_process
 
 Skeleton = Callable[[int], nn.Module]
 # Over a tenfold range, quadratic growth would read 10. The slack is for caches running out.
@@ -20,13 +20,12 @@ _LINEAR = 1.5
 
 
 def rows(config: Config) -> Iterator[Row]:
-    counts = (10, 100) if config.quick else (500, 5000) if config.brief else (1250, 5000, 12500)
+    counts = (10, 100) if config.quick else (250, 2500) if config.brief else (1250, 5000, 12500)
     sizes = {f"{4 * count + 1:,} modules": count for count in counts}
     yield Row("modules", partial(_measure, models.blocks, sizes, config))
 
-    width, counts = (
-        (256, (1, 10)) if config.quick else (2000 if config.brief else 5000, (8, 32, 80))
-    )
+    width = 256 if config.quick else 2000 if config.brief else 5000
+    counts = (5, 50) if config.quick or config.brief else (8, 32, 80)
     sizes = {f"{count * 4 * width**2 / 1e9:.2g} GB": count for count in counts}
     yield Row("bytes", partial(_measure, partial(models.slabs, width=width), sizes, config))
 
@@ -41,7 +40,7 @@ def rows(config: Config) -> Iterator[Row]:
 
 
 def _tenfold(case: Callable[[int], Contender], config: Config) -> Outcome:
-    counts = (2, 20) if config.quick else (200, 2000)
+    counts = (2, 20) if config.quick else (100, 1000) if config.brief else (200, 2000)
     figures = interleave({f"{count:,}": case(count) for count in counts}, config)
     few, many = (figure["best"] for figure in figures.values())
     return figures, [at_most("time per unit, 10n over n", "ratio", many / few / 10, _LINEAR)]
@@ -90,8 +89,13 @@ def _selecting(option: str, pattern: str, count: int) -> Contender:
 def _measure(skeleton: Skeleton, sizes: Mapping[str, int], config: Config) -> Outcome:
     figures: Figures = {}
     for label, count in sizes.items():
-        call = shared_worker().call if config.brief else in_fresh_process
-        figures |= call(_one_size, label, skeleton, count, config)
+        measure = partial(_one_size, label, skeleton, count, config)
+        # Freed objects leave room in Python's heap that hides the next copy. Freed pages do not.
+        figures |= (
+            measure()
+            if config.brief and skeleton is not models.blocks
+            else in_fresh_process(measure)
+        )
     smallest, *_, largest = sizes
 
     def growth(kind: str) -> float:
@@ -111,4 +115,5 @@ def _one_size(label: str, skeleton: Skeleton, count: int, config: Config) -> Fig
     model = models.materialize(partial(skeleton, count), config.device)
     run, check = partial(fastclone.deepcopy, model), partial(check_copy, model)
     peak = footprint.measure(run, check)["peak"]
-    return {**interleave({f"time, {label}": Contender(run, check)}, config), f"peak, {label}": peak}
+    timed = Contender(run, check, fresh=models.nbytes(model))
+    return {**interleave({f"time, {label}": timed}, config), f"peak, {label}": peak}

@@ -14,7 +14,7 @@ from bench.checks import check_copy
 from bench.harness import Config, Outcome, Row
 from bench.results import at_most, figure
 from bench.suites.deepcopy import TARGETS
-from bench.worker import in_fresh_process, shared_worker
+from bench.worker import in_fresh_process
 
 Measure = Callable[[Config], Outcome]
 _SNAPSHOT_COPIES = 20
@@ -22,8 +22,8 @@ _SNAPSHOT_COPIES = 20
 
 def rows(config: Config) -> Iterator[Row]:
     def row(name: str, measure: Measure) -> Row:
-        call = shared_worker().call if config.brief else in_fresh_process
-        return Row(name, partial(call, _warmed, measure, config))
+        warmed = partial(_warmed, measure, config)
+        return Row(name, warmed if config.brief else partial(in_fresh_process, warmed))
 
     for name in TARGETS:
         yield row(f"deepcopy, {name}", partial(_deepcopy, name))

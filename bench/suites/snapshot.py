@@ -45,11 +45,11 @@ def _dropping(config: Config) -> Outcome:
 
 def _take(config: Config) -> Outcome:
     model = models.build(models.BERT, config)
-    check = partial(check_copy, model)
+    check, timed = partial(check_copy, model), partial(Contender, fresh=models.nbytes(model))
     contenders = {
-        SUBJECT: Contender(lambda: fastclone.Snapshot(model), lambda taken: check(taken.clone())),
-        _EAGER: Contender(lambda: fastclone.clone(model), check),
-        STANDARD: Contender(lambda: copy.deepcopy(model), check),
+        SUBJECT: timed(lambda: fastclone.Snapshot(model), lambda taken: check(taken.clone())),
+        _EAGER: timed(lambda: fastclone.clone(model), check),
+        STANDARD: timed(lambda: copy.deepcopy(model), check),
     }
     return contest(contenders, {STANDARD: 1}, config)
 
@@ -90,9 +90,10 @@ def _copy_then(
 ) -> Outcome:
     """Copying and using are timed together: a snapshot's copy puts its work off until then."""
     snapshot = fastclone.Snapshot(model)
+    timed = partial(Contender, check=check, fresh=models.nbytes(model))
     contenders = {
-        SUBJECT: Contender(lambda: use(snapshot.clone()), check),
-        _EAGER: Contender(lambda: use(fastclone.clone(model)), check),
-        STANDARD: Contender(lambda: use(copy.deepcopy(model)), check),
+        SUBJECT: timed(lambda: use(snapshot.clone())),
+        _EAGER: timed(lambda: use(fastclone.clone(model))),
+        STANDARD: timed(lambda: use(copy.deepcopy(model))),
     }
     return interleave(contenders, config), []
