@@ -1,4 +1,4 @@
-"""The README's chart of the deepcopy suite: `python -m bench.chart results.json out.svg`."""
+"""The README's chart of first and repeated copies: `python -m bench.chart results.json out.svg`."""
 
 import argparse
 from collections.abc import Iterator
@@ -16,28 +16,26 @@ _SERIES = (  # Label, colour, opacity.
     ("fastest other copier", _INK, 0.85),
     (STANDARD, _INK, 0.4),
 )
-_WIDTH, _LEFT, _LONGEST, _TOP, _BAR, _GAP = 680, 130, 430, 58, 15, 14
+_PANELS = {"deepcopy": "First copy", "loop": "In a loop"}
+_WIDTH, _LEFT, _PANEL, _LONGEST, _TOP, _BAR, _GAP = 800, 130, 335, 225, 84, 15, 14
 
 
 def draw(report: Report) -> str:
-    rows = [row for row in report["rows"] if row["suite"] == "deepcopy"]
-    if not rows:
-        raise SystemExit("no rows to draw: run `python -m bench deepcopy` first")
-    scale = _LONGEST / max(speed for row in rows for speed, _ in _bars(row["figures"]))
-    title = f"Speed relative to {STANDARD} (longer is better)"
-    parts = [f"<title>{title}</title>", _text(_LEFT, 12, title, 'font-weight="600"'), *_legend()]
+    rows = {(row["suite"], row["name"]): row for row in report["rows"] if row["suite"] in _PANELS}
+    names = list(dict.fromkeys(name for _, name in rows))
+    if not names or len(rows) < len(names) * len(_PANELS):
+        raise SystemExit(f"rows are missing: run `python -m bench {' '.join(_PANELS)}` first")
+    scale = _LONGEST / max(speed for row in rows.values() for speed, _ in _bars(row["figures"]))
+    title, bold = f"Speed relative to {STANDARD} (longer is better)", 'font-weight="600"'
+    parts = [f"<title>{title}</title>", _text(_LEFT, 12, title, bold), *_legend()]
+    lefts = {suite: _LEFT + column * _PANEL for column, suite in enumerate(_PANELS)}
+    parts += (_text(x, _TOP - 14, _PANELS[suite], bold) for suite, x in lefts.items())
     y = _TOP
-    for row in rows:
-        parts.append(_text(_LEFT - 10, y + 1.5 * _BAR, row["name"], 'text-anchor="end"'))
-        for (speed, seconds), (_, colour, alpha) in zip(
-            _bars(row["figures"]), _SERIES, strict=True
-        ):
-            label = f"{speed:.1f}x · {quantity(seconds, 'seconds')}"
-            style = f'font-size="12" fill="{colour}"'
-            parts.append(_bar(_LEFT, y, speed * scale, colour, alpha))
-            parts.append(_text(_LEFT + speed * scale + 6, y + _BAR / 2, label, style))
-            y += _BAR
-        y += _GAP
+    for name in names:
+        parts.append(_text(_LEFT - 10, y + 1.5 * _BAR, name, 'text-anchor="end"'))
+        for suite, x in lefts.items():
+            parts += _group(x, y, rows[suite, name]["figures"], scale)
+        y += len(_SERIES) * _BAR + _GAP
     machine = report["machine"]
     footer = f"{machine['cpu']}, {machine['threads']} threads, torch {machine['torch']}"
     parts.append(_text(_LEFT, y + 4, footer, 'font-size="11"'))
@@ -45,6 +43,14 @@ def draw(report: Report) -> str:
     font = f'font-family="system-ui, sans-serif" font-size="13" fill="{_INK}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>'
     return "\n".join([head, *parts, "</svg>\n"])
+
+
+def _group(x: float, y: float, figures: Figures, scale: float) -> Iterator[str]:
+    for (speed, seconds), (_, colour, alpha) in zip(_bars(figures), _SERIES, strict=True):
+        label = f"{speed:.1f}x · {quantity(seconds, 'seconds')}"
+        yield _bar(x, y, speed * scale, colour, alpha)
+        yield _text(x + speed * scale + 6, y + _BAR / 2, label, f'font-size="12" fill="{colour}"')
+        y += _BAR
 
 
 def _bars(figures: Figures) -> list[tuple[float, float]]:

@@ -11,6 +11,7 @@ from torch import nn
 from bench import chart, lookalikes, models, results, tables
 from bench.__main__ import main
 from bench.checks import DECAY, WrongCopy, check_average, check_copy, check_data, spoil
+from bench.copiers import WARM_HEAP
 from bench.harness import Config, Contender, interleave
 from bench.worker import in_fresh_process
 
@@ -34,7 +35,6 @@ def run(tmp_path, monkeypatch):
     ("arguments", "rows"),
     [
         (["plain"], 6),
-        (["loop", "--only", "BERT"], 1),
         (["clone"], 22),
         (["inplace"], 12),
         (["averaging"], 6),
@@ -56,12 +56,15 @@ def test_suite_runs(run, arguments, rows):
 @linux
 @pytest.mark.native
 @pytest.mark.slow
-def test_deepcopy_suite_gives_a_chart(run):
-    report = run("deepcopy", "--only", "mlp", "--only", "modules", "--rounds", "2")
+def test_first_and_repeated_copies_give_a_chart(run):
+    report = run("deepcopy", "loop", "--only", "mlp", "--only", "modules", "--rounds", "2")
+    assert len(report["rows"]) == 4
     for row in report["rows"]:
         assert {results.SUBJECT, results.STANDARD, results.LIMIT} <= row["figures"].keys()
         assert all(len(figure["samples"]) == 2 for figure in row["figures"].values())
-    assert {models.MLP, models.MANY} <= set(ElementTree.fromstring(chart.draw(report)).itertext())
+    assert {WARM_HEAP, results.USED_LIMIT} <= report["rows"][-1]["figures"].keys()
+    words = set(ElementTree.fromstring(chart.draw(report)).itertext())
+    assert {models.MLP, models.MANY, "First copy", "In a loop"} <= words
 
 
 @pytest.mark.parametrize("arguments", [["nonsense"], ["--rounds", "0"], ["--device", "nonsense"]])
