@@ -4,8 +4,9 @@ site_dir: build/site
 strict: true
 
 nav:
-  - Getting started: index.md
-  - installing.md
+  - Getting started:
+      - index.md
+      - installing.md
   - Guides:
       - guides/ema.md
       - guides/checkpoints.md
@@ -13,14 +14,18 @@ nav:
       - guides/layer-stacks.md
       - guides/averaging.md
       - guides/sharded.md
-  - concepts.md
-  - rare-cases.md
-  - differences.md
-  - reference.md
-  - performance.md
-  - accelerators.md
-  - contributing.md
-  - architecture.md
+  - Concepts:
+      - concepts.md
+      - rare-cases.md
+      - differences.md
+  - Reference:
+      - reference.md
+  - Performance:
+      - performance.md
+      - accelerators.md
+  - Contributing:
+      - contributing.md
+      - architecture.md
 
 validation:
   omitted_files: warn

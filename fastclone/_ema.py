@@ -145,7 +145,8 @@ class EMA(nn.Module):
         """Within a `with` block `model` holds the average, and afterwards its own weights again.
 
         Neither loses a bit: the model's weights wait in a copy, on the CPU if the average is there.
-        The model keeps its own non-persistent buffers, which are mostly caches.
+        The model keeps its own non-persistent buffers, which are mostly caches. If you average
+        those too, evaluate the EMA itself.
 
         Args:
             model: the model, wrapped or not.

@@ -82,9 +82,8 @@ def info() -> Info:
 def empty_cache() -> None:
     """Gives back at once the freed pages that are kept for a loop's next copy.
 
-    Once copies repeat, up to one copy's worth of freed CPU memory is kept, which the kernel may
-    take at any time. Without this call it goes back after `FASTCLONE_KEEP_SECONDS` (default 10)
-    pass with no copy.
+    They are CPU memory, which `info().cached_bytes` counts. Without this call they go back after
+    `FASTCLONE_KEEP_SECONDS` with no copy.
 
     Examples:
         >>> fastclone.empty_cache()

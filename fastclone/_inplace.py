@@ -83,8 +83,8 @@ def ema_update(
         target: the average, which is returned.
         source: what it moves towards.
         decay: between 0, which is an exact copy, and 1.
-        buffers: whether they are copied, averaged or left as they are. With no module on either
-            side, every tensor counts as a parameter.
+        buffers: `"copy"` takes the source's, `"average"` treats them as parameters, and `"keep"`
+            leaves them. With no module on either side, every tensor counts as a parameter.
         skip: as for `copy_into`.
 
     Examples:

@@ -137,7 +137,7 @@ class Snapshot(Opaque, Generic[_T]):
         """What `clone` would have given when the snapshot was taken.
 
         For CPU tensors on Linux it copies no data: the kernel copies a page when it is first
-        written. Elsewhere, and under 1 MiB in all, it copies at once.
+        written. Elsewhere, and for a small snapshot, it copies at once.
 
         Args:
             device: where the copy goes, if not to the devices that the original had.
@@ -159,8 +159,9 @@ class Snapshot(Opaque, Generic[_T]):
         Modules are written as by `copy_into`. Optimizers and schedulers are rolled back too, also
         inside a wrapper or a module, with a wrapper's own counters and slow weights. So are these
         members of a group: anything with a `load_state_dict`, plain values outside a tuple, and
-        the random generators of torch, NumPy and Python. The modules `torch.random`,
-        `numpy.random` and `random` stand for their global generators.
+        random generators: `torch.Generator`, `random.Random`, and NumPy's `Generator` and
+        `RandomState`. The modules `torch.random`, `numpy.random` and `random` stand for their
+        global generators, which for torch include those of an accelerator that is in use.
 
         Gradients, training mode, a module's other plain attributes, and what was shared or dropped
         stay as they are.
@@ -187,7 +188,8 @@ class Snapshot(Opaque, Generic[_T]):
 
         The tensors are where the snapshot is kept. Each is contiguous and has memory of its own, as
         safetensors requires, and writing to it changes nothing else. A DDP or `torch.compile`
-        wrapper around the module leaves no prefix on the keys.
+        wrapper around the module leaves no prefix on the keys. A snapshot of a state dict gives
+        that, with its keys as they were.
 
         Examples:
             >>> best = fastclone.Snapshot(nn.Linear(2, 2), device="cpu")

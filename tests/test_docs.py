@@ -1,5 +1,6 @@
 """Every example in the manual runs, and every link in it leads somewhere."""
 
+import inspect
 import os
 import pathlib
 import re
@@ -103,3 +104,19 @@ def test_the_reference_has_everything_public():
     entries = re.findall(r"^### (\w+)\n\n`\1\b(?:.+\n)+\n::: fastclone\.\1$", text, re.MULTILINE)
     assert sorted(entries) == sorted(fastclone.__all__)
     assert [name for name in dir(fastclone) if name[0] != "_"] == sorted(fastclone.__all__)
+
+
+def test_the_reference_gives_the_real_signatures():
+    """They are written out for those who read the page as plain Markdown."""
+    text = (ROOT / "docs/reference.md").read_text()
+    written = dict(re.findall(r"^### (\w+)\n\n`\1(\([^`]*\))`", text, re.MULTILINE))
+    assert set(written) == set(fastclone.__all__) - {"frozen", "CloneError"}
+    options = list(inspect.signature(fastclone.clone).parameters)[1:]
+    for call, arguments in written.items():
+        real = inspect.signature(getattr(fastclone, call))
+        kept = [p.replace(annotation=p.empty) for p in real.parameters.values()]
+        if "**options" in arguments:
+            assert set(options) <= set(real.parameters), call
+            kept = [p for p in kept if p.name not in options]
+            kept.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
+        assert " ".join(arguments.replace('"', "'").split()) == str(inspect.Signature(kept))
