@@ -27,6 +27,9 @@ demo: $(READY)
 bench: $(READY)
 	$(NATIVE) $(BIN)/python -m bench $(ARGS)
 
+# With a test process on each core, threads that spin while they wait triple the time.
+test-%: export OMP_WAIT_POLICY := passive
+
 test: lint test-native test-simulated test-fallback test-sanitized test-packaging
 
 lint: $(READY)
