@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -54,6 +54,10 @@ class Config:
     @property
     def on_cpu(self) -> bool:
         return torch.device(self.device).type == "cpu"
+
+    def in_new_process(self) -> "Config":
+        """Its first call loads fastclone, which would use up a brief row's time."""
+        return replace(self, rounds=self.rounds or 3) if self.brief else self
 
     def loops(self, count: int) -> int:
         return min(count, 2) if self.quick else count

@@ -62,7 +62,7 @@ def _measure(name: str, case: Case, idiom: str, bound: float, config: Config) ->
 def _after_compile(config: Config) -> Outcome:
     """Dynamo wraps `Module.__setstate__` for the rest of the process."""
     torch.compile(nn.Linear(1, 1), backend="eager")(torch.ones(1))
-    return _measure(models.BLOCKS, _plain, STANDARD, 1, config)
+    return _measure(models.BLOCKS, _plain, STANDARD, 1, config.in_new_process())
 
 
 def _plain(model: nn.Module) -> Any:

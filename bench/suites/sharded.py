@@ -38,7 +38,8 @@ def _measure(config: Config) -> Outcome:
             worker.submit(_join, index, len(ranks), f"file://{folder}/store", config)
         for worker in ranks:
             worker.result()
-        return duel(partial(slowest, SUBJECT), _LOOP, partial(slowest, _LOOP), 3, config)
+        ours, theirs = partial(slowest, SUBJECT), partial(slowest, _LOOP)
+        return duel(ours, _LOOP, theirs, 3, config.in_new_process())
 
 
 def _join(rank: int, size: int, store: str, config: Config) -> None:
