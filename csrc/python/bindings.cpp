@@ -5,6 +5,7 @@
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <atomic>
 #include <system_error>
 
 #include "../mean.h"
@@ -18,8 +19,8 @@
 namespace fastclone::python {
 namespace {
 
-// Batches and updates run so far. The GIL guards it.
-size_t native_calls = 0;
+// Batches and updates run so far.
+std::atomic<size_t> native_calls{0};
 
 // torch 2.10 and later can wrap a tensor as a subclass at once.
 template <typename Tensor>
@@ -308,7 +309,7 @@ void bind_tensors(py::module_& module) {
         return map_sealed(sealed, layouts, asked);
       });
   module.def("are_operators_observed", are_operators_observed);
-  module.def("native_calls", [] { return native_calls; });
+  module.def("native_calls", [] { return native_calls.load(); });
   module.def("force_fused", force_fused);
   module.def("huge_pages", os::huge_pages);
 }
@@ -367,7 +368,7 @@ void complete(Batch& batch) {
 
 }  // namespace fastclone::python
 
-PYBIND11_MODULE(_C, module) {
+PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(fastclone::python::set_python_error);
   fastclone::python::bind_graph(module);
   fastclone::python::bind_tensors(module);

@@ -33,10 +33,9 @@ class Lister {
     const auto each = [&](PyObject* field, auto take) {
       const Ref registry = lookup(attributes, field);
       if (!registry || !PyDict_CheckExact(registry.get())) return false;
-      PyObject *key, *value;
-      for (Py_ssize_t at = 0; PyDict_Next(registry, &at, &key, &value);) {
-        if (!PyUnicode_CheckExact(key)) return false;
-        const Ref name = Ref::borrow(key), held = Ref::borrow(value);
+      for (Entry entry(registry); entry.next();) {
+        const Ref name = Ref::borrow(entry.key), held = Ref::borrow(entry.value);
+        if (!PyUnicode_CheckExact(name.get())) return false;
         if (!prefix) prefix = Ref::steal(PyUnicode_Concat(path, dot_));
         if (!take(name, Ref::steal(PyUnicode_Concat(prefix, name)), held)) return false;
       }

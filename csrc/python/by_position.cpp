@@ -63,7 +63,7 @@ class PairingWalk {
 
   void meet(Pair modules) {
     // A target that only its parent and this walk refer to cannot start a cycle.
-    if (Py_REFCNT(modules[0].get()) <= 2 || seen_.emplace(modules[0], modules[1]).second) {
+    if (has_only(2, modules[0]) || seen_.emplace(modules[0], modules[1]).second) {
       queue_.push_back(std::move(modules));
     }
   }
@@ -137,11 +137,11 @@ class PairingWalk {
   static bool pair_entries(const Pair& registries, Take take) {
     PyObject *ours = registries[0], *theirs = registries[1];
     if (!ours || !theirs || !PyDict_Check(ours) || !PyDict_Check(theirs)) return false;
-    if (PyDict_GET_SIZE(ours) != PyDict_GET_SIZE(theirs)) return false;
-    if (PyDict_GET_SIZE(ours) == 0) return true;
-    PyObject *name, *target, *other_name, *source;
-    for (Py_ssize_t i = 0, j = 0;
-         PyDict_Next(ours, &i, &name, &target) && PyDict_Next(theirs, &j, &other_name, &source);) {
+    Py_ssize_t left = PyDict_GET_SIZE(ours);
+    if (left != PyDict_GET_SIZE(theirs)) return false;
+    for (Entry our(ours), their(theirs); left > 0; --left) {
+      if (!our.next() || !their.next()) return false;
+      PyObject *name = our.key, *target = our.value, *other_name = their.key, *source = their.value;
       const bool same_name =
           name == other_name || (PyUnicode_CheckExact(name) && PyUnicode_CheckExact(other_name) &&
                                  PyUnicode_Compare(name, other_name) == 0);
@@ -154,7 +154,7 @@ class PairingWalk {
   bool is_ordinary(PyObject* object) const {
     if (!is_exact_tensor(object)) return false;
     const at::ScalarType type = unwrap(object).scalar_type();
-    PyObject* attributes = existing_dict(object);
+    const Borrowed attributes = existing_dict(object);
     const auto is_set = [&](PyObject* name) { return attributes && lookup(attributes, name); };
     const auto& unusual = rules_.unusual_attributes;
     return type != at::kHalf && type != at::kBFloat16 &&

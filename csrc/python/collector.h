@@ -1,10 +1,11 @@
 // Keeps the collector from scanning a copy's new containers over and over while it is built.
 //
 // The pause lasts only while this thread holds the GIL and calls no Python code, so no hook, other
-// thread or forked child sees the collector in a state that it did not ask for.
+// thread or forked child sees the collector in a state that it did not ask for. So where there is
+// no GIL there is no pause: such a Python collects only between bytecodes anyway.
 #pragma once
 
-#include <Python.h>
+#include "reading.h"
 
 namespace fastclone::python {
 
@@ -28,7 +29,7 @@ class CollectorPause {
   };
 
  private:
-  static void begin() { paused_ = PyGC_Disable() || paused_; }
+  static void begin() { paused_ = kHasGil && (PyGC_Disable() || paused_); }
   static bool end() {
     const bool was_paused = paused_;
     if (was_paused) PyGC_Enable();

@@ -8,14 +8,14 @@ namespace {
 
 // Hashing and comparing these runs no Python code.
 bool are_scalars(PyObject* list) {
+  const Locked locked(list);
   PyObject** items = PySequence_Fast_ITEMS(list);
   return std::all_of(items, items + PyList_GET_SIZE(list), is_scalar);
 }
 
 bool has_scalar_keys(PyObject* dict) {
-  PyObject* key;
-  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, nullptr);) {
-    if (!is_scalar(key)) return false;
+  for (Entry entry(dict); entry.next();) {
+    if (!is_scalar(entry.key)) return false;
   }
   return true;
 }
@@ -31,10 +31,9 @@ Ref next(PyObject* iterator) {
 Ref Walker::copy_list(PyObject* list, bool unshared) {
   Ref copy = Ref::steal(PyList_New(0));
   memo_.remember(list, copy, unshared);
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
-    const Ref item = Ref::borrow(PyList_GET_ITEM(list, i));
+  for (Py_ssize_t i = 0; const Ref item = Ref::borrow(item_at(list, i)); ++i) {
     // One reference is the list's and one ours.
-    checked(PyList_Append(copy, visit(item, Py_REFCNT(item.get()) == 2)));
+    checked(PyList_Append(copy, visit(item, has_only(2, item))));
   }
   return copy;
 }
@@ -85,14 +84,14 @@ Ref Walker::copy_dict(PyObject* dict, bool unshared) {
   memo_.remember(dict, copy, unshared);
   const Py_ssize_t size = PyDict_GET_SIZE(dict);
   if (size == 0) return copy;
-  PyObject *key, *value;
-  for (Py_ssize_t position = 0, count = 0; PyDict_Next(dict, &position, &key, &value);) {
+  Py_ssize_t count = 0;
+  for (Entry entry(dict); entry.next();) {
     if (++count > size) raise_runtime_error("dictionary keys changed during iteration");
-    const Ref held_key = Ref::borrow(key);
+    const Ref held_key = Ref::borrow(entry.key);
     // A shared dict may be a module's __dict__, whose values are met again through the module.
-    const bool is_value_unshared = unshared && Py_REFCNT(value) == 1;
+    const bool is_value_unshared = unshared && has_only(1, entry.value);
     // The value goes first, as in `y[deepcopy(key)] = deepcopy(value)`.
-    const Ref new_value = visit(Ref::borrow(value), is_value_unshared);
+    const Ref new_value = visit(Ref::borrow(entry.value), is_value_unshared);
     set_item(copy, visit(held_key), new_value);
     if (PyDict_GET_SIZE(dict) != size) {
       raise_runtime_error("dictionary changed size during iteration");
@@ -102,8 +101,7 @@ Ref Walker::copy_dict(PyObject* dict, bool unshared) {
 }
 
 Ref Walker::copy_ordered_dict(PyObject* dict, bool unshared) {
-  PyObject* attributes = existing_dict(dict);
-  if (attributes && PyDict_GET_SIZE(attributes) > 0) return {};
+  if (has_attributes(dict)) return {};
   Ref copy = Ref::steal(PyODict_New());
   memo_.remember(dict, copy, unshared);
   if (PyDict_GET_SIZE(dict) == 0) return copy;

@@ -7,11 +7,11 @@ namespace {
 
 // Through the descriptor: in 3.13, attribute lookup misses a dict set by PyObject_GenericSetDict.
 void set_dict(PyObject* object, PyObject* dict) {
-  static PyObject* const name = interned("__dict__");
-  checked(PyObject_GenericSetAttr(object, name, dict));
+  static constinit Interned name("__dict__");
+  checked(PyObject_GenericSetAttr(object, name.get(), dict));
 }
 
-// A dict's entries, on top of a stack that nested modules share.
+// A steady dict's entries, on top of a stack that nested modules share.
 class StackedFields {
  public:
   StackedFields(c10::SmallVectorImpl<Field>& stack, PyObject* dict)
@@ -94,10 +94,11 @@ Ref Walker::copy_object(PyObject* object, bool unshared) {
 }
 
 Ref Walker::copy_module(PyObject* module, bool unshared) {
-  const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
+  Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
   if (!PyDict_CheckExact(attributes.get())) return {};
+  attributes = steady(std::move(attributes));
   // One reference is the module's and one ours.
-  const bool owns_attributes = Py_REFCNT(attributes.get()) == 2;
+  const bool owns_attributes = has_only(2, attributes);
   const StackedFields fields(fields_, attributes);
   const Fields verdict = rules_->judge_module(Py_TYPE(module), fields.all());
   if (verdict == Fields::kUnusual) return {};
@@ -111,7 +112,7 @@ Ref Walker::copy_module(PyObject* module, bool unshared) {
     const auto [name, value] = fields.all()[i];
     if (!memo_.dict() && is_scalar(value)) continue;
     // One reference is from each of the two dicts.
-    const Ref new_value = visit(value, owns_attributes && Py_REFCNT(value) == 2);
+    const Ref new_value = visit(value, owns_attributes && has_only(2, value));
     if (new_value.get() != value) checked(PyDict_SetItem(state, name, new_value));
   }
   if (python_calls_ == calls_before && verdict == Fields::kTakenAsTheyAre) {

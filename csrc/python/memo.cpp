@@ -6,8 +6,8 @@ namespace fastclone::python {
 namespace {
 
 PyObject* storage_table_name() {
-  static PyObject* const name = interned("torch");
-  return name;
+  static constinit Interned name("torch");
+  return name.get();
 }
 
 }  // namespace
@@ -90,13 +90,10 @@ bool Memo::remember_storage(const c10::Storage& source, const c10::Storage& copy
   }
   const Ref source_object = wrap(source), copy_object = wrap(copy);
   if (const Ref known = find(source_object)) return known.get() == copy_object.get();
-  const Ref table =
-      Ref::borrow(PyDict_SetDefault(dict_, storage_table_name(), Ref::steal(PyDict_New())));
-  if (!table) throw PythonError();
+  const Ref table = set_default(dict_, storage_table_name(), Ref::steal(PyDict_New()));
   if (!PyDict_CheckExact(table.get())) return false;
-  PyObject* filed = PyDict_SetDefault(table, id_of(source.unsafeGetStorageImpl()), copy_object);
-  if (!filed) throw PythonError();
-  if (filed != copy_object.get()) return false;
+  const Ref filed = set_default(table, id_of(source.unsafeGetStorageImpl()), copy_object);
+  if (filed.get() != copy_object.get()) return false;
   remember(source_object, copy_object);
   return true;
 }

@@ -43,8 +43,8 @@ class PlaceLister {
  private:
   bool add_all(PyObject* holder, PyObject* table, PyObject* hidden, bool are_children = false) {
     if (!table || !PyDict_CheckExact(table)) return false;
-    PyObject *key, *item;
-    for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &item);) {
+    for (Entry entry(table); entry.next();) {
+      PyObject *key = entry.key, *item = entry.value;
       if (!PyUnicode_CheckExact(key)) return false;
       if (is_scalar(item) && !has_wanted_ending(key)) continue;
       const Ref name = Ref::borrow(key), value = Ref::borrow(item);
@@ -64,8 +64,7 @@ class PlaceLister {
 
   bool is_bare(PyObject* value) const {
     if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != rules_.parameter) return false;
-    PyObject* attributes = existing_dict(value);
-    return !attributes || PyDict_GET_SIZE(attributes) == 0;
+    return !has_attributes(value);
   }
 
   bool has_wanted_ending(PyObject* name) const {

@@ -5,6 +5,7 @@
 #include <Python.h>
 #include <c10/macros/Macros.h>
 
+#include <atomic>
 #include <chrono>
 #include <thread>
 #include <utility>
@@ -81,17 +82,21 @@ class Ref {
   PyObject* object_ = nullptr;
 };
 
-// For a static: it is never freed.
-inline PyObject* interned(const char* text) {
-  return Ref::steal(PyUnicode_InternFromString(text)).release();
-}
+// A string that is made at first use and never freed. A static's own guard could deadlock: without
+// the GIL, interning may wait for a collection, which waits for the threads that the guard blocks.
+class Interned {
+ public:
+  constexpr explicit Interned(const char* text) : text_(text) {}
 
-// Null if the key is absent.
-inline Ref lookup(PyObject* dict, PyObject* key) {
-  PyObject* value = PyDict_GetItemWithError(dict, key);
-  if (!value && PyErr_Occurred()) throw PythonError();
-  return Ref::borrow(value);
-}
+  PyObject* get() {
+    if (PyObject* made = object_.load(std::memory_order_acquire)) return made;
+    return object_ = Ref::steal(PyUnicode_InternFromString(text_)).release();
+  }
+
+ private:
+  const char* text_;
+  std::atomic<PyObject*> object_{nullptr};
+};
 
 inline Ref id_of(const void* object) {
   return Ref::steal(PyLong_FromVoidPtr(const_cast<void*>(object)));
@@ -113,12 +118,6 @@ inline Ref list_of(std::vector<Ref> objects) {
 template <typename... Refs>
 Ref tuple_of(const Refs&... items) {
   return Ref::steal(PyTuple_Pack(sizeof...(items), items.get()...));
-}
-
-// An object's __dict__, or null if it has not needed one yet.
-inline PyObject* existing_dict(PyObject* object) {
-  PyObject** slot = _PyObject_GetDictPtr(object);
-  return slot ? *slot : nullptr;
 }
 
 }  // namespace fastclone::python

@@ -65,6 +65,19 @@ Rules::Answer* Rules::known(const PyTypeObject* type) {
   return found != answers_.end() && found->second.type == type ? &found->second : nullptr;
 }
 
+std::optional<Kind> Rules::known_kind(const PyTypeObject* type) {
+  const std::lock_guard lock(mutex_);
+  const Answer* answer = known(type);
+  return answer ? std::optional(answer->kind) : std::nullopt;
+}
+
+void Rules::file(unsigned tag, Answer answer) {
+  decltype(answers_) dropped;
+  const std::lock_guard lock(mutex_);
+  if (answers_.size() >= kMostAnswers) dropped.swap(answers_);
+  std::swap(answers_[tag], answer);
+}
+
 Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking) {
   PyObject* cls = reinterpret_cast<PyObject*>(type);
   // Looking it up in a table would run its metaclass's code.
@@ -72,15 +85,14 @@ Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking)
   // Any lookup assigns the tag.
   if (type->tp_version_tag == 0) _PyType_Lookup(type, deepcopy_name());
   Kind kind;
-  if (const Answer* answer = known(type)) {
-    kind = answer->kind;
+  if (const std::optional<Kind> remembered = known_kind(type)) {
+    kind = *remembered;
   } else {
     const unsigned tag = type->tp_version_tag;
     before_asking();
     Answer fresh = ask_python(type);
     kind = fresh.kind;
-    if (answers_.size() >= kMostAnswers) answers_.clear();
-    if (tag != 0) answers_[tag] = std::move(fresh);
+    if (tag != 0) file(tag, std::move(fresh));
   }
   if (kind <= Kind::kDict || type == &PyMethod_Type) return kind;
   if (lookup(python.copy_table, cls)) return Kind::kOpaque;
@@ -91,14 +103,15 @@ Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking)
 bool Rules::has_no_own_hooks(PyObject* attributes) {
   if (!attributes) return true;
   if (!PyDict_CheckExact(attributes)) return false;
-  PyObject* name;
-  for (Py_ssize_t position = 0; PyDict_Next(attributes, &position, &name, nullptr);) {
-    if (!is_ordinary_name(name)) return false;
+  for (Entry entry(attributes); entry.next();) {
+    if (!is_ordinary_name(entry.key)) return false;
   }
   return true;
 }
 
 Fields Rules::judge_module(PyTypeObject* type, std::span<const Field> fields) {
+  std::vector<Ref> dropped;
+  const std::lock_guard lock(mutex_);
   Answer* answer = known(type);
   if (!answer) return judge_names(fields, nullptr);
   std::vector<Ref>& names = answer->last_names;
@@ -110,8 +123,8 @@ Fields Rules::judge_module(PyTypeObject* type, std::span<const Field> fields) {
   const Fields verdict = judge_names(fields, answer->backfilled_fields);
   // Only strings are kept: releasing another name could run its code.
   if (verdict == Fields::kUnusual) return verdict;
-  names.reserve(fields.size());
-  names.clear();
+  dropped.reserve(fields.size());
+  dropped.swap(names);
   for (const Field& field : fields) names.push_back(Ref::borrow(field.name));
   answer->last_verdict = verdict;
   return verdict;

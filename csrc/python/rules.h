@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "ref.h"
+#include "reading.h"
 
 namespace fastclone::python {
 
@@ -50,8 +50,8 @@ inline bool is_scalar(PyObject* object) {
 }
 
 inline PyObject* deepcopy_name() {
-  static PyObject* const name = interned("__deepcopy__");
-  return name;
+  static constinit Interned name("__deepcopy__");
+  return name.get();
 }
 
 struct Field {
@@ -96,12 +96,16 @@ class Rules {
     std::optional<Fields> last_verdict = {};
   };
   Answer ask_python(PyTypeObject* type) const;
+  std::optional<Kind> known_kind(const PyTypeObject* type);
+  void file(unsigned tag, Answer answer);
+  // The caller holds the mutex.
   Answer* known(const PyTypeObject* type);
   Fields judge_names(std::span<const Field> fields, PyObject* backfilled_fields) const;
 
   // By version tag. CPython gives a class a new one whenever it or a base changes, so no entry can
   // go stale.
   ska::flat_hash_map<unsigned, Answer> answers_;
+  TableMutex mutex_;
 };
 
 // Spares one walk from consulting the copy tables for every object.
@@ -112,9 +116,11 @@ class RecentKinds {
   Kind of(PyObject* object, c10::function_ref<void()> before_asking = [] {}) {
     PyTypeObject* type = Py_TYPE(object);
     const size_t slot = (reinterpret_cast<uintptr_t>(type) * 0x9E3779B97F4A7C15u) >> 58;
-    if (!(filled_ >> slot & 1) || types_[slot] != type) {
+    PyObject* cls = reinterpret_cast<PyObject*>(type);
+    if (!(filled_ >> slot & 1) || types_[slot] != cls) {
+      Borrowed held = borrowed(cls);
       kinds_[slot] = rules_.kind_of(type, before_asking);
-      types_[slot] = type;
+      types_[slot] = std::move(held);
       filled_ |= uint64_t{1} << slot;
     }
     return kinds_[slot];
@@ -127,7 +133,7 @@ class RecentKinds {
   Rules& rules_;
   // A bit per slot, so that the slots themselves never need clearing.
   uint64_t filled_ = 0;
-  std::array<const PyTypeObject*, 64> types_;
+  std::array<Borrowed, 64> types_;
   std::array<Kind, 64> kinds_;
 };
 

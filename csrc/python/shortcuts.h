@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "ref.h"
+#include "reading.h"
 
 namespace fastclone::python {
 

@@ -62,10 +62,10 @@ class Survey::Scan {
     return true;
   }
 
-  void meet(PyObject* borrowed) {
-    if (is_scalar(borrowed)) return;
-    const bool has_one_owner = Py_REFCNT(borrowed) == 1;
-    Ref object = Ref::borrow(borrowed);
+  void meet(PyObject* part) {
+    if (is_scalar(part)) return;
+    const bool has_one_owner = has_only(1, part);
+    Ref object = Ref::borrow(part);
     const Kind kind = kinds_.of(object);
     if (kind == Kind::kAtom || kind == Kind::kConstant) return;
     if (list_objects_) found_.objects.push_back(object);
@@ -78,10 +78,9 @@ class Survey::Scan {
   }
 
   void meet_items(PyObject* dict) {
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
-      const Ref later_key = is_scalar(key) ? Ref() : Ref::borrow(key);
-      meet(value);
+    for (Entry entry(dict); entry.next();) {
+      const Ref later_key = is_scalar(entry.key) ? Ref() : Ref::borrow(entry.key);
+      meet(entry.value);
       if (later_key) meet(later_key);
     }
   }
@@ -90,7 +89,7 @@ class Survey::Scan {
     if (!usual) return found_.stops.push_back(object);
     if (!attributes) return;
     note_part(attributes);
-    if (Py_REFCNT(attributes) > 1 && !is_first_visit(attributes)) return;
+    if (!has_only(1, attributes) && !is_first_visit(attributes)) return;
     if (survey_.holder_) survey_.holder_ = attributes;
     if (list_objects_) found_.objects.push_back(Ref::borrow(attributes));
     meet_items(Ref::borrow(attributes));
@@ -101,9 +100,7 @@ class Survey::Scan {
       case Kind::kList:
       case Kind::kTuple:
       case Kind::kNamedTuple:
-        for (Py_ssize_t i = 0; i < Py_SIZE(object.get()); ++i) {
-          meet(PySequence_Fast_GET_ITEM(object.get(), i));
-        }
+        for (Py_ssize_t i = 0; const Borrowed item = item_at(object, i); ++i) meet(item);
         return;
       case Kind::kSet:
         return meet(Ref::steal(PySequence_List(object)));
@@ -113,7 +110,7 @@ class Survey::Scan {
       case Kind::kParameter:
         found_.tensors.push_back(object);
         // deepcopy drops a Parameter's attributes.
-        if (PyObject* attributes = existing_dict(object)) {
+        if (const Borrowed attributes = existing_dict(object)) {
           if (kind == Kind::kTensor || survey_.raw_) meet(attributes);
         }
         return;
@@ -125,7 +122,7 @@ class Survey::Scan {
       case Kind::kOrderedDict:
       case Kind::kObject:
       case Kind::kModule: {
-        PyObject* attributes = existing_dict(object);
+        const Borrowed attributes = existing_dict(object);
         const bool usual = Rules::has_no_own_hooks(attributes);
         enter_attributes(object, attributes, usual);
         if (usual && PyDict_Check(object.get())) meet_items(object);

@@ -11,15 +11,20 @@ namespace fastclone::python {
 class Walker::Visit {
  public:
   explicit Visit(Walker& walker) : walker_(walker), nesting_(walker.weak_from_this()) {
-    walker_.stack_floor_ = Nesting::stack_floor();
+    outer_floor_ = std::exchange(walker_.stack_floor_, Nesting::stack_floor());
     walker_.kinds_.forget();
   }
-  ~Visit() { walker_.memo_.forget_unshared(); }
+  ~Visit() {
+    walker_.memo_.forget_unshared();
+    walker_.stack_floor_ = outer_floor_;
+  }
 
  private:
   Walker& walker_;
   Nesting nesting_;
   CollectorPause pause_;
+  // A hook may have handed the walk to another thread, whose stack lies elsewhere.
+  uintptr_t outer_floor_;
 };
 
 Walker::Outside::Outside(Walker& walker) : walker_(walker) {

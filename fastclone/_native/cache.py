@@ -97,7 +97,7 @@ def _key(version: str, build: object) -> str:
         os.environ.get("FASTCLONE_CXXFLAGS", "").strip(),
         [(path.name, _checksum(path.read_bytes())) for path in inputs],
     )
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    python = f"{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
     return f"torch{version}-py{python}-{_checksum(repr(facts).encode())}"
 
 

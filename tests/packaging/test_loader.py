@@ -46,6 +46,18 @@ def test_each_torch_has_a_binary_of_its_own(box, change):
     assert box.builds == 2
 
 
+def test_a_free_threaded_python_has_a_binary_of_its_own(box):
+    code = """
+        from fastclone._native import cache
+        for flags in ("", "t"):
+            sys.abiflags, cache.EXTENSION_SUFFIXES = flags, [f".cpython-314{flags}-linux.so"]
+            print(cache.key())
+    """
+    keys = [key.split("-")[-2:] for key in box.run(code)[0].splitlines()]
+    (python, checksum), (other_python, other_checksum) = keys
+    assert other_python == f"{python}t" and other_checksum != checksum
+
+
 def test_changed_sources_recipe_and_flags_rebuild(box):
     box.run()
     edit(box.sources / "answer.h", "42", "NUMBER + 1")

@@ -1,0 +1,130 @@
+// Reads objects that another thread may be changing.
+//
+// With the GIL, nothing changes until we call Python code, so these borrow and cost nothing.
+// Without it, each read locks its container and holds what it finds.
+#pragma once
+
+#include <mutex>
+
+#include "ref.h"
+
+namespace fastclone::python {
+
+#ifdef Py_GIL_DISABLED
+
+constexpr bool kHasGil = false;
+
+// A reference that is good until this thread runs Python code, or changes its container.
+using Borrowed = Ref;
+inline Borrowed borrowed(PyObject* object) { return Ref::borrow(object); }
+
+// Guards a table of ours. Its holder must drop no reference and take none of CPython's locks:
+// either could wait for a collection or a fork, which waits for the threads that are blocked here.
+using TableMutex = std::mutex;
+
+class Locked {
+ public:
+  explicit Locked(PyObject* container) { PyCriticalSection_Begin(&section_, container); }
+  Locked(const Locked&) = delete;
+  ~Locked() { PyCriticalSection_End(&section_); }
+
+ private:
+  PyCriticalSection section_;
+};
+
+#else
+
+constexpr bool kHasGil = true;
+
+using Borrowed = PyObject*;
+inline Borrowed borrowed(PyObject* object) { return object; }
+
+struct TableMutex {
+  void lock() {}
+  void unlock() {}
+};
+
+struct Locked {
+  explicit Locked(PyObject*) {}
+};
+
+#endif
+
+// Whether these are all the references to it. Without the GIL, a count is stale once it is read.
+inline bool has_only(Py_ssize_t references, PyObject* object) {
+  return kHasGil && Py_REFCNT(object) == references;
+}
+
+// Of a list or a tuple. Null past its end.
+inline Borrowed item_at(PyObject* sequence, Py_ssize_t index) {
+  const Locked locked(sequence);
+  return borrowed(index < Py_SIZE(sequence) ? PySequence_Fast_GET_ITEM(sequence, index) : nullptr);
+}
+
+// Steps through a dict: `for (Entry entry(dict); entry.next();)`.
+class Entry {
+ public:
+  explicit Entry(PyObject* dict) : dict_(dict) {}
+
+  bool next() {
+    // Before the lock, since dropping them may run a finalizer.
+    if constexpr (!kHasGil) key = value = {};
+    const Locked locked(dict_);
+    PyObject *found_key, *found_value;
+    if (!PyDict_Next(dict_, &position_, &found_key, &found_value)) return false;
+    key = borrowed(found_key);
+    value = borrowed(found_value);
+    return true;
+  }
+
+  Borrowed key = {}, value = {};
+
+ private:
+  PyObject* dict_;
+  Py_ssize_t position_ = 0;
+};
+
+// An exact dict's entries, in a dict that no other thread changes.
+inline Ref steady(Ref dict) { return kHasGil ? std::move(dict) : Ref::steal(PyDict_Copy(dict)); }
+
+// Null if the key is absent.
+inline Ref lookup(PyObject* dict, PyObject* key) {
+#ifdef Py_GIL_DISABLED
+  PyObject* value;
+  return checked(PyDict_GetItemRef(dict, key, &value)) ? Ref::steal(value) : Ref();
+#else
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (!value && PyErr_Occurred()) throw PythonError();
+  return Ref::borrow(value);
+#endif
+}
+
+// As `dict.setdefault`.
+inline Ref set_default(PyObject* dict, PyObject* key, PyObject* otherwise) {
+#ifdef Py_GIL_DISABLED
+  PyObject* value;
+  checked(PyDict_SetDefaultRef(dict, key, otherwise, &value));
+  return Ref::steal(value);
+#else
+  return Ref::steal(Py_XNewRef(PyDict_SetDefault(dict, key, otherwise)));
+#endif
+}
+
+// An object's __dict__, or null if it has not needed one yet.
+inline Borrowed existing_dict(PyObject* object) {
+  PyObject** slot = _PyObject_GetDictPtr(object);
+#ifdef Py_GIL_DISABLED
+  const bool exists = slot && __atomic_load_n(slot, __ATOMIC_RELAXED);
+  return exists ? Ref::steal(PyObject_GenericGetDict(object, nullptr)) : Ref();
+#else
+  return slot ? *slot : nullptr;
+#endif
+}
+
+inline bool has_attributes(PyObject* object) {
+  const Borrowed held = existing_dict(object);
+  PyObject* attributes = held;
+  return attributes && PyDict_GET_SIZE(attributes) > 0;
+}
+
+}  // namespace fastclone::python
