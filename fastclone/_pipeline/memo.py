@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -19,14 +20,18 @@ class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc
     ) -> None:
         """Given an `id`, `route` copies that part of the source, or else gives MISSING."""
         self._memo, self._route, self._is_tensor = memo, route, is_tensor
+        # A hook's threads take turns, as a rebuild is for one at a time. A nested hook has a lock
+        # of its own, and so may wait for threads too.
+        self._turn = threading.RLock()
 
     def get(self, key: Any, default: Any = None) -> Any:
-        found = self._memo[key] if key in self._memo else self._route(key)
+        with self._turn:
+            found = self._memo[key] if key in self._memo else self._route(key)
         return default if found is MISSING else found
 
     def __contains__(self, key: object) -> bool:
         # A tensor's `__deepcopy__`, called directly, asks this way.
-        return key in self._memo or (self._is_tensor(key) and self._route(key) is not MISSING)
+        return key in self._memo or (self._is_tensor(key) and self.get(key, MISSING) is not MISSING)
 
     def __getitem__(self, key: Any) -> Any:
         return self._memo[key]
