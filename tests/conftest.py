@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 import warnings
 
 import pytest
@@ -55,6 +56,14 @@ def native_calls():
         assert core is None or core.native_calls() - before == count
 
     return expect
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture(params=["direct", "fused"])

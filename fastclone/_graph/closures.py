@@ -6,11 +6,10 @@ import contextlib
 import dis
 import functools
 import sys
-import traceback
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -100,38 +99,41 @@ def private_cells(roots: list[Any]) -> set[int]:
     """The `id` of each `nonlocal` variable that these callables assign and nothing else can see.
 
     It is their state, as an attribute would be. One that a running function or an outside
-    closure holds too is outside the source, and only its reference count tells.
+    closure holds too is outside the source. As a rule, its reference count shows that none does.
     """
     functions = _graph.by_id(f for f in roots + reachable(roots) if type(f) is types.FunctionType)
     holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
+    cells = _graph.by_id(cell for _, _, cell in _assigned(functions.values()))
     # The first has no holder, and so shows how many references the counting itself makes.
-    cells = [types.CellType(), *_assigned_cells(functions.values()).values()]
-    unheld, *counts = map(sys.getrefcount, cells)
-    others = {
-        key: n - unheld - holders[key] for key, n in zip(map(id, cells[1:]), counts, strict=True)
-    }
-    if any(others.values()):
-        # A function that is still running holds the variables that it has made, and is no garbage.
-        stack = traceback.walk_stack(sys._getframe())
-        nested = {id(constant) for frame, _ in stack for constant in frame.f_code.co_consts}
-        finished = (f for f in functions.values() if id(f.__code__) not in nested)
-        if doubtful := [cell for key, cell in _assigned_cells(finished).items() if others[key]]:
-            own = {*functions, *(id(f.__closure__) for f in functions.values())}
-            garbage = refcounts.held_by_garbage(
-                doubtful, lambda obj: id(obj) in own or is_a(obj, (nn.Module, Tensor))
-            )
-            return {key for key, count in others.items() if count == garbage[key]}
-    return {key for key, count in others.items() if not count}
+    unheld, *counts = map(sys.getrefcount, [types.CellType(), *cells.values()])
+    # `cells` is one holder more.
+    doubtful = {key for key, n in zip(cells, counts, strict=True) if n > unheld + holders[key] + 1}
+    if not doubtful:
+        return set(cells)
+    # The other holder may be garbage, or a thread that is copying or calling the same source.
+    running = refcounts.variables_of_running_functions()
+    variables = list(_assigned(functions.values()))
+    outside = {id(cell) for name, code, cell in variables if (name, id(code)) in running}
+    if finished := doubtful - outside:
+        own = {*functions, *(id(f.__closure__) for f in functions.values())}
+        outside |= refcounts.cells_in_use(
+            [cells[key] for key in finished],
+            {name for name, _, _ in variables},
+            lambda obj: id(obj) in own or is_a(obj, (nn.Module, Tensor)),
+        )
+    return cells.keys() - (outside & doubtful)
 
 
-def _assigned_cells(functions: Iterable[types.FunctionType]) -> dict[int, types.CellType]:
-    return {
-        id(cell): cell
+def _assigned(
+    functions: Iterable[types.FunctionType],
+) -> Iterator[tuple[str, types.CodeType, types.CellType]]:
+    return (
+        (name, f.__code__, cell)
         for f in functions
         if f.__closure__ and classes.is_users(f)
         for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
         if name in _assigned_names(f.__code__)
-    }
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,17 +15,53 @@ import torch
 from . import classes, handles, torch_nn
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
+_CODE_FIELDS = {
+    id(types.GeneratorType): "gi_code",
+    id(types.CoroutineType): "cr_code",
+    id(types.AsyncGeneratorType): "ag_code",
+    # Before Python 3.11, it is their frame that holds the cells.
+    **({id(types.FrameType): "f_code"} if sys.version_info < (3, 11) else {}),
+}
 
 
-def held_by_garbage(cells: list[Any], is_end: Callable[[Any], bool]) -> Counter[int]:
-    """By `id`, how many closures that only their own cycle keeps alive hold each of these cells.
+def variables_of_running_functions() -> set[tuple[str, int]]:
+    """Those that closures can see, on any thread: the name, and the `id` of a closure's code."""
+    pending: list[tuple[str, types.CodeType]] = []
+    frame: types.FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            pending += [(name, frame.f_code) for name in frame.f_code.co_cellvars]
+            frame = frame.f_back
+    found = set()
+    for name, code in pending:
+        for inner in code.co_consts:
+            if type(inner) is types.CodeType and name in inner.co_freevars:
+                found.add((name, id(inner)))
+                pending.append((name, inner))
+    return found
 
-    A copy must not depend on when the collector last ran, and a collection takes far longer.
+
+def cells_in_use(cells: list[Any], names: set[str], is_end: Callable[[Any], bool]) -> set[int]:
+    """The `id` of each cell, of variables so named, that a generator or a live closure can see.
+
+    A closure that only its own cycle keeps alive does not count: a copy must not depend on when the
+    collector last ran, and a collection takes far longer. Nor does one that `is_end`.
     """
-    closures = [holder for holder in gc.get_referrers(*cells) if type(holder) is tuple]
+    # The first argument keeps another thread that asks this from seeming to hold a closure.
+    holders = gc.get_referrers(object(), *cells)
+    paused = [gc.get_referents(h) for h in holders if not names.isdisjoint(_closed_over(h))]
+    closures = [h for h in holders if type(h) is tuple and set(map(type, h)) == {types.CellType}]
+    del holders
     alive = held_from_outside([closures], is_end)
-    dead = (closure for closure in closures if id(closure) not in alive and not is_end(closure))
-    return Counter(id(cell) for closure in dead for cell in closure)
+    return {
+        id(cell) for seen in (*paused, *(c for c in closures if id(c) in alive)) for cell in seen
+    }
+
+
+def _closed_over(obj: Any) -> tuple[str, ...]:
+    """The variables that a generator or a coroutine shares with closures."""
+    field = _CODE_FIELDS.get(id(type(obj)))
+    return () if field is None else (code := getattr(obj, field)).co_cellvars + code.co_freevars
 
 
 def held_from_outside(roots: list[Any], is_end: Callable[[Any], bool]) -> set[int]:

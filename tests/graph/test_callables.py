@@ -4,6 +4,7 @@ import copy
 import functools
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -292,6 +293,40 @@ def test_a_variable_that_an_outside_closure_reads_needs_no_collection(monkeypatc
     monkeypatch.setattr("gc.collect", lambda: pytest.fail("collected"))
     fastclone.clone(holding(count=count)).count()
     assert read() == 1
+
+
+def test_a_variable_of_a_paused_generator_is_outside():
+    def counting():
+        calls = 0
+
+        def count():
+            nonlocal calls
+            calls += 1
+
+        yield count
+        yield calls
+
+    paused = counting()
+    fastclone.clone(holding(count=next(paused))).count()
+    assert next(paused) == 1
+
+
+def test_a_variable_of_a_function_running_further_out_or_on_another_thread_is_outside():
+    calls = 0
+
+    def counting():
+        def count():
+            nonlocal calls
+            calls += 1
+
+        return count
+
+    source = holding(count=counting())
+    del counting
+    fastclone.clone(source).count()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fastclone.clone, source).result().count()
+    assert calls == 2
 
 
 def test_a_captured_activation_is_detached():

@@ -15,14 +15,6 @@ import fastclone
 from tests.support.parity import Hook, assert_same
 
 
-@pytest.fixture
-def frequent_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
-
-
 def model():
     """Large enough to release the GIL, with a layer that runs Python code."""
     return nn.Sequential(nn.Linear(1100, 1000), nn.LSTM(2, 2), nn.BatchNorm1d(2))
