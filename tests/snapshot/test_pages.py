@@ -19,6 +19,7 @@ from tests.support.snapshots import (
     image_descriptors,
     is_mapped,
     large,
+    maps_memory,
     on_linux,
     private_bytes,
 )
@@ -63,6 +64,7 @@ def forked(work):
 
 
 @pytest.mark.native
+@maps_memory
 @pytest.mark.parametrize(
     "options",
     [
@@ -93,6 +95,7 @@ def test_a_copy_takes_only_the_pages_that_it_writes(options):
 
 
 @pytest.mark.native
+@maps_memory
 def test_ties_and_optimizer_state_are_mapped_too():
     flat = torch.randn(1 << 19)
     model = nn.ParameterList([flat[:1000], flat[500:]])
@@ -163,6 +166,7 @@ def test_writes_do_not_cross_a_fork():
 
 
 @pytest.mark.native
+@maps_memory
 def test_descriptors_and_mappings_are_given_back():
     mappings, descriptors = held()
     snapshot = Snapshot(large())
@@ -230,6 +234,7 @@ def test_any_number_of_snapshots_leave_descriptors_for_others(options, tmp_path)
 
 
 @pytest.mark.native
+@maps_memory
 def test_a_snapshot_that_ends_makes_room_for_another_in_a_forked_child_too():
     def is_next_mapped():
         return is_mapped(Snapshot(numbered(0)).clone()[0])
@@ -260,6 +265,7 @@ def test_a_process_that_is_short_of_descriptors_keeps_its_last():
 
 
 @pytest.mark.native
+@maps_memory
 def test_a_daemon_that_reuses_the_descriptor_gets_right_copies_and_keeps_its_file(tmp_path):
     (tmp_path / "other").write_bytes(bytes(2 << 20))
     before = set(image_descriptors())
@@ -277,6 +283,7 @@ def test_a_daemon_that_reuses_the_descriptor_gets_right_copies_and_keeps_its_fil
 
 
 @pytest.mark.native
+@maps_memory
 def test_locked_memory_costs_the_sharing_but_not_the_values():
     library = ctypes.CDLL(None)
     probe = ctypes.create_string_buffer(32 << 20)

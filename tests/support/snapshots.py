@@ -9,6 +9,10 @@ import pytest
 from torch import nn
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+maps_memory = pytest.mark.skipif(
+    sys.platform != "linux" or "-DFASTCLONE_PORTABLE" in os.environ.get("FASTCLONE_CXXFLAGS", ""),
+    reason="only Linux's build maps memory",
+)
 _IMAGE = "memfd:fastclone"
 
 
