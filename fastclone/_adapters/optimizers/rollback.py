@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ... import _graph
 from ..._graph import closures, interface, is_a, item_name, join
@@ -64,6 +65,8 @@ class Rollback:
         # By `id`, the paths of the parameters that a wrapper keeps, such as float32 masters.
         self._kept_parameters: dict[int, str] = {}
         self._refills: list[_Refill] = []
+        # The live states that already have the right tensors under the right keys.
+        self._unchanged: list[dict[Any, Any]] = []
         # False inside something that steps an optimizer but has no groups, such as an agent.
         self._is_in_optimizer = True
         self._undecided: list[tuple[Any, Callable[[], None]]] = []
@@ -94,6 +97,10 @@ class Rollback:
         for saved, otherwise in self._undecided:
             if id(saved) not in self._links:
                 otherwise()
+        # A wrapper's loader may yet change them.
+        if not all(isinstance(load.target, LRScheduler) for load in plan.loads):
+            for table in self._unchanged:
+                plan.later(_refill, table, table.copy(), {})
         # Optimizers that are restored without their model leave its weights alone.
         for key, path in self._kept_parameters.items() if plan.has_module() else ():
             plan.add_tensor(path, self._parameters[key].live, self._parameters[key].saved)
@@ -235,9 +242,7 @@ class Rollback:
             return [join(path, f"{n}.{key}") for n, own in enumerate(saved.values()) for key in own]
 
         self._plan.update.add_tensors(names, *found)
-        # A wrapper's loader may yet change them.
-        tables = [live, *live.values()]
-        self._plan.later(_refill_all, tables, list(map(dict.copy, tables)))
+        self._unchanged += (live, *live.values())
         return True
 
     def _pair_entries(
@@ -326,12 +331,6 @@ def _refill(live: Any, contents: Any, kept: dict[Any, Any]) -> None:
         live.update(kept)
     else:
         live.extend(kept.get(position, item) for position, item in enumerate(contents))
-
-
-def _refill_all(tables: list[dict[Any, Any]], contents: list[dict[Any, Any]]) -> None:
-    for table, items in zip(tables, contents, strict=True):
-        table.clear()
-        table.update(items)
 
 
 def _is_misplaced(counter: Any, parameter: Stepped) -> bool:
