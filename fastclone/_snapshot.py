@@ -52,16 +52,17 @@ class _Kept:
         stand_ins: dict[int, Any] | None = None,
         goes_home: bool = True,
     ) -> Any:
-        options = Options(device=None if device is None else checked_device(device), grads=True)
+        copier = self.store.copy_home if goes_home else self.store.copy_out
+        device = None if device is None else checked_device(device)
+        options = Options(device, grads=True, copier=copier)
         selection = self.selection
         selection.check_unconverted(part, options)
         if stand_ins:
             selection = Selection({**selection.shared, **stand_ins}, selection.aliased)
         is_whole = part is self.template and not stand_ins
         index = self.index if is_whole else None
-        copier = self.store.copy_home if goes_home else self.store.copy_out
         with torch.set_grad_enabled(self.grad_mode):
-            (replica,), index = run_steps(part, options, selection, 1, copier, index, False)
+            (replica,), index = run_steps(part, options, selection, index=index, warns=False)
         if is_whole:
             self.index = index
         return replica.result
@@ -111,7 +112,7 @@ class Snapshot(Opaque, Generic[_T]):
         # What is shared stays where it is, wherever the rest is kept.
         selection = resolve(x, share, drop, checked._replace(device=None))
         store = Store()
-        (replica,), index = run_steps(x, checked, selection, copier=store.copy_in)
+        (replica,), index = run_steps(x, checked._replace(copier=store.copy_in), selection)
         aliases = _graph.by_id(replica.tensors[key] for key in selection.aliased)
         has_members = any(interface.follows_module.find(type(obj)) for obj in index.others)
         self._kept: _Kept | None = _Kept(

@@ -47,33 +47,18 @@ def batchable_storages(tensors: list[Tensor]) -> list[int]:
 
 def copy_batch(requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
     storages = batchable_storages([request.source for request in requests])
-    foreign = {d for d in {o.device for o in requests} if d and d.type not in _NATIVE_DESTINATIONS}
-    if foreign:
-        storages = [s * (o.device not in foreign) for s, o in zip(storages, requests, strict=True)]
-    batch = [request for request, storage in zip(requests, storages, strict=True) if storage]
-    core = _native.load()
+    devices = {request.device for request in requests}
+    if foreign := {d for d in devices if d and d.type not in _NATIVE_DESTINATIONS}:
+        storages = [s * (r.device not in foreign) for s, r in zip(storages, requests, strict=True)]
+    batch, core = list(itertools.compress(requests, storages)), _native.load()
     copies: list[Tensor] = core.copy_tensors(batch, allocate) if core and batch else []
     if len(copies) == len(requests):
         return copies
-    positions = itertools.compress(itertools.count(), storages)
-    return with_the_rest(requests, dict(zip(positions, copies, strict=True)), allocate, _copy_each)
-
-
-def with_the_rest(
-    requests: list[Request],
-    done: dict[int, Tensor],
-    allocate: Allocator | None,
-    copier: BatchCopier = copy_batch,
-) -> list[Tensor]:
-    """A copy for each request: the one in `done`, by its position, or else one from `copier`."""
-    rest = iter(
-        copier([request for at, request in enumerate(requests) if at not in done], allocate)
-    )
-    return [done[at] if at in done else next(rest) for at in range(len(requests))]
-
-
-def _copy_each(requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
-    return [_copy_by_operators(request, allocate) for request in requests]
+    native = iter(copies)
+    return [
+        next(native) if storage else _copy_by_operators(request, allocate)
+        for request, storage in zip(requests, storages, strict=True)
+    ]
 
 
 def _copy_by_operators(request: Request, allocate: Allocator | None) -> Tensor:

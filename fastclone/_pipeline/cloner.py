@@ -19,35 +19,30 @@ from .._errors import Refusal
 from .._graph import backrefs, closures, interface, is_a
 from .._internals import autograd, classes, composite, dynamo, handles, memory, stdlib, torch_nn
 from .._protocol.copier import MISSING, Call, Copier, fill_attributes
-from .batch import copy_batch
 from .index import CAPTURING_ATOMS, Index, native_rules
 from .memo import RoutedMemo
 from .options import Options
 from .share import Selection
 from .survey import Survey
-from .tensors import TensorStage, why_uncopyable
+from .tensors import Table, TensorStage, why_uncopyable
 
 if TYPE_CHECKING:
     from .. import _C
 
 
-@dataclasses.dataclass
 class Context:
     """What the replicas of one call have in common."""
 
-    source: Any
-    index: Index
-    options: Options
-    selection: Selection
-    stage: TensorStage
+    def __init__(self, source: Any, index: Index, options: Options, selection: Selection) -> None:
+        self.source, self.index, self.options, self.selection = source, index, options, selection
+        self.stage = TensorStage(index, options)
 
 
 @dataclasses.dataclass
 class Replica:
     """One copy in the making."""
 
-    # The data of each tensor's copy, by the source's `id`.
-    tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    tensors: Table = dataclasses.field(default_factory=dict)
     result: Any = None
     # None if the native walker did it all.
     cloner: Cloner | None = None
@@ -61,21 +56,14 @@ class Cloner(Copier):
     atoms = (stdlib.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
     def __init__(
-        self,
-        walker: _C.Walker | None,
-        memo: dict[Any, Any],
-        context: Context,
-        table: dict[int, Tensor],
-        survey: Survey,
+        self, walker: _C.Walker | None, memo: dict[Any, Any], context: Context, table: Table
     ) -> None:
         super().__init__(walker, memo)
         self.index, self.options = context.index, context.options
         self.selection, self.stage = context.selection, context.stage
         # Asked before any callable is rebuilt, which would add to the holders of its cells.
         self._private_cells = self.index.private_cells
-        # The data of each tensor's copy, by the source's `id`.
-        self._table = table
-        self._survey = survey
+        self._table, self._survey = table, Survey(self.index, self.stage)
         self._running_hooks: set[int] = set()
         self._adapters: dict[type, Any] = {}
         self.ran_deepcopy_hook = False
@@ -207,11 +195,8 @@ class Cloner(Copier):
 
     def copy_unconverted(self, state: Any) -> Any:
         """Copies state that only its owner understands, with no option applied."""
-        index = Index(state, {})
-        context = Context(
-            state, index, Options(), Selection(), TensorStage(index, Options(), copy_batch)
-        )
-        return Cloner(None, {}, context, {}, self._survey).copy(state)
+        context = Context(state, Index(state, {}), Options(), Selection())
+        return Cloner(None, {}, context, {}).copy(state)
 
     # Callables.
 
@@ -326,8 +311,7 @@ def rebuild(context: Context, replica: Replica, finished: list[Tensor], arrays: 
     """Copies the graph around the replica's tensors. Those `finished` need no further look."""
 
     def make_cloner(walker: Any, memo: dict[Any, Any]) -> Cloner:
-        survey = Survey(context.index, context.stage)
-        replica.cloner = Cloner(walker, memo, context, replica.tensors, survey)
+        replica.cloner = Cloner(walker, memo, context, replica.tensors)
         return replica.cloner
 
     memo, recorded = context.selection.memo_entries(), autograd.operations_recorded()

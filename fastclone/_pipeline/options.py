@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._internals import memory
+from .batch import BatchCopier, copy_batch
 
 Device = torch.device | str | int
 
@@ -23,6 +24,8 @@ class Options(NamedTuple):
     only_widens: bool = False
     # The `id`s of tensors that `dtype` is not for.
     uncast: frozenset[int] = frozenset()
+    # A snapshot has its own way to copy a batch.
+    copier: BatchCopier = copy_batch
 
     @property
     def converts(self) -> bool:

@@ -12,14 +12,13 @@ from .._errors import CloneError, Refusal, set_note, where
 from .._graph import modules
 from .._internals import memory
 from .._protocol.error_path import locate
-from .batch import BatchCopier, copy_batch, one_copy
+from .batch import one_copy
 from .cloner import Context, Replica, rebuild
 from .drop import blame_drops, drop_by_place
 from .index import Index
 from .options import Options
 from .share import Selection
 from .survey import Survey
-from .tensors import TensorStage
 from .user_hooks.settle import settle
 from .warn import warn
 
@@ -29,7 +28,6 @@ def run_steps(
     options: Options,
     selection: Selection,
     count: int = 1,
-    copier: BatchCopier = copy_batch,
     index: Index | None = None,
     warns: bool = True,
 ) -> tuple[list[Replica], Index]:
@@ -39,8 +37,8 @@ def run_steps(
         # 1. Index all that the source holds: closures and ties need the whole picture.
         index = index or selection.index_of(source, options)
         _refuse_hidden_parameters(index)
-        stage = TensorStage(index, options, copier)
-        context = Context(source, index, options, selection, stage)
+        context = Context(source, index, options, selection)
+        stage = context.stage
         # 2. Survey the tensors that the rebuild will reach.
         tensors, arrays = Survey(index, stage)(source, selection.memo_entries(), is_first=True)
         # 3. Copy them in one batch, for all replicas.
@@ -53,7 +51,7 @@ def run_steps(
                 # 5. Drop what the memo could not.
                 drop_by_place(context, replica)
             # 6. Mend what classes' own copy hooks did past these rules.
-            settle(context, replica, copier)
+            settle(context, replica)
     # 7. Warn of what still ties the copy to its source.
     if warns:
         warn(context, replicas[0])

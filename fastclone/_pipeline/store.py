@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from .. import _native
 from .._internals import memory
 from .._internals.memory import Allocator
-from .batch import Request, batchable_storages, with_the_rest
+from .batch import Request, batchable_storages, copy_batch
 
 if TYPE_CHECKING:
     from .. import _C
@@ -43,17 +44,9 @@ class Store:
             # Each of those storages holds a descriptor. A file is shared memory for one in all,
             # and a forked child shares even ordinary pages that nobody writes.
             allocate = None
-        storages = batchable_storages([request.source for request in requests])
-        chosen = [
-            position
-            for position, (request, storage) in enumerate(zip(requests, storages, strict=True))
-            if storage
-            and request.source.numel()
-            and _device(request).type == "cpu"
-            and not allocate
-        ]
+        chosen = [] if allocate else [at for at, r in _mappable(requests) if r.source.numel()]
         mapped = self._new_file([requests[position] for position in chosen])
-        copies = with_the_rest(requests, dict(zip(chosen, mapped, strict=False)), allocate)
+        copies = _with_the_rest(requests, dict(zip(chosen, mapped, strict=False)), allocate)
         for request, copy in zip(requests, copies, strict=True):
             self.nbytes += memory.nbytes_of(copy)
             if copy.device != request.source.device:
@@ -62,7 +55,7 @@ class Store:
 
     def _new_file(self, requests: list[Request]) -> list[Tensor]:
         """Empty if the tensors are better, or can only be, copied eagerly."""
-        sizes = (o.source.numel() * (o.dtype or o.source.dtype).itemsize for o in requests)
+        sizes = (r.source.numel() * (r.dtype or r.source.dtype).itemsize for r in requests)
         core: Any = _native.load()
         if sum(sizes) < _SMALLEST_FILE:
             return []
@@ -84,15 +77,14 @@ class Store:
 
     def copy_out(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
         wanted: dict[int, dict[int, int]] = defaultdict(dict)
-        storages = batchable_storages([request.source for request in requests])
-        for position, (request, storage) in enumerate(zip(requests, storages, strict=True)):
-            place = self._places.get(memory.address_of(request.source)) if storage else None
+        for position, request in _mappable(requests):
+            place = self._places.get(memory.address_of(request.source))
             if place is not None and self._fills_slot(request, *place):
                 wanted[place[0]][place[1]] = position
         mapped: dict[int, Tensor] = {}
         for file, positions in wanted.items():
             mapped.update(self._map(self._files[file], positions, requests))
-        return with_the_rest(requests, mapped, allocate)
+        return _with_the_rest(requests, mapped, allocate)
 
     def _home(self, request: Request) -> torch.device | None:
         found = self._homes.get(_key(request.source))
@@ -102,7 +94,6 @@ class Store:
         kept = self._files[file].slots[slot].source
         return (
             request.dtype is None
-            and _device(request).type == "cpu"
             and memory.address_of(kept) == memory.address_of(request.source)
             and (request.source.is_contiguous() or memory.is_dense(request.source))
             and request.source.nbytes == kept.nbytes
@@ -111,13 +102,24 @@ class Store:
     def _map(
         self, file: _File, positions: dict[int, int], requests: list[Request]
     ) -> dict[int, Tensor]:
-        slots = [requests[positions[n]] if n in positions else o for n, o in enumerate(file.slots)]
+        slots = [requests[positions[n]] if n in positions else r for n, r in enumerate(file.slots)]
         tensors = file.native.remap(slots)
         return {} if tensors is None else {at: tensors[slot] for slot, at in positions.items()}
 
 
-def _device(request: Request) -> torch.device:
-    return request.device or request.source.device
+def _mappable(requests: list[Request]) -> list[tuple[int, Request]]:
+    """Those that the native core can copy to the CPU, each after its position."""
+    storages = batchable_storages([request.source for request in requests])
+    native = itertools.compress(enumerate(requests), storages)
+    return [(at, r) for at, r in native if (r.device or r.source.device).type == "cpu"]
+
+
+def _with_the_rest(
+    requests: list[Request], mapped: dict[int, Tensor], allocate: Allocator | None
+) -> list[Tensor]:
+    """For each request, the mapped tensor at its position, or else an ordinary copy."""
+    rest = iter(copy_batch([r for at, r in enumerate(requests) if at not in mapped], allocate))
+    return [mapped[at] if at in mapped else next(rest) for at in range(len(requests))]
 
 
 def _key(tensor: Tensor) -> int:

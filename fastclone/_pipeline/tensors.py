@@ -13,7 +13,7 @@ from .._errors import Refusal
 from .._graph import interface, overlap
 from .._internals import autograd, forks, functional, memory
 from . import ties
-from .batch import BatchCopier, Request, batchable_storages
+from .batch import Request, batchable_storages
 from .index import Index
 from .options import Options
 
@@ -21,54 +21,24 @@ from .options import Options
 _LEAST_SAVING = 4096
 _ALIGNMENT = 64
 
+# The data of each tensor's copy, by the source's `id`.
+Table = dict[int, Tensor]
+# The type and device that the options give a tensor. None leaves it as it is.
 Destination = tuple[torch.dtype | None, torch.device | None]
 # Turns the copy that a request gave into the copies of the tensors that it was for.
 _Finish = Callable[[Tensor], Iterable[tuple[Tensor, Tensor]]]
 
 
-class Destinations:
-    """The type and device that the options give each tensor. None leaves it as it is."""
-
-    def __init__(self, index: Index, options: Options) -> None:
-        self._index, self._options = index, options
-
-    def of(self, tensor: Tensor) -> Destination:
-        options = self._options
-        if not options.converts:
-            return None, None
-        stays = self._exempt.get(id(tensor))
-        casts = stays is None and options.casts(tensor)
-        return options.dtype if casts else None, None if stays else options.device
-
-    def requires_grad(self, tensor: Tensor) -> bool:
-        wanted = self._options.requires_grad
-        if wanted is not None and self._index.is_parameter(tensor):
-            return wanted and autograd.can_train(tensor)
-        return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
-
-    @forks.cached_property
-    def _exempt(self) -> dict[int, bool]:
-        """The tensors that keep their type, and whether each keeps its device too."""
-        holders = (*self._index.others, *self._index.annotated.values())
-        adapters = ((interface.fixed_tensors.find(type(obj)), obj) for obj in holders)
-        return {id(t): stays for adapter, obj in adapters if adapter for t, stays in adapter(obj)}
-
-
 class TensorStage:
     """Makes the data of each tensor's copy, for any number of replicas."""
 
-    def __init__(self, index: Index, options: Options, copier: BatchCopier) -> None:
-        self._index, self._options, self._copier = index, options, copier
-        destinations = Destinations(index, options)
-        self.destination, self.requires_grad = destinations.of, destinations.requires_grad
+    def __init__(self, index: Index, options: Options) -> None:
+        self._index, self._options = index, options
         # By `id`, what stands for a tensor or an array that lies in another storage's memory.
         self._joint = ties.joint_views(index.tensors, index.arrays)
         tensors = index.tensors
         if self._joint:
-            tensors = [
-                *tensors,
-                *(self._joint[id(a)] for a in index.arrays if id(a) in self._joint),
-            ]
+            tensors = tensors + [self._joint[id(a)] for a in index.arrays if id(a) in self._joint]
         storages = self._storage_ids(tensors)
         counts = Counter(storages)
         self._views: dict[int, list[Tensor]] = defaultdict(list)
@@ -91,13 +61,12 @@ class TensorStage:
 
     def copy_lone(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
         """The plain arrays that are tied to no tensor, and copies. A replay buffer has many."""
-        lone = (
-            [array for array in arrays if id(array) not in self._joint] if self._joint else arrays
-        )
+        joint = self._joint
+        lone = [array for array in arrays if id(array) not in joint] if joint else arrays
         return lone, [array.__copy__() for array in lone]
 
     def start(
-        self, tensors: list[Tensor], aliased: dict[int, Tensor], tables: list[dict[int, Tensor]]
+        self, tensors: list[Tensor], aliased: dict[int, Tensor], tables: list[Table]
     ) -> list[Tensor]:
         """The first batch. Returns the tensors that have nothing but data, and so are finished."""
         for table in tables:
@@ -106,7 +75,7 @@ class TensorStage:
         finished = tables[0].keys() - self._index.annotated.keys() - aliased.keys()
         return [tensor for tensor in tensors if id(tensor) in finished]
 
-    def prepare(self, tensors: list[Tensor], tables: list[dict[int, Tensor]]) -> None:
+    def prepare(self, tensors: list[Tensor], tables: list[Table]) -> None:
         """Enters a copy of each tensor, and of those tied to it, in every table."""
         wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
         tensors = list(wanted.values())
@@ -138,13 +107,34 @@ class TensorStage:
         requests += (request for request, _ in special)
         if not requests:
             return
-        copies = self._copier(requests * len(tables), self._options.allocate)
+        copies = self._options.copier(requests * len(tables), self._options.allocate)
         keys = list(map(id, lone))
         for replica, table in enumerate(tables):
             own = copies[replica * len(requests) : (replica + 1) * len(requests)]
             table.update(zip(keys, own, strict=False))
             for (_, finish), data in zip(special, own[len(lone) :], strict=True):
                 table.update((id(source), copy) for source, copy in finish(data))
+
+    def destination(self, tensor: Tensor) -> Destination:
+        options = self._options
+        if not options.converts:
+            return None, None
+        stays = self._exempt.get(id(tensor))
+        casts = stays is None and options.casts(tensor)
+        return options.dtype if casts else None, None if stays else options.device
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        wanted = self._options.requires_grad
+        if wanted is not None and self._index.is_parameter(tensor):
+            return wanted and autograd.can_train(tensor)
+        return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
+
+    @forks.cached_property
+    def _exempt(self) -> dict[int, bool]:
+        """The tensors that keep their type, and whether each keeps its device too."""
+        holders = (*self._index.others, *self._index.annotated.values())
+        adapters = ((interface.fixed_tensors.find(type(obj)), obj) for obj in holders)
+        return {id(t): stays for adapter, obj in adapters if adapter for t, stays in adapter(obj)}
 
     def converts(self, tensor: Tensor) -> bool:
         dtype, device = self.destination(tensor)
@@ -235,10 +225,8 @@ class TensorStage:
 
         def finish(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             for view in views:
-                yield (
-                    view,
-                    self.as_leaf(view, data if whole is None else functional.view_like(view, data)),
-                )
+                part = data if whole is None else functional.view_like(view, data)
+                yield view, self.as_leaf(view, part)
 
         source = memory.as_plain(views[0] if whole is None else whole)
         yield Request(source, *destination, Tensor, False), finish

@@ -12,7 +12,6 @@ from ... import _graph
 from ..._errors import Refusal
 from ..._graph import interface, is_a
 from ..._internals import autograd, composite, memory
-from ..batch import BatchCopier
 from ..cloner import Context
 from ..index import everything_in
 from ..options import Options
@@ -21,7 +20,7 @@ from . import ownership
 from .ownership import Rebuilt, Scope
 
 
-def apply_options(context: Context, rebuilt: Rebuilt, copier: BatchCopier) -> list[str]:
+def apply_options(context: Context, rebuilt: Rebuilt) -> list[str]:
     """Detaches them from the source, and applies the options to them.
 
     Returns the paths of those that it had to leave, because they are inside an outside object.
@@ -36,7 +35,7 @@ def apply_options(context: Context, rebuilt: Rebuilt, copier: BatchCopier) -> li
 
     def survey(root: Any, stops: dict[int, Any]) -> tuple[list[Tensor], TensorStage]:
         index, tensors = ownership.tensors_under(root, stops)
-        return [t for t in tensors if not memory.is_freed(t)], TensorStage(index, options, copier)
+        return [t for t in tensors if not memory.is_freed(t)], TensorStage(index, options)
 
     @functools.cache
     def placed() -> set[int]:

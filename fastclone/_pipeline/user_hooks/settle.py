@@ -6,7 +6,6 @@ from typing import Any
 
 from ... import _graph
 from ..._graph import closures, is_a
-from ..batch import BatchCopier
 from ..cloner import Context, Replica
 from .callables import revisit_callables
 from .ownership import Rebuilt
@@ -14,7 +13,7 @@ from .results import apply_options
 from .selected import check_applied
 
 
-def settle(context: Context, replica: Replica, copier: BatchCopier) -> None:
+def settle(context: Context, replica: Replica) -> None:
     cloner, selection, options = replica.cloner, context.selection, context.options
     hooked, memo = (cloner.hooked(), cloner.memo) if cloner else ([], {})
     if cloner and cloner.ran_deepcopy_hook:
@@ -29,7 +28,7 @@ def settle(context: Context, replica: Replica, copier: BatchCopier) -> None:
         # These references would pass for those of a holder outside the copy.
         memo.clear()
         replica.result = None
-        replica.out_of_reach = apply_options(context, rebuilt, copier)
+        replica.out_of_reach = apply_options(context, rebuilt)
         replica.result = rebuilt.result
 
 
