@@ -131,12 +131,14 @@ def _private_place(root: object, path: str) -> list[Place]:
     """A path from an error, a warning or `audit` may lead through bookkeeping, to a hook."""
     if "*" in path or path.rpartition(".")[2] in torch_nn.MODULE_FIELDS:
         return []
-    pending = [Place("", root, "", None)]
-    for place in pending:
+
+    def on_the_way(place: Place) -> Iterator[Place]:
         for name, value, _ in _graph.parts(place.value):
             if f"{path}.".startswith(f"{join(place.path, name)}."):
-                pending.append(Place(join(place.path, name), value, name, place))
-    return [place for place in pending[1:] if place.path == path]
+                yield Place(join(place.path, name), value, name, place)
+
+    places = _graph.reach([Place("", root, "", None)], on_the_way)
+    return [place for place in places if place.holder and place.path == path]
 
 
 def _refuse(roots: list[object], pattern: str, option: str) -> NoReturn:

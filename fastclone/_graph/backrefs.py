@@ -108,11 +108,6 @@ class Source:
         found = self._memory.find(obj) if overlap.has_memory(obj) else None
         return found and found[1]
 
-    def _leaf_behind(self, obj: Any) -> Any:
-        """A tensor that a backward pass from `obj` would reach, or None."""
-        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
-        return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)
-
     def routes_from(self, start: Any) -> list[Route]:
         """The shortest way from a callable to each part that it reaches, nearest first."""
 
@@ -134,8 +129,10 @@ class Source:
             return None
         if self._owns(obj):
             return None if handles.is_handle(type(obj)) else obj
-        part = self.part_under(obj)
-        return self._leaf_behind(obj) if part is None else part
+        if (part := self.part_under(obj)) is not None:
+            return part
+        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
+        return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)
 
 
 def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step]:
@@ -144,10 +141,8 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
     if cls is types.FunctionType:
         yield from _function_steps(obj)
         return
-    if cls is types.MethodType and type(obj.__func__) is types.FunctionType:
-        attributes = bytecode.names_in(obj.__func__.__code__).attributes | _attributes_used(
-            obj.__func__
-        )
+    if cls is types.MethodType and type(function := obj.__func__) is types.FunctionType:
+        attributes = bytecode.names_in(function.__code__).attributes | _attributes_used(function)
     if issubclass(cls, closures.HOLDERS):
         # `update_wrapper` gives one function's annotations to all of its wrappers.
         labels = {id(_graph.attributes(obj).get(name)) for name in functools.WRAPPER_ASSIGNMENTS}
@@ -189,10 +184,7 @@ def _attributes_used(member: Any) -> set[str]:
         member = member.fget
     elif type(member) is functools.cached_property:
         member = member.func
-    functions = filter(classes.is_users, (member, *closures.reachable([member])))
-    return {
-        name for function in functions for name in bytecode.names_in(function.__code__).attributes
-    }
+    return {name for names in bytecode.names_behind([member]) for name in names.attributes}
 
 
 def _function_steps(function: types.FunctionType) -> Iterator[_Step]:

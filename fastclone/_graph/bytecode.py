@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._internals import classes
 from . import closures
@@ -98,8 +98,12 @@ def _depth_read(following: list[dis.Instruction], above: int) -> float:
     return math.inf
 
 
-def methods_of(cls: type) -> list[Names]:
-    """The code that this very class runs after its constructor, behind any decorators too."""
-    members = [m for name, m in classes.namespace_of(cls).items() if name != "__init__"]
+def names_behind(members: list[Any]) -> list[Names]:
+    """Of the user's functions among these, and behind any decorators."""
     functions = filter(classes.is_users, members + closures.reachable(members))
     return [names_in(function.__code__) for function in functions]
+
+
+def methods_of(cls: type) -> list[Names]:
+    """The code that this very class runs after its constructor."""
+    return names_behind([m for name, m in classes.namespace_of(cls).items() if name != "__init__"])

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .._internals import hooks, torch_nn
+from .._internals import autograd, torch_nn
 from . import interface
 
 _of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
 
-interface.hook_tables.register("torch.nn.Module")(hooks.tables_of_module)
-interface.hook_tables.register("torch.Tensor")(hooks.tables_of_tensor)
+interface.hook_tables.register("torch.nn.Module")(torch_nn.hook_tables)
+interface.hook_tables.register("torch.Tensor")(autograd.hook_tables)
 
 
 def registries(module: Any) -> tuple[Any, Any, Any]:

@@ -133,9 +133,8 @@ def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]]
 
 def is_ordinary_module(cls: type) -> bool:
     """Whether its instances keep all of their parts in `__dict__`, and in the registries there."""
-    return _shape_of(cls) == (True, False, False, False, []) and not interface.hidden_parts.find(
-        cls
-    )
+    is_only_a_module = _shape_of(cls) == (True, False, False, False, [])
+    return is_only_a_module and not interface.hidden_parts.find(cls)
 
 
 def is_empty(obj: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .memory import is_packed, unobserved
 
 GRADIENT_HOOKS = "_backward_hooks"
+POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
 
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 _C: Any = torch._C
@@ -96,9 +97,7 @@ def post_accumulate_hooks(tensor: Any) -> Any:
         return tensor._post_accumulate_grad_hooks
 
 
-def set_gradient_hooks(tensor: Any, table: Any) -> None:
-    tensor._backward_hooks = table
-
-
-def set_post_accumulate_hooks(tensor: Any, table: Any) -> None:
-    tensor._post_accumulate_grad_hooks = table
+def hook_tables(tensor: Tensor) -> list[tuple[str, Any]]:
+    """That of the post-accumulate hooks has no name, as no path leads to it."""
+    tables = (GRADIENT_HOOKS, gradient_hooks(tensor)), ("", post_accumulate_hooks(tensor))
+    return [(name, table) for name, table in tables if table]

@@ -42,10 +42,6 @@ def defining_module(function: Any) -> str:
     return name if type(name) is str else ""
 
 
-def is_written_in(cls: type, hook: str, module: str) -> bool:
-    return defining_module(class_attribute(cls, hook)) == module
-
-
 def is_from_object(cls: type, hook: str) -> bool:
     """Whether `cls` has `object`'s version of a hook, or like `object` has none."""
     # A hook that is set to None is not absent: the copy protocol calls it, and raises.

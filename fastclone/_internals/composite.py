@@ -22,16 +22,22 @@ def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
 
 
+def packed_tensors(state: Any) -> list[Tensor]:
+    """Those in a quantized module's packed weights, as it holds them or as it saves them."""
+    cls: type = type(state)
+    if cls is torch.ScriptObject and state._has_method("__getstate__"):
+        return packed_tensors(state.__getstate__())
+    if isinstance(state, (tuple, list)):
+        return [tensor for item in state for tensor in packed_tensors(item)]
+    return [state] if isinstance(state, Tensor) else []
+
+
 def hidden_tensors(obj: Any) -> Iterator[Tensor]:
     """What C++ holds for `obj`: packed weights, per-channel scales, a sparse tensor's values."""
     cls: type = type(obj)
-    if cls is torch.ScriptObject and obj._has_method("__getstate__"):
-        pending: list[Any] = [obj.__getstate__()]
-        while pending:
-            part = pending.pop()
-            pending += part if type(part) in (list, tuple) else ()
-            yield from [part] if isinstance(part, Tensor) else ()
-            yield from hidden_tensors(part)
+    if cls is torch.ScriptObject:
+        for tensor in packed_tensors(obj):
+            yield from (tensor, *hidden_tensors(tensor))
     elif issubclass(cls, Tensor) and not memory.is_wrapper(obj):
         if obj.is_quantized and obj.qscheme() != torch.per_tensor_affine:
             yield from (obj.q_per_channel_scales(), obj.q_per_channel_zero_points())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import torch_nn
+from . import composite, torch_nn
 
 _SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
 EXTRA_STATE = "_extra_state"
@@ -82,22 +82,14 @@ def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
     if not hasattr(state_dict, "_metadata"):
         return values
     result: Any = OrderedDict(values)
-    result._metadata = OrderedDict(
-        zip(state_dict._metadata, map(dict, state_dict._metadata.values()), strict=True)
-    )
+    result._metadata = OrderedDict((path, dict(own)) for path, own in state_dict._metadata.items())
     return result  # type: ignore[no-any-return]
 
 
 def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
     """A quantized module's loader takes weights of any shape, without a word."""
-    if not any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__):
-        return []
-    if isinstance(state, torch.ScriptObject):
-        packed: Any = state
-        state = packed.__getstate__()
-    if isinstance(state, (tuple, list)):
-        return [shape for item in state for shape in packed_shapes(module, item)]
-    return [state.shape] if isinstance(state, Tensor) else []
+    is_quantized = any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__)
+    return [tensor.shape for tensor in composite.packed_tensors(state)] if is_quantized else []
 
 
 class _Outcome(NamedTuple):
@@ -117,7 +109,7 @@ class Load(NamedTuple):
     def run(self) -> None:
         """Call it once the module's other tensors are written: the loader gets those back."""
         if self.entries.keys() == {EXTRA_STATE} and not _takes_over_loading(self.module):
-            # The stock loader would also rewrite tensors that are to be left alone.
+            # torch's own loader would also rewrite tensors that are to be left alone.
             self.module.set_extra_state(self.entries[EXTRA_STATE])
         elif errors := self._run_on(self.module).errors:
             raise RuntimeError("\n".join(errors))

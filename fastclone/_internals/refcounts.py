@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import classes, handles, torch_nn
+from . import classes, handles, memory, torch_nn
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
 _CODE_FIELDS = {
@@ -104,32 +104,27 @@ def _explore(
 
 
 def _referents(obj: Any) -> Iterable[Any]:
+    cls = type(obj)
     # A parametrized module's class leads back to that module.
-    if handles.is_opaque(type(obj)) and not _is_parametrized_class(obj):
+    if handles.is_opaque(cls) and not (issubclass(cls, type) and torch_nn.is_parametrized(obj)):
         return ()
     found = gc.get_referents(obj)
-    if classes.derives_from(type(obj), "torch.fx.graph_module.GraphModule"):
+    if classes.derives_from(cls, "torch.fx.graph_module.GraphModule"):
         # Its graph, which is not entered, holds it too.
         owner = getattr(vars(obj).get("_graph"), "owning_module", None)
         return [*found, obj] if owner is obj else found
-    if type(obj) is types.FunctionType:
+    if cls is types.FunctionType:
         scopes = {id(getattr(obj, name)) for name in ("__globals__", "__builtins__")}
         return [part for part in found if id(part) not in scopes]
     return found
 
 
-def _is_parametrized_class(obj: Any) -> bool:
-    return issubclass(type(obj), type) and torch_nn.is_parametrized(obj)
-
-
 def _holds_itself(obj: Any) -> int:
     """In some versions of torch a tensor that C++ holds, as a view's base is, counts one more."""
-    return _self_references() if issubclass(type(obj), torch.Tensor) and _is_held(obj) else 0
-
-
-def _is_held(tensor: Any) -> bool:
-    with torch._C.DisableTorchFunction():
-        return bool(tensor._use_count() > 1)
+    if not issubclass(type(obj), torch.Tensor):
+        return 0
+    with memory.unobserved():
+        return _self_references() if obj._use_count() > 1 else 0
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import types
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 
 from .classes import (
     bases_of,
@@ -13,7 +14,6 @@ from .classes import (
     defining_module,
     has_foreign_hook,
     is_torch,
-    is_written_in,
     namespace_of,
 )
 
@@ -42,9 +42,22 @@ _BACKFILLERS = frozenset(
 )
 
 
+def hook_tables(module: nn.Module) -> list[tuple[str, Any]]:
+    own = vars(module)
+    return [(name, own[name]) for name in HOOK_TABLES if own.get(name)]
+
+
+def remove_dropped_hooks(table: dict[Any, Any]) -> None:
+    """Takes each None out, as torch would call it."""
+    for key, hook in list(table.items()):
+        if (hook.hook if type(hook) is _WrappedHook else hook) is None:
+            del table[key]
+
+
 def has_module_hook(cls: type, hook: str) -> bool:
-    return is_written_in(cls, hook, "torch.nn.modules.module") and (
-        class_attribute(cls, hook) is vars(nn.Module).get(hook)
+    found = class_attribute(cls, hook)
+    return defining_module(found) == "torch.nn.modules.module" and found is vars(nn.Module).get(
+        hook
     )
 
 
@@ -60,16 +73,10 @@ def backfilled_fields(cls: type) -> tuple[str, ...] | None:
     return tuple({name for owner in owners for name in _fields_after(owner, "__setstate__", {})})
 
 
-def unsaved(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Those of a module's attributes that `Module.__getstate__` leaves out."""
-    return [(COMPILED_CALL, attributes[COMPILED_CALL])] if COMPILED_CALL in attributes else []
-
-
 def hands_over_its_attributes(cls: type) -> bool:
     """Whether a module class's `__getstate__` keeps every tensor that the instance holds."""
-    return has_module_hook(cls, "__getstate__") or is_written_in(
-        cls, "__getstate__", "torch.nn.modules.rnn"
-    )
+    home = defining_module(class_attribute(cls, "__getstate__"))
+    return has_module_hook(cls, "__getstate__") or home == "torch.nn.modules.rnn"
 
 
 def is_parameter(obj: object) -> bool:

@@ -92,10 +92,9 @@ class Cloner(Copier):
     def call_for(self, x: Any) -> Call:
         cls: type = type(x)
         if issubclass(cls, Tensor):
-            is_ours = id(x) in self.selection.aliased or not classes.has_foreign_hook(
-                cls, "__deepcopy__"
-            )
-            return (self.copy_tensor, x) if is_ours else super().call_for(x)
+            if id(x) in self.selection.aliased or not classes.has_foreign_hook(cls, "__deepcopy__"):
+                return self.copy_tensor, x
+            return super().call_for(x)
         if issubclass(cls, closures.CAPTURING):
             return self.copy_callable, x
         if handles.is_handle(cls):
@@ -170,8 +169,8 @@ class Cloner(Copier):
             y.__setstate__(state)
         else:
             fill_attributes(y, state)
-        if is_a(y, nn.Module):
-            vars(y).update({k: self.copy(v) for k, v in torch_nn.unsaved(_graph.attributes(x))})
+        if is_a(y, nn.Module) and (name := torch_nn.COMPILED_CALL) in _graph.attributes(x):
+            vars(y)[name] = self.copy(_graph.attributes(x)[name])
 
     def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
         """Copies attributes and slots as they are, past all of the class's hooks."""
@@ -273,10 +272,10 @@ class Cloner(Copier):
             y.grad = self.copy(grad)
         # A detached activation has left the backward pass that its hooks were for.
         if is_leaf and (hooks := autograd.gradient_hooks(x)) is not None:
-            autograd.set_gradient_hooks(y, self.copy(hooks))
+            setattr(y, autograd.GRADIENT_HOOKS, self.copy(hooks))
         if (hooks := autograd.post_accumulate_hooks(x)) is not None:
             kept = interface.copy_step_hooks.of(x)(self, x, hooks)
-            autograd.set_post_accumulate_hooks(y, kept)
+            setattr(y, autograd.POST_ACCUMULATE_HOOKS, kept)
         return y
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:

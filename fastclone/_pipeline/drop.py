@@ -12,7 +12,7 @@ from .. import _graph
 from .._errors import CloneError, where
 from .._graph import is_a, is_like, modules
 from .._graph.paths import Place
-from .._internals import classes, forks, hooks
+from .._internals import classes, forks, torch_nn
 from .cloner import Context, Replica
 from .index import everything_in
 from .share import weights_in
@@ -47,7 +47,7 @@ def drop_by_place(context: Context, replica: Replica) -> None:
     if not all(is_a(match.value, Tensor) for match in drops):
         for obj in everything_in(replica.result).values():
             for _, table in modules.hook_tables(obj):
-                hooks.remove_dropped(table)
+                torch_nn.remove_dropped_hooks(table)
 
 
 def blame_drops(drops: list[Place], error: Exception, path: str, culprit: Any) -> CloneError | None:
@@ -85,10 +85,8 @@ class _Blanker:
                     _add_blank(source, copy, name)
             elif (part := news.get(name)) is not None:
                 group = [match for match in group if self._applies(match, depth, part, origins)]
-                if (
-                    group
-                    and (new := self.blanked(olds.get(name), part, group, depth + 1)) is not part
-                ):
+                new = self.blanked(olds.get(name), part, group, depth + 1) if group else part
+                if new is not part:
                     changes[name] = new
         items = {n: v for n, v in changes.items() if is_a(copy, tuple) and n.isdigit()}
         others = {name: value for name, value in changes.items() if name not in items}

@@ -205,15 +205,11 @@ def _kept_values(obj: Any) -> list[Any]:
     """
     cls = type(obj)
     is_obeyed = issubclass(cls, nn.Module) or not interface.copy.find(cls)
-    if (
-        classes.has_foreign_hook(cls, "__getstate__")
-        and is_obeyed
-        and not hasattr(cls, "__deepcopy__")
-    ):
+    chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
+    if chooses_state and not hasattr(cls, "__deepcopy__"):
         with contextlib.suppress(Exception):
             state, own = obj.__getstate__(), _graph.attributes(obj)
             if type(state) is dict and state.keys() <= own.keys():
-                return [
-                    v for n, v, _ in _graph.parts(obj) if n not in own or state.get(n) is not None
-                ]
+                dropped = {name for name in own if state.get(name) is None}
+                return [value for name, value, _ in _graph.parts(obj) if name not in dropped]
     return _graph.values_of(obj)

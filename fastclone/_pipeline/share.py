@@ -135,7 +135,7 @@ def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]
 
 def views_within(shared: list[Any], views: list[Any]) -> list[Any]:
     """The tensors and arrays whose every element belongs to some shared tensor."""
-    outer = _graph.by_id(obj for obj in shared if issubclass(type(obj), Tensor))
+    outer = _graph.by_id(obj for obj in shared if is_a(obj, Tensor))
     suspects = overlap.suspects([*outer.values(), *views]) if outer else []
     coverage = overlap.Coverage(tensor for tensor in suspects if id(tensor) in outer)
     return [view for view in suspects if id(view) not in outer and coverage.holds(view)]

@@ -54,7 +54,6 @@ _RECONSTRUCTION_HOOKS = (
     "__new__",
     "__getattribute__",
     "__class__",
-    "__dict__",
     "__reduce_ex__",
     "__reduce__",
     "__getnewargs__",
@@ -87,9 +86,8 @@ def classify(cls: type) -> Kind:
         return "hooked"
     if all(classes.is_from_object(cls, h) for h in ("__getattr__", "__getstate__", "__setstate__")):
         return "object"
-    if not torch_nn.has_module_hook(cls, "__getattr__") or not torch_nn.hands_over_its_attributes(
-        cls
-    ):
+    is_module = torch_nn.has_module_hook(cls, "__getattr__")
+    if not (is_module and torch_nn.hands_over_its_attributes(cls)):
         return "hooked"
     return "module" if torch_nn.has_module_hook(cls, "__getstate__") else "transparent"
 
@@ -99,7 +97,8 @@ def _is_ordinary_class(cls: type) -> bool:
     sizes = ("__basicsize__", "__itemsize__", "__dictoffset__")
     return (
         all(vars(type)[size].__get__(cls) == getattr(_Ordinary, size) for size in sizes)
-        and all(_is_usual_hook(cls, hook) for hook in _RECONSTRUCTION_HOOKS)
+        and type(classes.class_attribute(cls, "__dict__")) is types.GetSetDescriptorType
+        and all(classes.is_from_object(cls, hook) for hook in _RECONSTRUCTION_HOOKS)
         and not any(classes.namespace_of(base).get("__slots__") for base in classes.bases_of(cls))
         and not classes.namespace_of(cls).get("__abstractmethods__")
     )
@@ -116,12 +115,6 @@ def _is_plain_named_tuple(cls: type) -> bool:
         and classes.defining_module(own["__new__"]).startswith("namedtuple_")
         and classes.defining_module(own["__getnewargs__"]) == "collections"
     )
-
-
-def _is_usual_hook(cls: type, hook: str) -> bool:
-    if hook == "__dict__":
-        return type(classes.class_attribute(cls, hook)) is types.GetSetDescriptorType
-    return classes.is_from_object(cls, hook)
 
 
 class Helpers(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +13,6 @@ from ... import _graph
 from ..._graph import backrefs, closures, is_a, is_like
 from ..._internals import classes, refcounts
 from ..index import Index, everything_in
-
-_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
 
 class Rebuilt(NamedTuple):
@@ -44,9 +42,9 @@ class Scope(NamedTuple):
 def tensors_under(root: Any, stops: dict[int, Any]) -> tuple[Index, list[Tensor]]:
     """An index of `root`, and all of its tensors, with those that its callables hold."""
     index = Index(root, stops)
-    held = list(closures.reachable(index.others, lambda holder: id(holder) not in stops))
+    held = closures.reachable(index.others, lambda holder: id(holder) not in stops)
     captured = Index(held, stops).tensors if held else []
-    return index, list({id(t): t for t in (*index.tensors, *captured)}.values())
+    return index, list(_graph.by_id((*index.tensors, *captured)).values())
 
 
 def scope_of(rebuilt: Rebuilt, originals: dict[int, Any]) -> Scope:
@@ -114,7 +112,7 @@ def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
         is_copy = (key in rebuilt.copies or new is rebuilt.result) and key not in unlike
         if is_copy and key not in roots:
             # Asked natively, which spares a walk through all that no hook has touched.
-            if _is_empty(new) or not tensors_under(new, ends)[1]:
+            if _graph.is_empty(new) or not tensors_under(new, ends)[1]:
                 stops[key] = ends[key] = new
                 return False
             roots[key] = ends[key] = new
@@ -125,10 +123,6 @@ def _own(rebuilt: Rebuilt, stops: dict[int, Any]) -> list[Any]:
     for old, new in (*hooked, (rebuilt.source, rebuilt.result)):
         deque(_graph.walk_pairs(new, old, enters, _parts_and_captures, is_like), maxlen=0)
     return list(roots.values())
-
-
-def _is_empty(obj: Any) -> bool:
-    return type(obj) in _PLAIN_CONTAINERS and not obj and not _graph.attributes(obj)
 
 
 def _parts_and_captures(obj: Any) -> list[_graph.Part]:

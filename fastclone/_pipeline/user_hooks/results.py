@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,9 +45,11 @@ def apply_options(context: Context, rebuilt: Rebuilt) -> list[str]:
         return set(storage_ids(tensors)) - {0}
 
     def relocates(tensor: Tensor) -> bool:
-        if options.allocate is None or memory.is_wrapper(tensor) or not _on_cpu(tensor):
+        if options.allocate is None or memory.is_wrapper(tensor):
             return False
-        return storage_ids([tensor])[0] not in placed()
+        with memory.unobserved():
+            is_on_cpu = tensor.is_cpu
+        return is_on_cpu and storage_ids([tensor])[0] not in placed()
 
     def unsettled(tensors: list[Tensor], stage: TensorStage) -> set[int]:
         return {id(t) for t in tensors if _changes(t, stage) or relocates(t) or is_tied(t)}
@@ -64,7 +67,9 @@ def apply_options(context: Context, rebuilt: Rebuilt) -> list[str]:
 
     # History that was recorded for another type or device cannot be run backwards.
     changed = {key for key, tensor in own.items() if _changes(tensor, stage)}
-    for tensor in [t for t in own.values() if not _is_leaf(t)]:
+    with memory.unobserved():
+        derived = list(itertools.filterfalse(autograd.is_leaf, own.values()))
+    for tensor in derived:
         behind = map(id, (tensor, *autograd.leaves_behind(tensor)))
         if is_tied(tensor) or not changed.isdisjoint(behind):
             _detach(tensor)
@@ -92,11 +97,6 @@ def _changes(tensor: Tensor, stage: TensorStage) -> bool:
         return stage.converts(tensor) or (
             autograd.is_leaf(tensor) and stage.requires_grad(tensor) != tensor.requires_grad
         )
-
-
-def _is_leaf(tensor: Tensor) -> bool:
-    with memory.unobserved():
-        return autograd.is_leaf(tensor)
 
 
 def _detach(tensor: Tensor) -> None:
@@ -146,11 +146,6 @@ def _replacement(tensor: Tensor, new: Tensor | None, stage: TensorStage) -> Tens
     for name, value in _graph.attributes(tensor).items():
         _graph.attributes(new).setdefault(name, value)
     return new
-
-
-def _on_cpu(tensor: Tensor) -> bool:
-    with memory.unobserved():
-        return tensor.is_cpu
 
 
 def _put_in_place(held: list[tuple[Any, _graph.Part]], replacements: dict[int, Tensor]) -> None:
