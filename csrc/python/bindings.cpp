@@ -10,6 +10,7 @@
 
 #include "../mean.h"
 #include "../overlap.h"
+#include "../prefetch.h"
 #include "../snapshot.h"
 #include "../update.h"
 #include "bridge.h"
@@ -133,7 +134,11 @@ py::object map_sealed(const SealedTensors& sealed, const std::vector<Layout>& la
 
 // A list's items, as a TensorAt wants them.
 struct Items {
-  const at::Tensor& operator()(size_t i) const { return exact_tensor(PyList_GET_ITEM(list, i)); }
+  const at::Tensor& operator()(size_t i) const {
+    const Py_ssize_t ahead = i + 2 * kLookAhead;
+    if (ahead < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, ahead), 0);
+    return exact_tensor(PyList_GET_ITEM(list, i));
+  }
   PyObject* list;
 };
 

@@ -56,9 +56,11 @@ class PairingWalk {
  private:
   using Pair = std::array<Ref, 2>;
 
+  using Glimpse = std::array<Borrowed, 2>;
+
   struct Visit {
     Pair modules, attributes;
-    std::array<Pair, 3> registries;
+    std::array<Glimpse, 3> registries;
   };
 
   void meet(Pair modules) {
@@ -69,12 +71,15 @@ class PairingWalk {
   }
 
   // Nearly all of the time goes in waiting for memory, along the chain from a module to its
-  // tensors. So a group of modules takes each link together, and their waits overlap.
+  // tensors. So a group of modules takes each link together, and their waits overlap. Counting a
+  // reference would wait for the object, so it is borrowed until it has had time to arrive.
   bool enter_group() {
     c10::SmallVector<Visit, kGroup> group;
     for (; group.size() < kGroup && !queue_.empty(); queue_.pop_front()) {
       group.push_back({std::move(queue_.front()), {}, {}});
-      for (PyObject* module : group.back().modules) prefetch_instance(module);
+    }
+    for (size_t next = 0; next < std::min(kGroup, queue_.size()); ++next) {
+      for (PyObject* module : queue_[next]) prefetch_instance(module);
     }
     for (Visit& visit : group) {
       for (size_t side = 0; side < 2; ++side) {
@@ -86,25 +91,37 @@ class PairingWalk {
     for (Visit& visit : group) {
       for (size_t side = 0; side < 2; ++side) {
         for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
-          visit.registries[kind][side] = lookup(visit.attributes[side], rules_.registries[kind]);
-          prefetch_entries(visit.registries[kind][side]);
+          visit.registries[kind][side] = peek(visit.attributes[side], rules_.registries[kind]);
+          prefetch(visit.registries[kind][side], kCacheLine / 2);
         }
       }
     }
-    return std::all_of(group.begin(), group.end(), [&](const Visit& visit) {
-      const auto& [parameters, buffers, children] = visit.registries;
-      return pair_entries(parameters, [&](Pair pair) { add(pair, pairs_.parameters); }) &&
-             pair_entries(buffers, [&](Pair pair) { add(pair, pairs_.buffers); }) &&
-             pair_entries(children, [&](Pair pair) { meet(std::move(pair)); }) &&
-             (PyDict_GET_SIZE(buffers[0].get()) == 0 || note_caches(visit));
-    });
+    for (const Visit& visit : group) {
+      for (const Glimpse& registries : visit.registries) {
+        for (PyObject* registry : registries) prefetch_entries(registry);
+      }
+    }
+    for (auto& found : found_) found.clear();
+    for (const Visit& visit : group) {
+      for (size_t kind = 0; kind < found_.size(); ++kind) {
+        if (!pair_entries(visit.registries[kind], found_[kind])) return false;
+      }
+      PyObject* buffers = visit.registries[1][0];
+      if (PyDict_GET_SIZE(buffers) > 0 && !note_caches(visit)) return false;
+    }
+    auto& [parameters, buffers, children] = found_;
+    for (const Glimpse& pair : parameters) add(held(pair), pairs_.parameters);
+    for (const Glimpse& pair : buffers) add(held(pair), pairs_.buffers);
+    for (const Glimpse& pair : children) meet(held(pair));
+    return true;
   }
+
+  static Pair held(const Glimpse& pair) { return {Ref::borrow(pair[0]), Ref::borrow(pair[1])}; }
 
   bool note_caches(const Visit& visit) {
     const Ref names = lookup(visit.attributes[0], rules_.non_persistent);
     if (!names || !PyAnySet_Check(names.get())) return false;
-    Pair modules = visit.modules;
-    if (PySet_GET_SIZE(names.get()) > 0) add(modules, pairs_.caching_modules);
+    if (PySet_GET_SIZE(names.get()) > 0) add(visit.modules, pairs_.caching_modules);
     return true;
   }
 
@@ -115,7 +132,7 @@ class PairingWalk {
     return verdict.get() != Py_None;
   }
 
-  static void add(Pair& tensors, Sides& into) {
+  static void add(Pair tensors, Sides& into) {
     for (size_t side = 0; side < 2; ++side) into[side].push_back(std::move(tensors[side]));
   }
 
@@ -133,8 +150,7 @@ class PairingWalk {
     return true;
   }
 
-  template <typename Take>
-  static bool pair_entries(const Pair& registries, Take take) {
+  static bool pair_entries(const Glimpse& registries, std::vector<Glimpse>& found) {
     PyObject *ours = registries[0], *theirs = registries[1];
     if (!ours || !theirs || !PyDict_Check(ours) || !PyDict_Check(theirs)) return false;
     Py_ssize_t left = PyDict_GET_SIZE(ours);
@@ -146,7 +162,9 @@ class PairingWalk {
           name == other_name || (PyUnicode_CheckExact(name) && PyUnicode_CheckExact(other_name) &&
                                  PyUnicode_Compare(name, other_name) == 0);
       if (!same_name || (target == Py_None) != (source == Py_None)) return false;
-      if (target != Py_None) take(Pair{Ref::borrow(target), Ref::borrow(source)});
+      if (target == Py_None) continue;
+      found.push_back({our.value, their.value});
+      for (PyObject* object : {target, source}) prefetch_instance(object);
     }
     return true;
   }
@@ -164,6 +182,8 @@ class PairingWalk {
   const PairingRules& rules_;
   Pairs pairs_;
   std::deque<Pair> queue_;
+  // By registry, what the group's modules have in it.
+  std::array<std::vector<Glimpse>, 3> found_;
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
   ska::flat_hash_map<const PyTypeObject*, Ref> verdicts_;
 };

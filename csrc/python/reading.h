@@ -88,16 +88,18 @@ class Entry {
 inline Ref steady(Ref dict) { return kHasGil ? std::move(dict) : Ref::steal(PyDict_Copy(dict)); }
 
 // Null if the key is absent.
-inline Ref lookup(PyObject* dict, PyObject* key) {
+inline Borrowed peek(PyObject* dict, PyObject* key) {
 #ifdef Py_GIL_DISABLED
   PyObject* value;
   return checked(PyDict_GetItemRef(dict, key, &value)) ? Ref::steal(value) : Ref();
 #else
   PyObject* value = PyDict_GetItemWithError(dict, key);
   if (!value && PyErr_Occurred()) throw PythonError();
-  return Ref::borrow(value);
+  return value;
 #endif
 }
+
+inline Ref lookup(PyObject* dict, PyObject* key) { return Ref::borrow(peek(dict, key)); }
 
 // As `dict.setdefault`.
 inline Ref set_default(PyObject* dict, PyObject* key, PyObject* otherwise) {
