@@ -83,6 +83,14 @@ struct Blend {
   }
 };
 
+// How many runs of `run_bytes` a lane has. Lanes that lie a multiple of 4 KiB apart share their
+// cache sets, and streaming is then up to nine times as slow on Zen 3 if the target lies at the
+// source's place in its page, as malloc's large blocks all do.
+constexpr size_t runs_in_lane(size_t runs, size_t lanes, size_t run_bytes) {
+  const size_t even = runs / lanes, period = 4096 / run_bytes, stagger = 5;
+  return lanes > 1 && even >= period ? even - (even + stagger) % period : even;
+}
+
 // Several lanes read several places at once, so that memory stays busy while the CPU's prefetcher
 // restarts at a new page in one.
 template <typename Set, typename Work, size_t kLanes, bool kStreams>
@@ -97,7 +105,8 @@ C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
   const size_t to_next_line = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
   const size_t head =
       to_next_line % sizeof(To) ? count : std::min(count, to_next_line / sizeof(To));
-  const size_t lane = (count - head) / (kLanes * kRun) * kRun, tail = head + kLanes * lane;
+  const size_t lane = runs_in_lane((count - head) / kRun, kLanes, kRunBytes) * kRun;
+  const size_t tail = head + kLanes * lane;
   bool is_done = Work::template step<Set>(to, from, head, weight);
   for (size_t first = head; first < head + lane; first += kRun) {
     for (size_t i = 0; i < kLanes; ++i) {

@@ -58,7 +58,7 @@ struct Run {
 template <typename To, typename From, typename Loop, typename Scalar>
 void compare(Loop loop, Scalar scalar) {
   std::mt19937 random;
-  for (const size_t count : {0, 1, 63, 65, 257, 1025, 1601}) {
+  for (const size_t count : {0, 1, 63, 65, 257, 1025, 1601, 16500}) {
     for (const auto& [to_shift, from_shift] : {std::pair{0, 1}, {1, 0}, {31, 2}}) {
       Run<To> to(count, to_shift, random), expected_to = to;
       Run<From> from(count, from_shift, random), expected_from = from;
