@@ -63,9 +63,9 @@ def test_setstate_adds_the_backfilled_fields_and_nothing_else():
         c for c in vars(nn).values() if isinstance(c, type) and issubclass(c, nn.Module)
     ]
     # Dynamo wraps `Module.__setstate__` at its first compilation, and it then does more.
-    is_stock = torch_nn.has_module_hook(nn.Module, "__setstate__")
+    is_torchs = torch_nn.has_module_hook(nn.Module, "__setstate__")
     known = {cls: fields for cls in known_classes if (fields := torch_nn.backfilled_fields(cls))}
-    assert (nn.Conv2d in known, nn.LSTM in known) == (is_stock, False)
+    assert (nn.Conv2d in known, nn.LSTM in known) == (is_torchs, False)
     for cls, fields in known.items():
         state, blank = {name: object() for name in fields}, object.__new__(cls)
         blank.__setstate__(dict(state))

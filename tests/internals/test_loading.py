@@ -43,7 +43,7 @@ def test_savers_and_loaders_take_the_arguments_that_they_are_given():
     )
 
 
-def test_stock_modules_keep_all_their_state_in_the_registries():
+def test_torchs_modules_keep_all_their_state_in_the_registries():
     assert all(is_plain(type(module)) for module in normed().modules())
     assert loading.outside_state(Counted(1)) == {"_extra_state": [1]}
 

@@ -443,7 +443,7 @@ def test_the_layers_that_no_hook_touched_are_not_walked(options):
     assert walked(40) == walked(2)
 
 
-def test_ownership_is_not_worked_out_for_strays_that_need_nothing():
+def test_ownership_is_not_worked_out_for_tensors_that_need_nothing():
     source = Refilling(nn.Sequential(nn.Linear(2, 2)))
     assert not calls_of(ownership.scope_of, lambda: checked_clone(source, dtype=torch.float32))
     assert (

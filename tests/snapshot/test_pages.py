@@ -310,7 +310,7 @@ def test_locked_memory_costs_the_sharing_but_not_the_values():
 @pytest.mark.native
 @pytest.mark.parametrize("method", ["map", "remap"])
 def test_a_shortage_of_mappings_means_eager_copies(method, monkeypatch):
-    monkeypatch.setattr(_native.load().SealedTensors, method, lambda image, orders: None)
+    monkeypatch.setattr(_native.load().SealedTensors, method, lambda file, requests: None)
     source = large()
     snapshot = Snapshot(source)
     model = snapshot.clone()

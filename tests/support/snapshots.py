@@ -21,7 +21,7 @@ def large():
 
 
 def mappings():
-    """The address range of each mapping of a snapshot's image."""
+    """The address range of each mapping of a snapshot's file."""
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if _IMAGE in line]
     return [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
 
@@ -31,7 +31,7 @@ def is_mapped(tensor):
 
 
 def private_bytes():
-    """Of the pages that have been copied out of images."""
+    """Of the pages that have been copied out of snapshots' files."""
     total, is_image = 0, False
     for line in Path("/proc/self/smaps").read_text().splitlines():
         first, second, *_ = *line.split(), ""
@@ -47,6 +47,6 @@ def image_descriptors():
 
 
 def held():
-    """How many mappings and descriptors of images there are."""
+    """How many mappings and descriptors of snapshots' files there are."""
     gc.collect()
     return len(mappings()), len(image_descriptors())
