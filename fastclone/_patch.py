@@ -10,6 +10,7 @@ import ast
 import copy
 import functools
 import types
+from typing import ClassVar
 
 from . import _native
 from ._deepcopy import Step, begin, quick_classes, standard_deepcopy
@@ -58,38 +59,31 @@ def is_patched() -> bool:
     return "_fastclone_begin" in _function.__code__.co_names
 
 
-class _Switch:
-    """What the process has asked for."""
-
-    def __init__(self) -> None:
-        self.open_blocks = 0
-        # The calls of `patch` that outlast the open blocks. A new list begins at each `unpatch`.
-        self.lasting_calls = [0]
-
-
-_switch = _Switch()
-
-
 class _Block:
     """A call of `patch`, which lasts unless a `with` statement enters it."""
 
+    # What the process has asked for.
+    open_blocks = 0
+    # The calls of `patch` that outlast the open blocks. A new list begins at each `unpatch`.
+    lasting_calls: ClassVar[list[int]] = [0]
+
     def __init__(self) -> None:
         # The end of the open blocks undoes a call that was made inside them.
-        self._tally = [0] if _switch.open_blocks else _switch.lasting_calls
+        self._tally = [0] if _Block.open_blocks else _Block.lasting_calls
         self._tally[0] += 1
 
     def __enter__(self) -> None:
         with forks.importing:
             self._tally[0] -= 1
             self._tally = [1]
-            _switch.open_blocks += 1
+            _Block.open_blocks += 1
             _function.__code__ = _trampoline()
 
     def __exit__(self, *exception: object) -> None:
         with forks.importing:
-            _switch.open_blocks -= 1
-            if not _switch.open_blocks:
-                stays = _switch.lasting_calls[0] > 0
+            _Block.open_blocks -= 1
+            if not _Block.open_blocks:
+                stays = _Block.lasting_calls[0] > 0
                 _function.__code__ = _trampoline() if stays else standard_deepcopy.__code__
 
 
@@ -122,7 +116,7 @@ def unpatch() -> None:
         False
     """
     with forks.importing:
-        if not _switch.open_blocks:
-            _switch.lasting_calls = [0]
+        if not _Block.open_blocks:
+            _Block.lasting_calls = [0]
         if is_patched():
             _function.__code__ = standard_deepcopy.__code__
