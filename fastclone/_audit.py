@@ -16,7 +16,7 @@ from . import _graph
 from ._graph import ABSENT, Pair, backrefs, closures, interface, is_a, join, modules, overlap
 from ._internals import autograd, classes, composite, forks, memory, torch_nn
 from ._internals.dynamo import untraced
-from ._pipeline.index import Found, explore
+from ._pipeline.index import Inventory
 from ._select import Selector, select, selected_objects
 
 FindingKind = Literal["shared", "reference", "autograd", "untied", "missing"]
@@ -93,17 +93,16 @@ def audit(source: object, copy: object, *, share: Selector | None = None) -> Rep
 class _Audit:
     def __init__(self, source: object, copy: object, intended: dict[int, Any]) -> None:
         self._source, self._copy, self._intended = source, copy, intended
-        ours = self._ours = explore(source, intended, notes_holders=True)
+        ours = self._ours = Inventory(source, intended, notes_holders=True)
         self._in_source = ours.objects()
         for key in intended:
             self._in_source.pop(key, None)
-        theirs = explore(copy, intended)
-        common = map(
-            self._in_source.__getitem__, self._in_source.keys() & map(id, theirs.everything)
-        )
+        theirs = Inventory(copy, intended)
+        keys = self._in_source.keys() & map(id, theirs.everything)
+        common = map(self._in_source.__getitem__, keys)
         # What is shared whole is one finding, not one for each part.
         self._shared = _graph.by_id(obj for obj in common if is_a(obj, (nn.Module, Tensor)))
-        self._theirs = explore(copy, intended | self._shared) if self._shared else theirs
+        self._theirs = Inventory(copy, intended | self._shared) if self._shared else theirs
         self._in_copy = self._theirs.objects()
         # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
         blocks = _Blocks(ours), _Blocks(self._theirs)
@@ -136,9 +135,8 @@ class _Audit:
         for obj, kind, rest, detail in itertools.chain(self._sharing(), self._references()):
             found[id(obj)].append((kind, rest, detail))
         # Paths take longer to find than all the rest, so they wait for a finding.
-        for path, obj in (
-            _graph.walk(self._copy, lambda o: id(o) not in self._shared) if found else ()
-        ):
+        walked = _graph.walk(self._copy, lambda obj: id(obj) not in self._shared) if found else ()
+        for path, obj in walked:
             for kind, rest, detail in found.pop(id(obj), ()):
                 yield Finding(kind, join(path, rest) if rest else path, detail)
         yield from _missing_members(self._source, self._copy)
@@ -161,25 +159,19 @@ class _Audit:
             if not is_intended and (part := self._ties.part_under(block)) is not None:
                 yield obj, "shared", "", f"lies in the memory of {self._name(part)}"
         for tensor in itertools.filterfalse(autograd.is_leaf, self._theirs.tensors):
-            leaves = (t for t in autograd.leaves_behind(tensor) if id(t) in self._in_source)
+            leaves = (t for t in backrefs.leaves_behind(tensor) if id(t) in self._in_source)
             for leaf in itertools.islice(leaves, 1):
                 yield tensor, "autograd", "", f"its gradient flows to {self._name(leaf)}"
 
     @forks.cached_property
     def _intended_memory(self) -> overlap.Atlas[bool]:
         shared = [o for o in self._intended.values() if is_a(o, Tensor) or overlap.is_array(o)]
-        return overlap.Atlas((block, True) for block, _ in _Blocks(explore(shared, {})))
+        return overlap.Atlas((block, True) for block, _ in _Blocks(Inventory(shared, {})))
 
     def _references(self) -> Iterator[_Tie]:
         own = (*self._theirs.others, *self._theirs.annotated.values())
         starts = [(obj, "", start) for obj in own for start in _callables_of(obj)]
-        # What is shared on purpose may still run a hook on the rest of the source.
-        for obj in self._intended.values():
-            starts += (
-                (obj, *found)
-                for found in backrefs.run_by(obj)
-                if id(found[1]) not in self._intended
-            )
+        starts += backrefs.run_by_shared(self._intended)
         for obj, rest, start in starts:
             for part, through in self._ties.routes_from(start)[:1]:
                 how = f" through {through}" if through else ""
@@ -189,7 +181,7 @@ class _Audit:
 class _Blocks:
     """Each tensor and array with memory, and the part that it is or belongs to."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Inventory) -> None:
         holders = (*found.others, *found.tensors)
         hidden = [(block, obj) for obj in holders for block in composite.hidden_tensors(obj)]
         own = [*found.tensors, *found.arrays, *filter(overlap.is_array, found.others)]
@@ -255,9 +247,8 @@ def _differences(pair: Pair) -> Iterator[Finding]:
         for name, before in tables:
             if (count := len(theirs.get(name, ()))) < len(before):
                 kind = name.strip("_").replace("_", " ")
-                yield Finding(
-                    "missing", pair.path, f"has {count} of the source's {len(before)} {kind}"
-                )
+                detail = f"has {count} of the source's {len(before)} {kind}"
+                yield Finding("missing", pair.path, detail)
 
 
 def _callables_of(obj: Any) -> list[Any]:
@@ -290,24 +281,16 @@ def _has_own_class(cls: type) -> bool:
 
 def _is_owed(holder: Any, part: Pair) -> bool:
     """Whether a copy is the worse for lacking this. What a class's own hook drops is its affair."""
-    if (
-        part.old is None
-        or part.name in torch_nn.HOOK_TABLES
-        or not is_a(holder, (nn.Module, Tensor))
-    ):
+    cls, old = type(holder), part.old
+    if old is None or part.name in torch_nn.HOOK_TABLES or not issubclass(cls, (nn.Module, Tensor)):
         return False
-    if is_a(holder, Tensor):
+    if issubclass(cls, Tensor):
         return part.is_public and not part.name.startswith(composite.SIZE_CACHES)
     # A wrapper caches the methods of what it hides.
-    if (
-        interface.hidden_parts.find(type(holder))
-        and callable(part.old)
-        and not is_a(part.old, nn.Module)
-    ):
-        return type(part.old) is types.FunctionType
-    return part.is_public and not classes.has_foreign_hook(
-        type(holder), *classes.STATE_HOOKS, "__setstate__"
-    )
+    if interface.hidden_parts.find(cls) and callable(old) and not is_a(old, nn.Module):
+        return type(old) is types.FunctionType
+    hooks = *classes.STATE_HOOKS, "__setstate__"
+    return part.is_public and not classes.has_foreign_hook(cls, *hooks)
 
 
 def _untied_views(pairs: list[tuple[str, Any, Any]]) -> Iterator[Finding]:

@@ -41,7 +41,14 @@ def call_of(cls: type) -> types.FunctionType | None:
     return call if classes.is_users(call) else None
 
 
-def run_by(obj: Any) -> Iterator[tuple[str, Any]]:
+def run_by_shared(shared: dict[int, Any]) -> Iterator[tuple[Any, str, Any]]:
+    """What is shared on purpose may still run a callable that is not: each, with a path in it."""
+    for obj in shared.values():
+        if type(obj) is not nn.Parameter or not autograd.is_bare(obj):
+            yield from ((obj, path, f) for path, f in _run_by(obj) if id(f) not in shared)
+
+
+def _run_by(obj: Any) -> Iterator[tuple[str, Any]]:
     """The hooks of a module or a tensor, and the callables stored on it, with their paths in it."""
     for name, table in modules.hook_tables(obj):
         named = ((name and f"{name}.{key}", hook) for key, hook in table.items())
@@ -50,6 +57,14 @@ def run_by(obj: Any) -> Iterator[tuple[str, Any]]:
         is_function = closures.is_holder(value) and not is_a(value, weakref.ref)
         if callable(value) and (is_function or name == "forward"):
             yield name, value
+
+
+def leaves_behind(tensor: Tensor) -> Iterator[Any]:
+    """The leaves that a backward pass from `tensor` would reach, nearest first."""
+    if (last := autograd.history(tensor)) is None:
+        return iter(())
+    nodes = _graph.reach([last], lambda node: (before for before, _ in node.next_functions))
+    return (leaf for node in nodes if is_a(leaf := getattr(node, "variable", None), Tensor))
 
 
 def routes(
@@ -131,7 +146,7 @@ class Source:
             return None if handles.is_handle(type(obj)) else obj
         if (part := self.part_under(obj)) is not None:
             return part
-        leaves = autograd.leaves_behind(obj) if is_a(obj, Tensor) else ()
+        leaves = leaves_behind(obj) if is_a(obj, Tensor) else ()
         return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,10 +28,11 @@ def is_leaf(tensor: Tensor) -> bool:
         return False
 
 
-def _history(tensor: Tensor) -> Any:
+def history(tensor: Tensor) -> Any:
     """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
     try:
-        return tensor.grad_fn
+        with unobserved():
+            return tensor.grad_fn
     except RuntimeError:
         return None
 
@@ -44,21 +45,6 @@ def last_write_of(tensor: Tensor) -> tuple[int, int]:
 def gradient(tensor: Tensor) -> Tensor | None:
     with unobserved():
         return tensor.grad if is_leaf(tensor) else None
-
-
-def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
-    """The leaves that a backward pass from `tensor` would reach."""
-    with unobserved():
-        node = _history(tensor)
-    nodes = [] if node is None else [node]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            yield leaf
-        following = {n for n, _ in node.next_functions if n is not None} - seen
-        seen |= following
-        nodes += following
 
 
 def can_train(tensor: Tensor) -> bool:

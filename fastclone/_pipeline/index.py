@@ -8,7 +8,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -53,17 +53,73 @@ def native_rules(core: Any) -> _C.Rules:
     return kinds.native_rules(core, classify)
 
 
-class Index:
-    """Everything that `root` holds, short of the objects whose `id` is among the `ends`."""
+class Inventory:
+    """Everything that `root` holds, short of the objects whose `id` is among the `ends`.
+
+    It is `_graph.reach`, with the native survey racing through the plain data in between.
+    """
+
+    def __init__(
+        self,
+        root: object,
+        ends: dict[Any, Any],
+        values_of: Callable[[Any], list[Any]] = _graph.values_of,
+        list_all: bool = True,
+        notes_holders: bool = False,
+    ) -> None:
+        core = _native.load()
+        survey = core.Survey(native_rules(core), True) if core else None
+        self._holders = survey if notes_holders else None
+        self.tensors: list[Tensor] = []
+        self.arrays: list[Any] = []
+        # If it is to `list_all`: the ends too, and some objects twice.
+        self.everything: list[Any] = []
+
+        def following(obj: Any) -> list[Any]:
+            if list_all:
+                self.everything.append(_graph.attributes(obj))
+            values = [root] if obj is start else values_of(obj)
+            if not values:
+                return []
+            if survey:
+                if notes_holders:
+                    survey.note_holder(obj)
+                tensors, stops, listed = survey.scan(values, ends or None, list_all)
+            else:
+                tensors, listed = [], [v for v in values if type(v) not in _graph.SCALARS]
+                stops = [v for v in listed if id(v) not in ends]
+            self.tensors += tensors
+            self.everything += listed if list_all else ()
+            arrays, stops = overlap.plain_arrays_apart(stops)
+            self.arrays += arrays
+            return stops + list(itertools.filterfalse(autograd.is_bare, tensors))
+
+        _, *reached = _graph.reach([start := object()], following)
+        # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
+        self.annotated = {id(obj): obj for obj in reached if is_a(obj, Tensor)}
+        # What is not plain data: the hooked, the callable and the unknown.
+        self.others = [obj for obj in reached if id(obj) not in self.annotated]
+        self.tensors = list((_graph.by_id(self.tensors) | self.annotated).values())
+        # One survey meets no array twice.
+        self.arrays = self.arrays if survey else list(_graph.by_id(self.arrays).values())
+
+    def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
+        """Tells whether a part may hold one with these `id`s, or anything but plain data."""
+        if self._holders is None:
+            return lambda _: True
+        holders = set(self._holders.leading_to([*{*keys, *map(id, self.others)}]))
+        return lambda obj: id(obj) in holders
+
+    def objects(self) -> dict[int, Any]:
+        return dict(zip(map(id, self.everything), self.everything, strict=True))
+
+
+class Index(Inventory):
+    """A source's inventory, with the tensors that storages and callables hold."""
 
     def __init__(self, root: object, ends: dict[Any, Any]) -> None:
+        super().__init__(root, ends, list_all=False)
         self._root, self._ends = root, ends
-        found = explore(root, ends, list_all=False)
-        self.tensors, self.arrays = found.tensors, found.arrays
-        # What is not plain data: the hooked, the callable and the unknown.
-        self.others = found.others
-        # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
-        self.annotated = found.annotated
         self.arrays += (o for o in self.others if overlap.is_array(o) and not o.dtype.hasobject)
         storages = (obj for obj in self.others if type(obj) is torch.UntypedStorage)
         self.storage_views = {id(storage): memory.bytes_of(storage) for storage in storages}
@@ -98,7 +154,7 @@ class Index:
 
         def is_derived(tensor: Tensor) -> bool:
             is_beside = memory.is_strided(tensor) and memory.storage_id(tensor) in storages
-            return is_beside or not own.isdisjoint(map(id, autograd.leaves_behind(tensor)))
+            return is_beside or not own.isdisjoint(map(id, backrefs.leaves_behind(tensor)))
 
         return [
             obj for obj in captured if atlas.find(obj) or (is_a(obj, Tensor) and is_derived(obj))
@@ -107,7 +163,7 @@ class Index:
     @forks.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        objects = explore(self._root, self._ends, _kept_values).everything
+        objects = Inventory(self._root, self._ends, _kept_values).everything
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return _graph.by_id(obj for obj in objects if type(obj) not in shared) | self.captured
 
@@ -130,72 +186,7 @@ class Index:
 
 def everything_in(root: object) -> dict[int, Any]:
     """All that `root` holds now, by `id`."""
-    return explore(root, {}).objects()
-
-
-class Found(NamedTuple):
-    tensors: list[Tensor]
-    arrays: list[Any]
-    others: list[Any]
-    annotated: dict[int, Tensor]
-    # The ends too, and some objects twice.
-    everything: list[Any]
-    survey: _C.Survey | None
-
-    def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
-        """Tells whether a part may hold one with these `id`s, or anything but plain data.
-
-        The search must have noted the holders.
-        """
-        if self.survey is None:
-            return lambda _: True
-        holders = set(self.survey.leading_to([*{*keys, *map(id, self.others)}]))
-        return lambda obj: id(obj) in holders
-
-    def objects(self) -> dict[int, Any]:
-        return dict(zip(map(id, self.everything), self.everything, strict=True))
-
-
-def explore(
-    root: object,
-    ends: dict[Any, Any],
-    values_of: Callable[[Any], list[Any]] = _graph.values_of,
-    list_all: bool = True,
-    notes_holders: bool = False,
-) -> Found:
-    """`_graph.reach`, with the native survey racing through the plain data in between."""
-    core = _native.load()
-    survey = core.Survey(native_rules(core), True) if core else None
-    found = Found([], [], [], {}, [], survey)
-
-    def following(obj: Any) -> list[Any]:
-        if list_all:
-            found.everything.append(_graph.attributes(obj))
-        values = [root] if obj is found else values_of(obj)
-        if not values:
-            return []
-        if survey:
-            if notes_holders:
-                survey.note_holder(obj)
-            tensors, stops, listed = survey.scan(values, ends or None, list_all)
-        else:
-            tensors, listed = [], [v for v in values if type(v) not in _graph.SCALARS]
-            stops = [v for v in listed if id(v) not in ends]
-        found.tensors.extend(tensors)
-        found.everything.extend(listed)
-        arrays, stops = overlap.plain_arrays_apart(stops)
-        found.arrays.extend(arrays)
-        return stops + list(itertools.filterfalse(autograd.is_bare, tensors))
-
-    for obj in list(_graph.reach([found], following))[1:]:
-        if is_a(obj, Tensor):
-            found.annotated[id(obj)] = obj
-        else:
-            found.others.append(obj)
-    tensors = (_graph.by_id(found.tensors) | found.annotated).values()
-    # One survey meets no array twice.
-    arrays = found.arrays if survey else list(_graph.by_id(found.arrays).values())
-    return found._replace(tensors=list(tensors), arrays=arrays)
+    return Inventory(root, {}).objects()
 
 
 def _kept_values(obj: Any) -> list[Any]:

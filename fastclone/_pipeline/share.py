@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _graph
-from .._graph import is_a, modules, overlap
+from .._graph import backrefs, is_a, modules, overlap
 from .._graph.paths import Place
 from .._internals import autograd, memory, torch_nn
 from .._select import Selector, contents, select, selected_objects
@@ -122,7 +122,7 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
     selection.aliased |= {
         key: tensor
         for key, tensor in derived.items()
-        if key in released or not released.isdisjoint(map(id, autograd.leaves_behind(tensor)))
+        if key in released or not released.isdisjoint(map(id, backrefs.leaves_behind(tensor)))
     }
     for key in _holders(selection.shared, selection.aliased):
         del selection.shared[key]

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _graph
 from .._errors import show, warn_caller
 from .._graph import backrefs, bytecode, closures, is_a
-from .._internals import autograd, classes
+from .._internals import classes
 from .cloner import Context, Replica
 from .index import Index
 
@@ -45,10 +45,7 @@ def _find(context: Context, replica: Replica) -> list[Backref]:
     shared, callables = selection.shared, cloner.callables if cloner else []
     in_shared = [
         (obj if is_a(obj, Tensor) and not path else hook, hook)
-        for obj in shared.values()
-        if type(obj) is not nn.Parameter or not autograd.is_bare(obj)
-        for path, hook in backrefs.run_by(obj)
-        if id(hook) not in shared
+        for obj, path, hook in backrefs.run_by_shared(shared)
     ]
     if not (callables or in_shared):
         return []

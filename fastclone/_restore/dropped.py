@@ -14,7 +14,7 @@ from .. import _graph
 from .._graph import ABSENT, DroppedPlaces, interface, is_a
 from .._graph.paths import Place
 from .._internals import classes, torch_nn
-from .._pipeline.index import explore
+from .._pipeline.index import Inventory
 
 _COPYABLE = (*_graph.CONTAINERS, types.SimpleNamespace, functools.partial)
 
@@ -23,7 +23,7 @@ def find_dropped(source: Any, template: Any, drops: list[Place]) -> DroppedPlace
     """The places in `template` that hold None where `source` has something."""
     found: dict[int, set[str]] = {}
     dropped = (m.holder.value if m.holder and m.is_constant else m.value for m in drops)
-    may_lack = explore(source, {}, list_all=False, notes_holders=True).leads_to(map(id, dropped))
+    may_lack = Inventory(source, {}, list_all=False, notes_holders=True).leads_to(map(id, dropped))
     pairs = _graph.walk_pairs(template, source, lambda kept, old: kept is not old and may_lack(old))
     for kept, original, name, _, holders in pairs:
         if kept is None and original is not None and original is not ABSENT and holders:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _graph
 from ..._errors import Refusal
-from ..._graph import interface, is_a
+from ..._graph import backrefs, interface, is_a
 from ..._internals import autograd, composite, memory
 from ..cloner import Context
 from ..index import everything_in
@@ -31,7 +31,7 @@ def apply_options(context: Context, rebuilt: Rebuilt) -> list[str]:
     originals = functools.cache(lambda: everything_in(rebuilt.source))
 
     def is_tied(tensor: Tensor) -> bool:
-        leaves = map(id, autograd.leaves_behind(tensor))
+        leaves = map(id, backrefs.leaves_behind(tensor))
         return any(key in originals() and key not in shared for key in leaves)
 
     def survey(root: Any, stops: dict[int, Any]) -> tuple[list[Tensor], TensorStage]:
@@ -70,7 +70,7 @@ def apply_options(context: Context, rebuilt: Rebuilt) -> list[str]:
     with memory.unobserved():
         derived = list(itertools.filterfalse(autograd.is_leaf, own.values()))
     for tensor in derived:
-        behind = map(id, (tensor, *autograd.leaves_behind(tensor)))
+        behind = map(id, (tensor, *backrefs.leaves_behind(tensor)))
         if is_tied(tensor) or not changed.isdisjoint(behind):
             _detach(tensor)
 
