@@ -20,6 +20,10 @@ SELECTORS = {
     "path": (lambda m: "0.a.weight", {"0.a.weight"}),
     "module path": (lambda m: "0.b", {"0.b.weight", "0.b.bias"}),
     "star crosses dots": (lambda m: "0*bias", {"0.a.bias", "0.b.bias"}),
+    "enough stars for an index": (
+        lambda m: ["*.a.bias", "0.a.bi*", "*b.w*ht", "1.b*", "1*as"],
+        {"0.a.bias", "0.b.weight", "1.bias"},
+    ),
     "second name of a tie": (lambda m: "2.weight", {"0.a.weight"}),
     "type": (lambda m: nn.LayerNorm, {"1.weight", "1.bias"}),
     "absent type": (lambda m: nn.Conv2d, set()),
