@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -107,11 +108,11 @@ class Store:
         return {} if tensors is None else {at: tensors[slot] for slot, at in positions.items()}
 
 
-def _mappable(requests: list[Request]) -> list[tuple[int, Request]]:
+def _mappable(requests: list[Request]) -> Iterator[tuple[int, Request]]:
     """Those that the native core can copy to the CPU, each after its position."""
     storages = batchable_storages([request.source for request in requests])
     native = itertools.compress(enumerate(requests), storages)
-    return [(at, r) for at, r in native if (r.device or r.source.device).type == "cpu"]
+    return ((at, r) for at, r in native if (r.device or r.source.device).type == "cpu")
 
 
 def _with_the_rest(
