@@ -41,10 +41,10 @@ thread_local bool scope_repeats = false;
 // Decides how much to keep. A copy repeats if one of about its size has lately been freed.
 class Habit {
  public:
-  size_t allowance() const { return std::max(repeated_[0], repeated_[1]); }
+  size_t allowance() const { return *std::max_element(repeated_.begin(), repeated_.end()); }
   double seconds_since_copy() const { return seconds_now() - last_copy_; }
   bool is_over() const { return seconds_since_copy() >= patience_; }
-  bool is_steady() const { return repeated_[0] == repeated_[1]; }
+  bool is_steady() const { return repeated_[0] == repeated_[1] && repeated_[0] == allowance(); }
 
   void note_copy(size_t nbytes, double patience) {
     patience_ = patience;
@@ -52,8 +52,8 @@ class Habit {
     last_copy_ = seconds_now();
     const auto is_like = [&](size_t freed) { return freed < 2 * nbytes && nbytes < 2 * freed; };
     if (std::none_of(freed_.begin(), freed_.end(), is_like)) return;
-    // Two sizes, as a loop may copy an actor and a critic in turn.
-    if (!std::exchange(scope_repeats, open_scopes > 0)) repeated_ = {0, repeated_[0]};
+    // Three, as a loop may copy an actor and two critics in turn.
+    if (!std::exchange(scope_repeats, open_scopes > 0)) repeated_ = {0, repeated_[0], repeated_[1]};
     repeated_[0] += nbytes;
   }
 
@@ -65,7 +65,7 @@ class Habit {
 
  private:
   std::array<size_t, 4> freed_{};
-  std::array<size_t, 2> repeated_{};
+  std::array<size_t, 3> repeated_{};
   double last_copy_ = 0, patience_ = 0;
 };
 

@@ -146,6 +146,11 @@ def test_a_copy_in_several_batches_reuses_them_all(base_pages, copier):
     assert kept() < 1.1 * nbytes(model)
 
 
+def test_a_loop_over_one_large_model_and_two_small_ones_reuses_pages(base_pages):
+    models = network(36), network(6), network(6)
+    assert max(loop(lambda: [deepcopy(model) for model in models], 8)[5:]) < 14 * MIB
+
+
 def test_a_single_copy_goes_back_at_once():
     twin = deepcopy(network(32))
     before = memory("Rss")
