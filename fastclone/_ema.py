@@ -20,7 +20,6 @@ from ._select import Selector, flatten, selected_objects
 from ._update import checks
 from ._update.copies import values_cloned
 from ._update.members import Stored, are_tensors
-from ._update.run import Update
 from ._update.skip import Skip
 from ._update.state import ModuleState, lineage, under
 
@@ -136,7 +135,8 @@ class EMA(nn.Module):
             decay = checked_decay(self.decay(count) if callable(self.decay) else self.decay)
         names = self._names_in(model)
         source = Stored(model, {id(wrappers.unwrap(model)): names}) if names else model
-        run_update(Update(decay, self._buffer_mode, Skip(None, self._dropped)), self.module, source)
+        skip = Skip(None, self._dropped) if self._dropped else None
+        run_update(self.module, source, decay, self._buffer_mode, skip)
         self._last_count = count + 1
         self._last_write = autograd.last_write_of(self.n_averaged.fill_(count + 1))
 
@@ -164,11 +164,11 @@ class EMA(nn.Module):
         check_module(model, "model")
         left_out = self._dropped | self._names_in(model)
         average, own = _set_aside(model, self.module, left_out)
-        run_update(Update(skip=Skip(None, left_out)), model, average)
+        run_update(model, average, skip=Skip(None, left_out))
         try:
             yield
         finally:
-            run_update(Update(skip=Skip(None, left_out)), model, own)
+            run_update(model, own, skip=Skip(None, left_out))
 
     def _apply(self, *args: Any, **kwargs: Any) -> EMA:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]

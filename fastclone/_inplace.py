@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import types
 from collections.abc import Iterable, Mapping, ValuesView
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -14,6 +15,8 @@ from ._pipeline.options import check_flags
 from ._restore.group import restore_group
 from ._select import Selector
 from ._snapshot import Snapshot, contents_of
+from ._update.at_once import lists_written_at_once, modules_written_at_once
+from ._update.by_position import pair_by_position
 from ._update.members import Stored, are_tensors, listed
 from ._update.run import Update
 from ._update.skip import Skip
@@ -22,6 +25,7 @@ _Target = TypeVar("_Target")
 # A module, a state dict, a tensor, a Snapshot, or an iterable of these.
 _Side: TypeAlias = "nn.Module | Mapping[str, Any] | Tensor | Snapshot[Any] | Iterable[_Side]"
 Buffers = Literal["copy", "average", "keep"]
+_SEQUENCES = (list, tuple, types.GeneratorType)
 
 
 @untraced
@@ -60,7 +64,7 @@ def copy_into(
     if isinstance(source, Snapshot) and _needs_restore(target, contents_of(source).value, skip):
         restore_group(target, contents_of(source), Skip(skip), non_blocking)
     else:
-        run_update(Update(skip=Skip(skip)), target, source, non_blocking)
+        run_update(target, source, skip=_skip_of(skip), non_blocking=non_blocking)
     return target
 
 
@@ -93,19 +97,19 @@ def ema_update(
         >>> fastclone.ema_update(average, model, decay=0.75).bias.item()
         1.0
     """
-    run_update(Update(checked_decay(decay), checked_buffers(buffers), Skip(skip)), target, source)
+    run_update(target, source, checked_decay(decay), checked_buffers(buffers), _skip_of(skip))
     return target
 
 
 class Swapped:
     """What `swap` returns. At the end of a `with` block, it swaps back."""
 
-    def __init__(self, a: Any, b: Any, skip: Skip) -> None:
+    def __init__(self, a: Any, b: Any, skip: Skip | None) -> None:
         self._sides, self._skip = (a, b), skip
         self._swap()
 
     def _swap(self) -> None:
-        run_update(Update(None, skip=self._skip), *self._sides)
+        run_update(*self._sides, decay=None, buffers="average", skip=self._skip)
 
     def __enter__(self) -> None:
         pass
@@ -139,11 +143,13 @@ def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> Swapped:
         >>> model.bias.item() == ours
         True
     """
-    return Swapped(_writable(a, "a"), _writable(b, "b"), Skip(skip))
+    return Swapped(_writable(a, "a"), _writable(b, "b"), _skip_of(skip))
 
 
 def checked_number(value: Any, name: str) -> float:
     """A tensor or an array with no dimensions counts as one."""
+    if type(value) is float:
+        return value
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(number, numbers.Real) or isinstance(number, bool):
         raise TypeError(f"{name} must be a number, not {value!r}")
@@ -162,10 +168,32 @@ def checked_buffers(buffers: Buffers) -> Buffers:
     return buffers
 
 
+def _skip_of(selector: Selector | None) -> Skip | None:
+    return None if selector is None else Skip(selector)
+
+
 @untraced
-def run_update(update: Update, target: Any, source: Any, non_blocking: bool = False) -> None:
+def run_update(
+    target: Any,
+    source: Any,
+    decay: float | None = 0.0,
+    buffers: str = "copy",
+    skip: Skip | None = None,
+    non_blocking: bool = False,
+) -> None:
+    """With no `decay`, it exchanges what it would average."""
+    pairing = None
+    if not skip and type(target) in _SEQUENCES and type(source) in _SEQUENCES:
+        target, source = list(target), list(source)
+        if lists_written_at_once(target, source, decay, non_blocking):
+            return
+    elif not skip and isinstance(target, nn.Module) and isinstance(source, nn.Module):
+        pairing = pair_by_position(target, source, buffers, decay is None)
+        if pairing and modules_written_at_once(target, pairing, decay, non_blocking):
+            return
     target, source = _writable(target, "target"), _opened(listed(source, "source"))
-    update.add("", target, source if isinstance(source, Stored) else Stored(source))
+    update = Update(decay, buffers, skip)
+    update.add("", target, source if isinstance(source, Stored) else Stored(source), pairing)
     update.run(non_blocking)
 
 

@@ -249,9 +249,9 @@ class Snapshot(Opaque, Generic[_T]):
 
     def __deepcopy__(self, memo: object) -> Snapshot[_T]:
         """The frozen state never changes, so a model that stores its snapshot can share it."""
-        twin = object.__new__(type(self))
-        twin._kept = self._kept
-        return twin
+        other = object.__new__(type(self))
+        other._kept = self._kept
+        return other
 
     def __reduce__(self) -> Any:
         raise TypeError("a Snapshot cannot be saved or sent: save its .clone() instead")

@@ -36,7 +36,7 @@ def run(tmp_path, monkeypatch):
     [
         (["plain"], 6),
         (["clone"], 22),
-        (["inplace"], 12),
+        (["inplace"], 14),
         (["averaging"], 6),
         (["snapshot"], 5),
         (["accelerator", "--only", "7B"], 1),

@@ -26,12 +26,14 @@ def rows(config: Config) -> Iterator[Row]:
     yield row("ema_update", models.MANY, ema_of_module, LERP, 3)
     yield row("copy_into", models.LLAMA, from_module, LOAD, 1.5)
     yield row("ema_update", models.BERT, ema_of_module, LERP, 1)
+    yield row("ema_update", models.MLP, ema_of_module, LERP, 1)
     for call, case, idiom, bound in (
         ("copy_into from a state dict", _from_state_dict, LOAD, 10),
         ('copy_into(skip="7")', _skipping, "load_state_dict of a filtered dict", 10),
         ("copy_into a state dict", _into_state_dict, "`_foreach_copy_`", 1),
         ("ema_update(skip=frozen)", _ema_of_trained, LERP, 1),
         ("ema_update of shadow weights", _ema_of_list, LERP, 1),
+        ("ema_update of two lists", _ema_of_lists, LERP, 1),
         ("restore", restoring, LOAD, 1),
         ("restore((model, adam))", partial(_rolling_back, False), "load_state_dict of each", 8),
         (
@@ -136,6 +138,12 @@ def _ema_of_list(target: nn.Module, source: nn.Module) -> Any:
         lambda: lerp(shadow, source.parameters()),
         *_averaging(shadow, source.parameters()),
     )
+
+
+def _ema_of_lists(target: nn.Module, source: nn.Module) -> Any:
+    lists = list(target.parameters()), list(source.parameters())
+    ours = partial(fastclone.ema_update, *lists, decay=DECAY)
+    return ours, partial(lerp, *lists), *_averaging(*lists)
 
 
 def _rolling_back(has_scheduler: bool, _: nn.Module, source: nn.Module) -> Any:

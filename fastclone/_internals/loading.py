@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from . import composite, torch_nn
 
-_SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
+_savers_of = operator.attrgetter("_save_to_state_dict", "get_extra_state", "set_extra_state")
 EXTRA_STATE = "_extra_state"
 
 
@@ -20,7 +21,7 @@ def _overrides(cls: type, method: str) -> bool:
 
 
 def has_outside_state(cls: type) -> bool:
-    return any(_overrides(cls, method) for method in _SAVERS)
+    return bool(_savers_of(cls) != _savers_of(nn.Module))
 
 
 def is_extra_state(key: object) -> bool:

@@ -159,5 +159,7 @@ def _by_position(
 def _in_order(side: Any, state: State | None) -> Mapping[Any, Any]:
     if state is None:
         return side if isinstance(side, Mapping) else dict(enumerate(side))
+    if len(set(map(id, state.parameters.values()))) == len(state.parameters):
+        return state.parameters
     first = {id(tensor): name for name, tensor in reversed(state.parameters.items())}
     return {name: t for name, t in state.parameters.items() if first[id(t)] is name}

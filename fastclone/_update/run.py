@@ -25,6 +25,8 @@ from .state import State
 from .warnings import warn_if_all_skipped, warn_if_stuck
 from .write import Writes
 
+_NO_SKIP = Skip(None)
+
 
 class Entry(NamedTuple):
     path: str
@@ -39,9 +41,8 @@ class Update:
     def __init__(
         self, decay: float | None = 0.0, buffers: str = "copy", skip: Skip | None = None
     ) -> None:
-        """With no `decay`, it exchanges the two sides."""
-        self._decay, self._skip = decay, skip or Skip(None)
-        self._buffers = "average" if decay is None else buffers
+        """With no `decay`, it exchanges what it would average."""
+        self._decay, self._buffers, self._skip = decay, buffers, skip or _NO_SKIP
         self._first_target: object = None
         self.problems: list[Problem] = []
         # These may refuse, as a `load_state_dict` may, and so come before the writes.
@@ -49,8 +50,13 @@ class Update:
         self.last: list[Action] = []
         self.entries: list[Entry] = []
 
-    def add(self, path: str, target: Any, source: Stored) -> set[str]:
-        """Both sides must be `listed`. Returns the paths in the target that are skipped."""
+    def add(
+        self, path: str, target: Any, source: Stored, paired: Pairing | None = None
+    ) -> set[str]:
+        """Both sides must be `listed`. Returns the paths in the target that are skipped.
+
+        Two modules may be `paired` by position already.
+        """
         problems: list[Problem] = []
         found, skipped = list(members("", target, source, problems)), set[str]()
         self._first_target = found[0].target if found else None
@@ -61,7 +67,7 @@ class Update:
                 pairing = self._by_name(member, states, within(member.path, skipped))
                 self.entries.append(Entry(_joined(path, member.path), pairing))
         for member in () if self._skip else found:
-            self.entries.append(self._entry(_joined(path, member.path), member, problems))
+            self.entries.append(self._entry(_joined(path, member.path), member, problems, paired))
         self.problems += ((_joined(path, name), what) for name, what in problems)
         return skipped
 
@@ -72,13 +78,15 @@ class Update:
         pairing = Pairing([], targets, sources)
         self.entries.append(Entry("", pairing, lambda: Pairing(names(), targets, sources)))
 
-    def _entry(self, path: str, member: Member, problems: list[Problem]) -> Entry:
+    def _entry(
+        self, path: str, member: Member, problems: list[Problem], paired: Pairing | None
+    ) -> Entry:
         def by_name() -> Pairing:
             return self._by_name(member, states_of(member, problems), set())
 
         target, (source, dropped_places, _) = member.target, member.source
         if isinstance(target, nn.Module) and isinstance(source, nn.Module) and not dropped_places:
-            pairing = pair_by_position(target, source, self._buffers, self._decay is None)
+            pairing = paired or pair_by_position(target, source, self._buffers, self._decay is None)
             if pairing is not None:
                 return Entry(path, pairing, by_name)
         return Entry(path, by_name())

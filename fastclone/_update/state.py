@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _native
 from .._errors import CloneError, where
 from .._graph import DroppedPlaces, interface, join, modules
-from .._internals import loading, torch_nn, wrappers
+from .._internals import classes, loading, torch_nn, wrappers
 
 
 def lineage(name: str) -> Iterator[str]:
@@ -23,14 +23,18 @@ def lineage(name: str) -> Iterator[str]:
         yield name
 
 
-def is_plain(cls: type) -> bool:
-    """Whether all of a module's state is in its three ordinary registries."""
+@classes.per_class
+def _has_ordinary_registries(cls: type) -> bool:
     return issubclass(cls, nn.Module) and not (
         interface.registries.find(cls)
         or interface.refusal.find(cls)
         or wrappers.wraps_a_module(cls)
-        or loading.has_outside_state(cls)
     )
+
+
+def is_plain(cls: type) -> bool:
+    """Whether all of a module's state is in its three ordinary registries."""
+    return _has_ordinary_registries(cls) and not loading.has_outside_state(cls)
 
 
 def _is_manager_if_plain(cls: type) -> bool | None:

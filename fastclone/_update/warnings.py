@@ -16,17 +16,20 @@ from .skip import Skip
 from .write import Writes
 
 _dtype_of = operator.attrgetter("dtype")
+# Under this, rounding undoes every step of a value that is within an eighth of its source.
+_FINEST_STEPS = {dtype: 2 * torch.finfo(dtype).eps for dtype in (torch.bfloat16, torch.float16)}
 _warned: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def warn_if_stuck(target: object, writes: Writes, decay: float) -> None:
     """Warns once for each target. A dict or a list is known by its first tensor that is stuck."""
-    if not _is_too_fine(decay, torch.bfloat16) or id(target) in _warned:
+    if not 0 < 1 - decay < _FINEST_STEPS[torch.bfloat16] or id(target) in _warned:
         return
     averaged = writes.targets[: writes.changed]
-    halves = {torch.bfloat16, torch.float16} & set(map(_dtype_of, averaged))
-    stuck = {dtype for dtype in halves if _is_too_fine(decay, dtype)}
-    pairs = zip(averaged, writes.sources, strict=False) if stuck else ()
+    if not (halves := _FINEST_STEPS.keys() & map(_dtype_of, averaged)):
+        return
+    stuck = {dtype for dtype in halves if 1 - decay < _FINEST_STEPS[dtype]}
+    pairs = zip(averaged, writes.sources, strict=False)
     # What the two sides share, such as a frozen base, is not averaged.
     found = (a for a, b in pairs if a is not b and a.dtype in stuck and not is_same_tensor(a, b))
     if (tensor := next(found, None)) is None:
@@ -40,11 +43,6 @@ def warn_if_stuck(target: object, writes: Writes, decay: float) -> None:
             f"with decay={decay}, most steps are too small for {tensor.dtype} and the average "
             "will be stuck. Keep it in float32: clone(model, dtype=torch.float32)."
         )
-
-
-def _is_too_fine(decay: float, dtype: torch.dtype) -> bool:
-    """Whether rounding undoes every step of a value that is within an eighth of its source."""
-    return decay > 0 and 0 < 1 - decay < 2 * torch.finfo(dtype).eps
 
 
 def warn_if_all_skipped(pairings: list[Pairing], skip: Skip, averages: bool) -> None:

@@ -31,6 +31,8 @@ class Writes:
     def run(self, non_blocking: bool) -> None:
         if self._native and self.targets:
             self._native.run(non_blocking)
+        if not self.leftovers:
+            return
         changed = [at for at in self.leftovers if at < self.changed]
         for chosen, decay in ((changed, self.decay), (self.leftovers[len(changed) :], 0.0)):
             if chosen:

@@ -14,7 +14,7 @@ from .fit import group_mismatches, misfit
 from .rollback import Rollback, is_restored_by_parts
 from .state import (
     has_step,
-    has_stock_loader,
+    has_torchs_loader,
     holds_an_optimizer,
     is_optimizer_class,
     is_state_dict,
@@ -58,7 +58,7 @@ def restore_stepping(plan: Plan, path: str, live: Any, saved: Any) -> bool:
 def _load(plan: Plan, path: str, live: Any, saved: Any) -> None:
     load = plan.load_of(path, live, saved)
     state = load.state
-    if isinstance(saved, dict) and has_stock_loader(live) and "param_groups" in state:
+    if isinstance(saved, dict) and has_torchs_loader(live) and "param_groups" in state:
         plan.problems += group_mismatches(path, live.param_groups, state["param_groups"])
     if plan.contents.dropped_places and is_state_dict(state):
         state = {**state, "state": _whole_states(state["state"], live, load.filler)}

@@ -78,7 +78,7 @@ def was_constructed(attributes: dict[str, Any]) -> bool:
     return "defaults" in attributes and any(map(is_hook_table, attributes))
 
 
-def has_stock_loader(obj: Any) -> bool:
+def has_torchs_loader(obj: Any) -> bool:
     """Whether it is an optimizer that takes a state dict as it is, with no chance to adapt it."""
     return (
         getattr(type(obj), "load_state_dict", None) is Optimizer.load_state_dict
