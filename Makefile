@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # Test processes. 0 runs the tests in one, as a debugger needs.
 WORKERS ?= 2
+CLANG ?= clang++
 
 BIN := .venv/bin
 READY := .venv/.ready
@@ -15,9 +16,13 @@ NATIVE := FASTCLONE_REQUIRE_NATIVE=1
 APART := (soak or sanitized or race)
 GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.py \
 	tests/inplace/test_ema_module.py
+NATIVE_TESTS := -m "not packaging and not $(APART)"
+MEMORY_TESTS := tests/core tests/snapshot tests/deepcopy/test_storages.py
+# A binary's key has the flags and not the compiler, so a flag names it.
+BY_CLANG := -Wall -Wextra -Werror -DBUILT_BY=$(notdir $(CLANG))
 
 .PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
-.PHONY: test-simulated soak race cross matrix gpu wheel test-wheel
+.PHONY: test-simulated soak race cross portable clang free-threaded matrix gpu wheel test-wheel
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
 
@@ -29,6 +34,7 @@ bench: $(READY)
 
 # With a test process on each core, threads that spin while they wait triple the time.
 test-%: export OMP_WAIT_POLICY := passive
+portable clang: export OMP_WAIT_POLICY := passive
 
 test: lint test-native test-simulated test-fallback test-sanitized test-packaging
 
@@ -45,8 +51,7 @@ format: $(READY)
 
 test-native: $(READY)
 	$(STRICT) $(BIN)/python -m fastclone build
-	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -n $(WORKERS) \
-		-m "not packaging and not $(APART)" $(ARGS)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -n $(WORKERS) $(NATIVE_TESTS) $(ARGS)
 
 # In a process of its own, because the simulated devices cannot be removed again.
 test-simulated: $(READY)
@@ -78,6 +83,19 @@ cross: $(READY) build/aarch64/torch
 build/aarch64/torch: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --only-binary :all: \
 		--platform manylinux_2_28_aarch64 --python-version 3.11 --target $(@D) torch==2.10.0
+
+# The suite as macOS builds it: with clang, and with no call that only Linux has.
+portable: $(READY)
+	CXX=$(CLANG) FASTCLONE_CXXFLAGS="$(BY_CLANG) -DFASTCLONE_PORTABLE" $(NATIVE) \
+		$(BIN)/python -m pytest -n $(WORKERS) $(NATIVE_TESTS) $(ARGS)
+
+# What `portable` leaves out, under clang too.
+clang: $(READY)
+	CXX=$(CLANG) FASTCLONE_CXXFLAGS="$(BY_CLANG)" $(NATIVE) \
+		$(BIN)/python -m pytest -n $(WORKERS) $(NATIVE_TESTS) $(MEMORY_TESTS) $(ARGS)
+
+free-threaded:
+	MATRIX=3.14t scripts/matrix.sh $(NATIVE_TESTS) $(ARGS)
 
 matrix:
 	scripts/matrix.sh $(ARGS)

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs the suite on each supported torch, and on the oldest and newest Python.
+# Runs the suite on each supported torch, and on the oldest and newest Python, and without the GIL.
 #
 #   scripts/matrix.sh [pytest arguments]
 #
-# MATRIX selects rows ("2.9 newest"); MATRIX_DIR is where the environments are kept.
+# MATRIX selects rows by torch or Python ("2.9 3.14t"); MATRIX_DIR is where the environments are kept.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,14 +17,28 @@ rows=(
   "2.13 3.12 conda"
   "2.14 3.13 conda"
   "newest 3.13 pypi"
+  "2.13 3.14t pypi"
 )
 root=${MATRIX_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/fastclone-matrix}
 
 create() {
   local prefix=$1 torch=$2 python=$3 origin=$4
   local packages=("python=$python" pip)
+  [[ $python == *t ]] && packages=("python-freethreading=${python%t}" pip)
   [[ $origin == conda ]] && packages+=("pytorch=$torch.*=cpu_*")
   micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${packages[@]}"
+}
+
+install_fastclone() {
+  local python=$1 version=$2
+  if [[ $version == *t ]]; then
+    # safetensors has no wheel for a free-threaded Python, and pip cannot leave a package out.
+    "$python" -m pip install --quiet uv &&
+      "$python" -m uv pip install --quiet --python "$python" --excludes <(echo safetensors) \
+        --editable ".[test]"
+  else
+    "$python" -m pip install --quiet --editable ".[test]"
+  fi
 }
 
 # Installs the row's torch from PyPI, or moves it on to the latest release that fits the row.
@@ -43,7 +57,7 @@ run() {
     create "$prefix" "$torch" "$python" "$origin" && touch "$prefix/.created" || return
   fi
   # Every time, because the environment may last have served another checkout.
-  "$prefix/bin/python" -m pip install --quiet --editable ".[test]" || return
+  install_fastclone "$prefix/bin/python" "$python" || return
   if [[ $origin == pypi ]]; then
     update_torch "$prefix/bin/python" "$torch" || return
   fi
@@ -55,7 +69,7 @@ status=0
 summary=()
 for row in "${rows[@]}"; do
   read -r torch python origin <<<"$row"
-  [[ -z ${MATRIX:-} || " $MATRIX " == *" $torch "* ]] || continue
+  [[ -z ${MATRIX:-} || " $MATRIX " == *" $torch "* || " $MATRIX " == *" $python "* ]] || continue
   name="torch $torch ($origin), Python $python"
   echo "== $name"
   if run "$torch" "$python" "$origin" "$@"; then
