@@ -15,6 +15,8 @@ import torch
 from . import classes, handles, memory, torch_nn
 
 _CHILDLESS = frozenset({type(None), bool, int, float, str, bytes, types.CodeType})
+# Without the GIL, references to a class and its `__mro__` are not counted, and they report more.
+_UNCOUNTED = 1 << 29
 _CODE_FIELDS = {
     id(types.GeneratorType): "gi_code",
     id(types.CoroutineType): "cr_code",
@@ -76,6 +78,7 @@ def held_from_outside(roots: list[Any], is_end: Callable[[Any], bool]) -> set[in
         key
         for key, count in zip(list(objects)[1:], counts, strict=True)
         if count > unheld + holders[key] + _holds_itself(objects[key])
+        and not (count >= _UNCOUNTED and _goes_with_its_module(objects[key]))
     ]
     outside = set(pending)
     while pending:
@@ -106,7 +109,7 @@ def _explore(
 def _referents(obj: Any) -> Iterable[Any]:
     cls = type(obj)
     # A parametrized module's class leads back to that module.
-    if handles.is_opaque(cls) and not (issubclass(cls, type) and torch_nn.is_parametrized(obj)):
+    if handles.is_opaque(cls) and not _is_parametrized_class(obj):
         return ()
     found = gc.get_referents(obj)
     if classes.derives_from(cls, "torch.fx.graph_module.GraphModule"):
@@ -117,6 +120,16 @@ def _referents(obj: Any) -> Iterable[Any]:
         scopes = {id(getattr(obj, name)) for name in ("__globals__", "__builtins__")}
         return [part for part in found if id(part) not in scopes]
     return found
+
+
+def _is_parametrized_class(obj: Any) -> bool:
+    return issubclass(type(obj), type) and torch_nn.is_parametrized(obj)
+
+
+def _goes_with_its_module(obj: Any) -> bool:
+    """Whether it is a parametrized module's own class, or that class's `__mro__`."""
+    cls = obj[0] if type(obj) is tuple and obj else obj
+    return _is_parametrized_class(cls) and (obj is cls or obj is classes.bases_of(cls))
 
 
 def _holds_itself(obj: Any) -> int:
