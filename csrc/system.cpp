@@ -1,15 +1,37 @@
 #include "system.h"
 
+#include <pthread.h>
+
 #include <system_error>
 
 namespace fastclone::os {
+
 constexpr size_t kLeastStride = size_t{2} << 20;
+
+// Whatever FASTCLONE_PORTABLE says: a walk that did not know this could overrun a small stack.
+uintptr_t end_of_thread_stack() {
+#if defined(__linux__)
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return 0;
+  void* lowest = nullptr;
+  size_t nbytes = 0;
+  pthread_attr_getstack(&attributes, &lowest, &nbytes);
+  pthread_attr_destroy(&attributes);
+  return reinterpret_cast<uintptr_t>(lowest);
+#elif defined(__APPLE__)
+  const pthread_t self = pthread_self();
+  return reinterpret_cast<uintptr_t>(pthread_get_stackaddr_np(self)) -
+         pthread_get_stacksize_np(self);
+#else
+  return 0;
+#endif
 }
+
+}  // namespace fastclone::os
 
 #if defined(__linux__) && !defined(FASTCLONE_PORTABLE)
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -133,16 +155,6 @@ void offer_back(char* start, size_t nbytes) { madvise(start, nbytes, MADV_FREE);
 
 void forbid_huge_pages(char* start, size_t nbytes) { madvise(start, nbytes, MADV_NOHUGEPAGE); }
 
-uintptr_t end_of_thread_stack() {
-  pthread_attr_t attributes;
-  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return 0;
-  void* lowest = nullptr;
-  size_t nbytes = 0;
-  pthread_attr_getstack(&attributes, &lowest, &nbytes);
-  pthread_attr_destroy(&attributes);
-  return reinterpret_cast<uintptr_t>(lowest);
-}
-
 bool is_forked_child() { return getpid() != unforked_process; }
 
 void around_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
@@ -224,7 +236,6 @@ void unmap(char*, size_t) {}
 void populate(char*, size_t) {}
 void discard(char*, size_t) {}
 void forbid_huge_pages(char*, size_t) {}
-uintptr_t end_of_thread_stack() { return 0; }
 void around_fork(void (*)(), void (*)(), void (*)()) {}
 bool run_detached(void (*)()) { return false; }
 void offer_back(char*, size_t) {}
