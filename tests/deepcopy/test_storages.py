@@ -14,6 +14,7 @@ from torch import nn
 
 import fastclone
 from tests.support.parity import Hook, assert_same, same_result
+from tests.support.snapshots import maps_memory
 
 MIB = 1 << 20
 
@@ -127,7 +128,7 @@ def test_no_reference_to_the_source_is_leaked(fails):
 
 
 @pytest.mark.native
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own accounts")
+@maps_memory
 def test_memory_goes_back_as_storages_die():
     process = pytest.importorskip("psutil").Process()
     source = [torch.ones(2 * MIB) for _ in range(16)]
