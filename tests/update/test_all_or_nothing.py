@@ -106,12 +106,15 @@ def test_a_signal_waits_for_the_last_write(number, decay, monkeypatch, request):
     assert signal.getsignal(number) is signal.default_int_handler
 
 
-def test_a_signal_waits_for_the_whole_of_a_restore():
+def test_a_signal_waits_for_the_whole_of_a_restore(request):
     class Interrupted(optim.lr_scheduler.StepLR):
         def load_state_dict(self, state):
             signal.raise_signal(signal.SIGINT)
             super().load_state_dict(state)
 
+    # A shell starts a background job with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model = normed()
     optimizer = optim.Adam(model.parameters())
     run = model, optimizer, Interrupted(optimizer, 1)
