@@ -65,10 +65,21 @@ def test_the_gil_stays_off():
     assert output == b"True False\n"
 
 
-def test_every_call_is_counted(native_calls):
-    source = nn.Linear(2, 2)
-    with native_calls(4 * ROUNDS):
-        together(*[lambda: [fastclone.deepcopy(source) for _ in range(ROUNDS)]] * 4)
+@pytest.mark.parametrize("kind", [list, dict])
+def test_a_container_that_another_thread_refills(kind):
+    def fill():
+        parts = [[str(number), [number]] for number in range(1000, 3000)]
+        if kind is list:
+            source[:] = parts
+        else:
+            source.update(enumerate(parts))
+
+    source = kind()
+    fill()
+    expected = copy.deepcopy(source)
+    with meanwhile(fill):
+        for _ in range(ROUNDS):
+            assert fastclone.deepcopy(source) == expected
 
 
 @pytest.mark.parametrize("copier", [fastclone.deepcopy, fastclone.clone])
