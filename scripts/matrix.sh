@@ -61,8 +61,11 @@ run() {
   if [[ $origin == pypi ]]; then
     update_torch "$prefix/bin/python" "$torch" || return
   fi
+  local settings=(FASTCLONE_REQUIRE_NATIVE=1)
+  # torch's optimizers import triton, which would turn the GIL on for the tests that follow.
+  [[ $python == *t ]] && settings+=(PYTHON_GIL=0)
   "$prefix/bin/python" -m fastclone build &&
-    FASTCLONE_REQUIRE_NATIVE=1 "$prefix/bin/python" -m pytest "$@"
+    env "${settings[@]}" "$prefix/bin/python" -m pytest "$@"
 }
 
 status=0

@@ -55,7 +55,10 @@ def test_the_gil_stays_off():
         import sys, torch, fastclone
         model = torch.nn.Linear(2, 2)
         fastclone.ema_update(fastclone.clone(model), fastclone.deepcopy(model), decay=0.5)
-        fastclone.Snapshot(model).clone()
+        fastclone.Snapshot(model).restore(fastclone.average(fastclone.clones(model, 2)))
+        fastclone.audit(model, fastclone.Snapshot(model).clone())
+        with fastclone.patch():
+            fastclone.EMA(model, decay=0.5)
         print(fastclone.info().native, sys._is_gil_enabled())
     """
     # That variable would keep it off whatever the module declares.
