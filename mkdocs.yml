@@ -30,6 +30,7 @@ nav:
 validation:
   omitted_files: warn
   anchors: warn
+  unrecognized_links: warn
 
 theme:
   name: material
