@@ -42,12 +42,18 @@ bool are_alike(const at::Tensor& a, const at::Tensor& b) {
   return a.device() == b.device() && a.dtype() == b.dtype();
 }
 
+bool needs_scratch(const Transfer& t) {
+  if (t.change.is_copy()) return false;
+  return t.change.is_swap() || !are_alike(t.to, t.from) || !are_dense_alike(t.to, t.from);
+}
+
 // Transfers that one fused call can take: one pair that fails its checks would send the whole list
 // down the per-tensor path.
 struct Group {
   Tensors to, from;
   Change change;
-  // Flat, and like the targets. Undefined where the work needs none.
+  bool has_scratch;
+  // Flat, and like the targets.
   at::Tensor scratch;
 
   std::vector<int64_t> sizes() const {
@@ -57,24 +63,28 @@ struct Group {
   }
 
   void allocate_scratch() {
-    if (change.is_copy() || (!change.is_swap() && are_alike(to[0], from[0]))) return;
+    if (!has_scratch) return;
     scratch = new_flat(scratch_capacity(sizes()), to[0].scalar_type(), to[0].device());
   }
 
   bool takes(const Transfer& t) const {
-    return are_alike(to[0], t.to) && are_alike(from[0], t.from) && change.weight == t.change.weight;
+    return are_alike(to[0], t.to) && are_alike(from[0], t.from) &&
+           change.weight == t.change.weight && has_scratch == needs_scratch(t);
   }
 };
 
 void join(std::vector<Group>& groups, Transfer transfer) {
-  if (transfer.to.strides() != transfer.from.strides()) {
+  if (transfer.to.strides() != transfer.from.strides() &&
+      are_dense_alike(transfer.to, transfer.from)) {
     // They differ only where a dimension has one element.
     transfer.to = flat_piece(transfer.to, 0, transfer.to.numel());
     transfer.from = flat_piece(transfer.from, 0, transfer.from.numel());
   }
   auto group =
       std::find_if(groups.begin(), groups.end(), [&](const Group& g) { return g.takes(transfer); });
-  if (group == groups.end()) group = groups.insert(group, {{}, {}, transfer.change, {}});
+  if (group == groups.end()) {
+    group = groups.insert(group, {{}, {}, transfer.change, needs_scratch(transfer), {}});
+  }
   group->to.push_back(std::move(transfer.to));
   group->from.push_back(std::move(transfer.from));
 }
@@ -116,64 +126,109 @@ void blend_all(const Tensors& to, const Tensors& from, double weight) {
                          : blend_narrow)(to, from, weight);
 }
 
-// Calls `work` with pieces of the targets, of the sources, and of the scratch buffer.
-template <typename Work>
-void through_scratch(const Group& group, Work work) {
-  for (const auto& load : split_into_loads(group.sizes(), group.scratch.numel())) {
-    Tensors to, from, spare;
-    for (const auto& [tensor, first, count, place] : load) {
-      to.push_back(flat_piece(group.to[tensor], first, count));
-      from.push_back(flat_piece(group.from[tensor], first, count));
-      spare.push_back(flat_piece(group.scratch, place, count));
-    }
-    work(to, from, spare);
+// The scratch buffer holds each piece in its target's layout.
+void run_load(const Group& group, const std::vector<Piece>& load) {
+  const bool is_swap = group.change.is_swap();
+  Tensors to, spare;
+  std::vector<Transfer> arrivals, departures;
+  for (const auto& [tensor, first, count, place] : load) {
+    const at::IntArrayRef order = group.to[tensor].strides();
+    const Stretch ours{flat_piece(group.to[tensor], first, count), order, first};
+    const Stretch aside{flat_piece(group.scratch, place, count), order, first};
+    to.push_back(ours.flat), spare.push_back(aside.flat);
+    (is_swap ? ours : aside).add_reads(group.from[tensor], arrivals);
+    if (is_swap) aside.add_writes(group.from[tensor], departures);
   }
+  if (is_swap) copy_all(spare, to);
+  run_fused(arrivals);
+  is_swap ? run_fused(departures) : blend_all(to, spare, group.change.weight);
 }
 
 void run_group(const Group& group) {
-  const auto& [all_to, all_from, change, scratch] = group;
-  const double weight = change.weight;
-  if (change.is_copy()) return copy_all(all_to, all_from);
-  if (change.is_swap()) {
-    return through_scratch(group, [](const Tensors& to, const Tensors& from, const Tensors& spare) {
-      copy_all(spare, to), copy_all(to, from), copy_all(from, spare);
-    });
+  if (group.change.is_copy()) return copy_all(group.to, group.from);
+  if (!group.has_scratch) return blend_all(group.to, group.from, group.change.weight);
+  for (const auto& load : split_into_loads(group.sizes(), group.scratch.numel())) {
+    run_load(group, load);
   }
-  if (!scratch.defined()) return blend_all(all_to, all_from, weight);
-  through_scratch(group, [&](const Tensors& to, const Tensors& from, const Tensors& spare) {
-    std::vector<Transfer> arrivals;
-    for (size_t i = 0; i < to.size(); ++i) arrivals.push_back({spare[i], from[i], Change::copy()});
-    run_fused(arrivals);
-    blend_all(to, spare, weight);
-  });
 }
 
 bool is_fusable_copy(const at::Tensor& to, const at::Tensor& from) {
-  return to.device() == from.device() && to.nbytes() < kWorthOwnLaunch &&
+  return to.device() == from.device() && are_dense_alike(to, from) &&
+         to.nbytes() < kWorthOwnLaunch &&
          (to.dtype() == from.dtype() ||
           (is_common_float(to.scalar_type()) && is_common_float(from.scalar_type())));
 }
 
+bool is_blend_for_cpu_kernel(const at::Tensor& to, const at::Tensor& from) {
+  return to.is_cpu() && from.is_cpu() && !(is_fused_forced() && to.is_non_overlapping_and_dense());
+}
+
+bool has_order(const at::Tensor& tensor, at::IntArrayRef order) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) != order[dim]) return false;
+  }
+  return true;
+}
+
+// The largest block of `tensor` that starts at element `at` in `order`, and has no more than `most`
+// elements, which follow one another in that order.
+at::Tensor block_at(const at::Tensor& tensor, at::IntArrayRef order, int64_t at, int64_t most) {
+  Layout block = Layout::of(tensor);
+  int64_t step = 1;
+  for (size_t dim = 0; dim < order.size(); ++dim) {
+    const bool fits = block.sizes[dim] > 1 && at % order[dim] == 0 && order[dim] <= most;
+    if (fits) step = std::max(step, order[dim]);
+  }
+  for (size_t dim = 0; dim < order.size(); ++dim) {
+    int64_t& size = block.sizes[dim];
+    if (size == 1 || order[dim] < step) continue;
+    const int64_t index = at / order[dim] % size;
+    block.offset += index * block.strides[dim];
+    size = order[dim] == step ? std::min(size - index, most / step) : 1;
+  }
+  return block.over(tensor.storage());
+}
+
 }  // namespace
+
+void Stretch::add_reads(const at::Tensor& from, std::vector<Transfer>& transfers) const {
+  if (has_order(from, order)) {
+    return transfers.push_back({flat, flat_piece(from, first, flat.numel()), Change::copy()});
+  }
+  for (int64_t done = 0; done < flat.numel(); done += transfers.back().to.numel()) {
+    const at::Tensor block = block_at(from, order, first + done, flat.numel() - done);
+    const Layout ours{{block.sizes().begin(), block.sizes().end()},
+                      {order.begin(), order.end()},
+                      flat.storage_offset() + done,
+                      flat.scalar_type()};
+    transfers.push_back({ours.over(flat.storage()), block, Change::copy()});
+  }
+}
+
+void Stretch::add_writes(const at::Tensor& to, std::vector<Transfer>& transfers) const {
+  size_t n = transfers.size();
+  add_reads(to, transfers);
+  for (; n < transfers.size(); ++n) std::swap(transfers[n].to, transfers[n].from);
+}
 
 bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight) {
   const bool is_on_arrival = to.is_cpu() && !from.is_cpu() && !is_fused_forced();
-  return are_dense_alike(to, from) && (is_on_arrival || to.itemsize() > 2 || weight <= 0.5);
+  return is_on_arrival ||
+         (to.is_non_overlapping_and_dense() && (to.itemsize() > 2 || weight <= 0.5));
 }
 
 void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
   std::vector<Group> groups;
-  std::vector<Transfer> with_host;
+  std::vector<Transfer> with_host, queued;
   for (const Transfer& transfer : transfers) {
     const auto& [to, from, change] = transfer;
     const bool crosses = to.is_cpu() != from.is_cpu();
-    if (!are_dense_alike(to, from)) {
-      change.is_copy() ? void(to.copy_(from, non_blocking))
-                       : blend_strided(to, from, change.weight);
-    } else if (crosses && (change.is_copy() ? !non_blocking : to.is_cpu())) {
-      with_host.push_back(transfer);
+    if (crosses && (change.is_copy() || to.is_cpu())) {
+      (non_blocking && change.is_copy() ? queued : with_host).push_back(transfer);
     } else if (change.is_copy() && !is_fusable_copy(to, from)) {
       to.copy_(from, non_blocking);
+    } else if (!change.is_copy() && !change.is_swap() && is_blend_for_cpu_kernel(to, from)) {
+      blend_strided(to, from, change.weight);
     } else if (to.dtype() == from.dtype() && (change.is_copy() || change.is_swap())) {
       join(groups, {as_bits(to), as_bits(from), change});
     } else {
@@ -183,7 +238,8 @@ void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
   // All first, so that running out of memory does not leave a swap half done.
   for (Group& group : groups) group.allocate_scratch();
   std::for_each(groups.begin(), groups.end(), run_group);
-  if (!with_host.empty()) run_with_host(with_host);
+  queue_with_host(queued);
+  run_with_host(with_host);
 }
 
 std::vector<std::vector<Piece>> split_into_loads(const std::vector<int64_t>& sizes,

@@ -35,6 +35,17 @@ struct Piece {
   int64_t first, count, place;
 };
 
+// The elements from `first` on of a gapless tensor with the strides `order`, which `flat` holds.
+// Another tensor of that shape has them in one run if it is laid out so, and else in a few blocks.
+struct Stretch {
+  void add_reads(const at::Tensor& from, std::vector<Transfer>& transfers) const;
+  void add_writes(const at::Tensor& to, std::vector<Transfer>& transfers) const;
+
+  at::Tensor flat;
+  at::IntArrayRef order;
+  int64_t first;
+};
+
 // Pieces start at multiples of this, which vectorised kernels need.
 constexpr size_t kPieceAlignment = 64;
 

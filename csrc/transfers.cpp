@@ -18,11 +18,12 @@ bool Transfers::is_direct(const at::Tensor& to, const at::Tensor& from) {
 
 bool Transfers::can_do(const at::Tensor& to, const at::Tensor& from, Change change) {
   if (change.is_copy()) return true;
+  const bool is_on_host = to.is_cpu() && from.is_cpu() && !is_fused_forced();
   if (change.is_swap()) {
-    return to.dtype() == from.dtype() && to.device() == from.device() && are_dense_alike(to, from);
+    return to.dtype() == from.dtype() && to.device() == from.device() &&
+           (is_on_host ? are_dense_alike(to, from) : to.is_non_overlapping_and_dense());
   }
   if (!is_common_float(to.scalar_type())) return false;
-  const bool is_on_host = to.is_cpu() && from.is_cpu() && !is_fused_forced();
   return is_on_host || can_blend_fused(to, from, change.weight);
 }
 

@@ -68,7 +68,7 @@ def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: 
         shares = shares or [1 / len(states)] * len(states)
         if (result := mean.in_one_pass(states, shares, into, reader.dropped)) is not None:
             return result
-    running = mean.RunningMean()
+    running = mean.RunningMean(into)
     # Outside `no_grad`, since a generator may train each source before it yields it.
     for state in states:
         if shares and running.count == len(shares):
@@ -76,7 +76,7 @@ def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: 
         running.add(state, shares[running.count] if shares else 1.0)
         del state
     _check_count(running.count, shares)
-    return running.result(into, reader.dropped)
+    return running.result(reader.dropped)
 
 
 def _opened(source: Any) -> Stored:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -136,8 +137,9 @@ def _into_new_tensors(
 class RunningMean:
     """Takes sources one by one, and holds none of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, into: Any) -> None:
         self.count = 0
+        self._into = into
         # The first source's keys and versions, with a copy of each entry that is not averaged.
         self._first: dict[str, Any] = {}
         # The type of each that is.
@@ -172,21 +174,22 @@ class RunningMean:
             if isinstance(value, Tensor) and composite.holds_floats(value)
         }
         constants = {key: None if key in self._types else value for key, value in source.items()}
-        self._first = loading.with_versions_of(source, values_cloned(constants))
+        devices = _moves_towards(self._into, values)
+        self._first = loading.with_versions_of(source, _converted(constants, {}, devices))
         narrow = (key for key, dtype in self._types.items() if dtype.itemsize < 4)
-        self._means[False] = _cast(values, dict.fromkeys(narrow, torch.float32))
+        self._means[False] = _converted(values, dict.fromkeys(narrow, torch.float32), devices)
 
-    def result(self, into: Any, dropped: set[str]) -> Any:
+    def result(self, dropped: set[str]) -> Any:
         mean = {key: self._means[False][key] for key in self._types}
         if True in self._means:
             # All are worked out before any is written, as some may be tied.
             _write(Update(), mean, {key: self._with_negatives(key) for key in mean})
         self._first.update(mean)
-        if into is not None:
-            _write(Update(skip=Skip(None, dropped)), into, self._first)
-            return into
+        if self._into is not None:
+            _write(Update(skip=Skip(None, dropped)), self._into, self._first)
+            return self._into
         widened = {key: tensor for key, tensor in mean.items() if tensor.dtype != self._types[key]}
-        self._first.update(_cast(widened, self._types))
+        self._first.update(_converted(widened, self._types, {}))
         return self._first
 
     def _with_negatives(self, key: str) -> Tensor:
@@ -208,9 +211,40 @@ def _without_extra_state(state: StateDict) -> StateDict:
     }
 
 
-def _cast(state: StateDict, types: dict[str, torch.dtype]) -> dict[str, Any]:
-    """A clone, in which each entry that `types` names has that type."""
-    result: dict[str, Any] = {}
-    for dtype in set(map(types.get, state)):
-        result |= values_cloned({k: v for k, v in state.items() if types.get(k) is dtype}, dtype)
+def _has_memory(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return is_tensor and not value.is_meta and memory.is_strided(value)
+
+
+def _moves_towards(into: Any, source: StateDict) -> dict[str, torch.device]:
+    """For the entries that are better summed where most of `into` is, that device.
+
+    Those on the host stay: their sum would take a model's worth of a GPU's memory.
+    """
+    away = {key: v.device for key, v in source.items() if _has_memory(v) and not v.is_cpu}
+    if into is None or not away:
+        return {}
+    is_module = isinstance(into, nn.Module)
+    nbytes = Counter[torch.device]()
+    for tensor in filter(
+        _has_memory, (ModuleState(into, {}).values if is_module else into).values()
+    ):
+        nbytes[tensor.device] += tensor.nbytes
+    if not nbytes:
+        return {}
+    home = max(nbytes, key=nbytes.__getitem__)
+    # By device and not by name, so that no tie is split.
+    return {key: home for key, now in away.items() if home.type == "cpu" or now not in nbytes}
+
+
+def _converted(
+    state: StateDict, types: dict[str, torch.dtype], devices: dict[str, torch.device]
+) -> dict[str, Any]:
+    """A clone, in which each entry that `types` or `devices` names has that type or device."""
+    groups: dict[tuple[Any, Any], dict[str, Any]] = defaultdict(dict)
+    for key, value in state.items():
+        groups[types.get(key), devices.get(key)][key] = value
+    result = dict.fromkeys(state)
+    for (dtype, device), group in groups.items():
+        result |= values_cloned(group, dtype, device)
     return result

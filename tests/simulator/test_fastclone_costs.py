@@ -183,6 +183,13 @@ def test_an_ema_on_the_host_takes_no_device_memory(pair):
     assert update.bytes_moved == 2 * models.nbytes(model)
 
 
+def test_an_average_into_the_host_takes_no_device_memory(pair):
+    counts = counted(average, pair, into=clone(pair[0], device="cpu"))
+    assert counts.allocations == 0
+    # The first source comes down in parts: integers, and the floats that are widened or not.
+    assert 1 <= counts.waits <= 2 * PINNED_LOADS + 2
+
+
 def test_the_buffers_stop_growing():
     a, b = (
         [torch.empty(n, dtype=torch.uint8, device="cuda") for n in (140 * MIB, 9)] for _ in "ab"
