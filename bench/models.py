@@ -25,6 +25,7 @@ LLAMA_7B = "Llama 7B, bf16"
 LORA = "BERT-base with LoRA"
 LORA_LLAMA = "16-layer Llama with LoRA"
 LAYER = "small encoder layer"
+RNNS = "100 GRUs"
 
 # transformers imports torchao where that is installed, and its warnings would bury the results.
 for _logger in ("torchao", "torch.utils._pytree"):
@@ -86,6 +87,7 @@ def build_anew(name: str, config: Config) -> nn.Module:
         MANY: partial(blocks, 10 if quick else 1250),
         BLOCKS: partial(blocks, 10 if quick else 250),
         LAYER: partial(nn.TransformerEncoderLayer, 64, 4, 128),
+        RNNS: lambda: nn.ModuleList(nn.GRU(16, 16) for _ in range(3 if quick else 100)),
         RESNET: partial(_library, "ResNetModel", _TINY_RESNET if quick else _RESNET),
         BERT: partial(_library, "BertModel", _TINY_TEXT if quick else _BERT),
         LORA: partial(_lora, "BertModel", _TINY_TEXT if quick else _BERT, "query", "value"),

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -140,17 +140,17 @@ class _Audit:
             for kind, rest, detail in found.pop(id(obj), ()):
                 yield Finding(kind, join(path, rest) if rest else path, detail)
         yield from _missing_members(self._source, self._copy)
-        overlapping, ours = {id(obj) for _, obj in self._our_blocks}, self._ours.everything
-        kinds = {cls for cls in set(map(type, ours)) if issubclass(cls, (nn.Module, Tensor))}
-        members = itertools.compress(ours, map(kinds.__contains__, map(type, ours)))
+        overlapping = {id(obj) for _, obj in self._our_blocks}
+        members = _instances(self._ours.everything, nn.Module, Tensor)
         matters = self._ours.leads_to([*overlapping, *self._intended, *map(id, members)])
-        yield from _lost_structure(self._source, self._copy, overlapping, matters)
+        bare = set(map(id, self._ours.tensors)).difference(self._ours.annotated)
+        yield from _lost_structure(self._source, self._copy, overlapping, bare, matters)
 
     def _sharing(self) -> Iterator[_Tie]:
         common = _graph.by_id(self._in_copy[key] for key in self._in_copy.keys() & self._in_source)
         has_table = any(is_a(obj, (dict, set)) for obj in common.values())
-        holders = (obj for obj in self._in_source.values() if has_table and is_a(obj, nn.Module))
-        tables = {id(vars(module).get(n)) for module in holders for n in torch_nn.MODULE_FIELDS}
+        holders = _instances(self._in_source.values() if has_table else (), nn.Module)
+        tables = {k for m in holders for k in map(id, map(vars(m).get, torch_nn.MODULE_FIELDS))}
         for key, obj in common.items():
             if key in self._shared or (key in tables and is_a(obj, (dict, set))):
                 yield obj, "shared", "", f"the source's own {type(obj).__qualname__}"
@@ -169,13 +169,18 @@ class _Audit:
         return overlap.Atlas((block, True) for block, _ in _Blocks(Inventory(shared, {})))
 
     def _references(self) -> Iterator[_Tie]:
-        own = (*self._theirs.others, *self._theirs.annotated.values())
+        own = (*self._theirs.others_leading_out(self._intended), *self._theirs.annotated.values())
         starts = [(obj, "", start) for obj in own for start in _callables_of(obj)]
         starts += backrefs.run_by_shared(self._intended)
         for obj, rest, start in starts:
             for part, through in self._ties.routes_from(start)[:1]:
                 how = f" through {through}" if through else ""
                 yield obj, "reference", rest, f"reaches {self._name(part)}{how}"
+
+
+def _instances(objects: Collection[Any], *bases: type) -> Iterator[Any]:
+    kinds = {cls for cls in set(map(type, objects)) if issubclass(cls, bases)}
+    return itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
 
 
 class _Blocks:
@@ -193,14 +198,17 @@ class _Blocks:
 
 
 def _lost_structure(
-    source: Any, copy: Any, overlapping: set[int], matters: Callable[[Any], bool]
+    source: Any, copy: Any, overlapping: set[int], bare: set[int], matters: Callable[[Any], bool]
 ) -> Iterator[Finding]:
-    """What the copy lacks, and ties that have come apart. Only `overlapping` parts can have."""
+    """What the copy lacks, and ties that have come apart. Only `overlapping` parts can have.
+
+    The `bare` tensors have nothing but data, and so nothing to lose.
+    """
     partners: dict[int, Pair] = {}
 
     def enters(old: Any, new: Any) -> bool:
-        is_first = partners[id(old)].new is new
-        return old is not new and is_first and not is_a(old, (set, frozenset)) and matters(old)
+        is_due = id(old) not in bare and partners[id(old)].new is new
+        return old is not new and is_due and not is_a(old, (set, frozenset)) and matters(old)
 
     for pair in _graph.walk_pairs(source, copy, enters, _parts_to_compare):
         old, new = pair.old, pair.new
@@ -214,19 +222,21 @@ def _lost_structure(
             elif new is not None and first.new is not new and is_a(old, (nn.Module, Tensor)):
                 yield Finding("untied", pair.path, f"one object with {first.path!r} in the source")
         elif new is not None and new is not old and is_a(old, (nn.Module, Tensor, dict)):
-            yield from _differences(pair)
+            yield from () if id(old) in bare else _differences(pair)
     copied = (partners.get(key) for key in overlapping)
     yield from _untied_views([(p.path, p.old, p.new) for p in copied if p and p.old is not p.new])
 
 
 def _parts_to_compare(obj: Any) -> list[_graph.Part]:
     """Without a module's registries, which would name its parameters twice, or its empty tables."""
-    found = _graph.parts(obj)
     if not is_a(obj, nn.Module):
-        return found
+        return _graph.parts(obj)
+    if _graph.is_ordinary_module(type(obj)):
+        tables = [(name, table, False) for name, table in torch_nn.hook_tables(obj)]
+        return _graph.parts(obj, with_private=False) + tables
     return [
         (name, value, is_public)
-        for name, value, is_public in found
+        for name, value, is_public in _graph.parts(obj)
         if is_public
         or (name not in torch_nn.REGISTRIES and not (is_a(value, (dict, set)) and not value))
     ]
@@ -240,15 +250,13 @@ def _differences(pair: Pair) -> Iterator[Finding]:
         yield Finding("shared", pair.path, "its class, which torch edits for one module alone")
     is_activation = is_a(old, Tensor) and not autograd.is_leaf(old)
     tables = [] if is_activation else [found for found in modules.hook_tables(old) if found[0]]
-    if tables and not (
-        is_a(old, nn.Module) and classes.has_foreign_hook(type(old), *classes.STATE_HOOKS)
-    ):
-        theirs = dict(modules.hook_tables(new))
-        for name, before in tables:
-            if (count := len(theirs.get(name, ()))) < len(before):
-                kind = name.strip("_").replace("_", " ")
-                detail = f"has {count} of the source's {len(before)} {kind}"
-                yield Finding("missing", pair.path, detail)
+    theirs = dict(modules.hook_tables(new)) if tables else {}
+    for name, before in tables:
+        if (count := len(theirs.get(name, ()))) < len(before) and not (
+            is_a(old, nn.Module) and classes.has_foreign_hook(type(old), *classes.STATE_HOOKS)
+        ):
+            kind = name.strip("_").replace("_", " ")
+            yield Finding("missing", pair.path, f"has {count} of the source's {len(before)} {kind}")
 
 
 def _callables_of(obj: Any) -> list[Any]:

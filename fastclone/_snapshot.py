@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from . import _adapters as _adapters
 from . import _graph
 from ._graph import interface, overlap
-from ._internals import memory, wrappers
+from ._internals import loading, memory, wrappers
 from ._internals.dynamo import untraced
 from ._internals.handles import Opaque
+from ._pipeline.batch import Request
 from ._pipeline.index import Index
 from ._pipeline.options import Device, Options, checked_device, checked_options
 from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import plain_clone, run_steps
 from ._pipeline.store import Store
+from ._pipeline.tensors import storage_ids
 from ._restore.dropped import find_dropped
 from ._restore.group import restore_group
 from ._restore.plan import Contents
@@ -66,6 +68,20 @@ class _Kept:
         if is_whole:
             self.index = index
         return replica.result
+
+    def state_dict(self) -> Any:
+        """Of a copy, as a saver may change its module. If none could, only tensors are copied."""
+        module = wrappers.unwrap(self.template)
+        if isinstance(module, nn.Module) and loading.saves_as_torch_does(module):
+            with memory.ordinary_tensors():
+                state = module.state_dict()
+                tensors = list(state.values())
+                if all(type(t) is Tensor for t in tensors) and all(storage_ids(tensors)):
+                    requests = [Request(t, None, None, Tensor, False) for t in tensors]
+                    state.update(zip(list(state), self.store.copy_out(requests, None), strict=True))
+                    return state
+        copy = self.copy_out(self.template, goes_home=False)
+        return wrappers.unwrap(copy).state_dict() if isinstance(copy, nn.Module) else copy
 
 
 class Snapshot(Opaque, Generic[_T]):
@@ -203,8 +219,7 @@ class Snapshot(Opaque, Generic[_T]):
                 f"this is a snapshot of a {type(kept.template).__qualname__}, not of a module. Use "
                 "snapshot.clone()[position].state_dict() for a member"
             )
-        copy = kept.copy_out(kept.template, goes_home=False)
-        state = wrappers.unwrap(copy).state_dict() if isinstance(copy, nn.Module) else copy
+        state = kept.state_dict()
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         shared = [
             t

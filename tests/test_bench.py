@@ -35,7 +35,7 @@ def run(tmp_path, monkeypatch):
     ("arguments", "rows"),
     [
         (["plain"], 6),
-        (["clone"], 22),
+        (["clone"], 23),
         (["inplace"], 14),
         (["averaging"], 6),
         (["snapshot"], 5),

@@ -25,6 +25,7 @@ def rows(config: Config) -> Iterator[Row]:
         return Row(f"{call}, {name}", partial(_measure, name, case, idiom, bound, config))
 
     yield row("clone", models.MANY, _plain, STANDARD, 5)
+    yield row("clone", models.RNNS, _plain, STANDARD, 1)
     yield row(f"clones(n={_LAYERS})", models.LAYER, _stack, "a copy.deepcopy loop", 8)
     yield row("clone(dtype=bf16)", models.BERT, _bfloat16, "copy.deepcopy().bfloat16()", 4)
     yield row("clone of a state dict", models.BERT, _state_dict, STANDARD, 1)

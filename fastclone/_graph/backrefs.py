@@ -11,7 +11,7 @@ import itertools
 import math
 import types
 import weakref
-from collections import ChainMap, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -68,17 +68,24 @@ def leaves_behind(tensor: Tensor) -> Iterator[Any]:
 
 
 def routes(
-    start: Any, stops_at: Callable[[Any], bool], visited: Visited | None = None
+    start: Any,
+    stops_at: Callable[[Any], bool],
+    visited: Visited | None = None,
+    searched: Visited | None = None,
 ) -> Iterator[Route]:
-    """Each object that `start` can reach, nearest first. Does not look inside a stop."""
-    visited = {} if visited is None else visited
+    """Each object that `start` can reach, nearest first. Does not look inside a stop.
+
+    It fills in `visited`, and skips what has been `searched` before.
+    """
+    visited, searched = {} if visited is None else visited, searched or {}
     first = id(start), math.inf, frozenset[str]()
     # An object waits once, however many ways bring it new names meanwhile.
     waiting = OrderedDict({first: (start, "", set[str]())})
     while waiting:
         key, (obj, through, arrived) = waiting.popitem(last=False)
         _, depth, origin = key
-        attributes = frozenset(arrived.union(visited[key][1] if key in visited else ()))
+        before = visited.get(key) or searched.get(key)
+        attributes = frozenset(arrived.union(before[1]) if before else arrived)
         visited[key] = obj, attributes
         is_code = type(obj) in (types.FunctionType, types.MethodType)
         for value, label, names, levels in _steps(obj, attributes, depth):
@@ -87,7 +94,7 @@ def routes(
             key = id(value), levels, names if is_code else origin
             if key in waiting:
                 waiting[key][2].update(names)
-            elif key not in visited or not names <= visited[key][1]:
+            elif not (before := visited.get(key) or searched.get(key)) or not names <= before[1]:
                 yield Route(value, label or through)
                 if stops_at(value):
                     visited[key] = value, names
@@ -130,13 +137,13 @@ class Source:
             return not closures.is_holder(obj) and (self._copy_owns(obj) or self._owns(obj))
 
         found: dict[int, Route] = {}
-        visited: Any = ChainMap({}, self._clean)
-        ways = itertools.chain([Route(start, "a direct call")], routes(start, is_settled, visited))
-        for obj, through in ways:
+        visited: Visited = {}
+        ways = routes(start, is_settled, visited, self._clean)
+        for obj, through in itertools.chain([Route(start, "a direct call")], ways):
             if (part := self._part_tied_to(obj)) is not None:
                 found.setdefault(id(part), Route(part, through))
         if not found:
-            self._clean.update(visited.maps[0])
+            self._clean.update(visited)
         return list(found.values())
 
     def _part_tied_to(self, obj: Any) -> Any:
@@ -160,7 +167,8 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
         attributes = bytecode.names_in(function.__code__).attributes | _attributes_used(function)
     if issubclass(cls, closures.HOLDERS):
         # `update_wrapper` gives one function's annotations to all of its wrappers.
-        labels = {id(_graph.attributes(obj).get(name)) for name in functools.WRAPPER_ASSIGNMENTS}
+        own = _graph.attributes(obj)
+        labels = {id(own.get(name)) for name in functools.WRAPPER_ASSIGNMENTS} if own else ()
         values = [value for _, value in closures.captures(obj) if id(value) not in labels]
         yield from ((value, "", attributes, depth) for value in values)
         return
@@ -168,9 +176,9 @@ def _steps(obj: Any, attributes: frozenset[str], depth: float) -> Iterator[_Step
         yield from ((value, "", attributes, depth - 1) for value in _graph.values_of(obj))
         return
     if issubclass(cls, (type, types.ModuleType)):
-        own = vars(obj)
-        is_followed = not classes.is_library(str(own.get("__module__") or own.get("__name__")))
-        values = [own[name] for name in attributes if is_followed and name in own]
+        space = vars(obj)
+        is_followed = not classes.is_library(str(space.get("__module__") or space.get("__name__")))
+        values = [space[name] for name in attributes if is_followed and name in space]
     elif issubclass(cls, nn.Module):
         values = _graph.values_of(obj)
     elif issubclass(cls, Tensor) or handles.is_opaque(cls):

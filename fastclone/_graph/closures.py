@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -39,7 +39,7 @@ class Rebinder(Protocol):
 
 def is_holder(obj: object) -> bool:
     """Whether it is a callable or a tuple, which ties nothing by itself: what it holds may."""
-    return is_a(obj, HOLDERS)
+    return issubclass(type(obj), HOLDERS)
 
 
 def captures(x: Any) -> list[tuple[str, Any]]:
@@ -48,31 +48,36 @@ def captures(x: Any) -> list[tuple[str, Any]]:
     if cls is types.FunctionType:
         return _function_captures(x)
     if cls is types.CellType:
-        with contextlib.suppress(ValueError):
+        try:
             return [("", x.cell_contents)]
-    elif cls in _BUILTIN_METHODS:
+        except ValueError:
+            return []
+    if cls in _BUILTIN_METHODS:
         return [("", x.__self__)]
-    elif cls is _CACHED:
+    if cls is _CACHED:
         return [("", value) for value in vars(x).values()]
-    elif issubclass(cls, (weakref.ref, *_PROXIES)):
+    if issubclass(cls, (weakref.ref, *_PROXIES)):
         return [("", _referent(x))]
-    elif issubclass(cls, functools.partial):
+    if issubclass(cls, functools.partial):
         held = [x.func, *x.args, *x.keywords.values(), *_graph.attributes(x).values()]
         return [("", value) for value in held]
-    elif issubclass(cls, HOLDERS):
+    if issubclass(cls, HOLDERS):
         return [("", value) for value in _graph.values_of(x)]
     return []
 
 
 def _function_captures(function: types.FunctionType) -> list[tuple[str, Any]]:
     code = function.__code__
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    return [
-        *zip(code.co_freevars, function.__closure__ or (), strict=True),
-        *zip(positional, reversed(function.__defaults__ or ()), strict=False),
-        *(function.__kwdefaults__ or {}).items(),
-        *(("", value) for value in vars(function).values()),
-    ]
+    found: list[tuple[str, Any]] = []
+    if cells := function.__closure__:
+        found += zip(code.co_freevars, cells, strict=True)
+    if defaults := function.__defaults__:
+        found += zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
+    if keywords := function.__kwdefaults__:
+        found += keywords.items()
+    if own := vars(function):
+        found += [("", value) for value in own.values()]
+    return found
 
 
 def _referent(x: Any) -> Any:
@@ -87,23 +92,29 @@ def _referent(x: Any) -> Any:
 
 def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: True) -> list[Any]:
     """All that the holders among `roots` hold, directly or through other holders."""
+    return list(each_reachable(roots, enters))
+
+
+def each_reachable(roots: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[Any]:
+    """One by one, nearest first, for a search that may end early."""
     starts = _graph.by_id(filter(is_holder, roots))
 
     def held(obj: Any) -> list[Any]:
-        return [value for _, value in captures(obj)] if id(obj) in starts or enters(obj) else []
+        is_entered = is_holder(obj) and (id(obj) in starts or enters(obj))
+        return [value for _, value in captures(obj)] if is_entered else []
 
-    return list(_graph.reach(starts.values(), held))[len(starts) :]
+    return itertools.islice(_graph.reach(starts.values(), held), len(starts), None)
 
 
-def private_cells(roots: list[Any]) -> set[int]:
-    """The `id` of each `nonlocal` variable that these callables assign and nothing else can see.
+def private_cells(functions: dict[int, types.FunctionType]) -> set[int]:
+    """The `id` of each `nonlocal` variable that these functions assign and nothing else can see.
 
     It is their state, as an attribute would be. One that a running function or an outside
     closure holds too is outside the source. As a rule, its reference count shows that none does.
     """
-    functions = _graph.by_id(f for f in roots + reachable(roots) if type(f) is types.FunctionType)
+    if not (cells := _graph.by_id(cell for _, _, cell in _assigned(functions.values()))):
+        return set()
     holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
-    cells = _graph.by_id(cell for _, _, cell in _assigned(functions.values()))
     # The first has no holder, and so shows how many references the counting itself makes.
     unheld, *counts = map(sys.getrefcount, [types.CellType(), *cells.values()])
     # `cells` is one holder more.

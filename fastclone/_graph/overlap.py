@@ -31,11 +31,12 @@ def is_plain_array(obj: Any) -> bool:
 def plain_arrays_apart(objects: list[Any]) -> tuple[list[Any], list[Any]]:
     """The plain arrays, and the rest. A replay buffer has many."""
     cls = classes.loaded_class("numpy.ndarray")
-    arrays = [obj for obj in objects if type(obj) is cls]
+    if not (arrays := [obj for obj in objects if type(obj) is cls]):
+        return [], objects
     if any(dtype.hasobject for dtype in set(map(_dtype_of, arrays))):
         arrays = list(filter(is_plain_array, arrays))
         return arrays, list(itertools.filterfalse(is_plain_array, objects))
-    return arrays, [obj for obj in objects if type(obj) is not cls] if arrays else objects
+    return arrays, [obj for obj in objects if type(obj) is not cls]
 
 
 def extent(obj: Any) -> Extent:

@@ -74,7 +74,7 @@ def walk_pairs(
     queue, keyed = deque([root]), deque[Pair]()
     while queue or keyed:
         if queue:
-            old, new, *_ = pair = queue.popleft()
+            old, new, _, _, _ = pair = queue.popleft()
             if (id(old), id(new)) in entered or not enters(old, new):
                 continue
             entered[id(old), id(new)] = pair

@@ -64,11 +64,11 @@ def is_users(function: Any) -> TypeGuard[types.FunctionType]:
 
 def has_foreign_hook(cls: type, *hooks: str) -> bool:
     """Whether any of these hooks was written by someone other than torch."""
-    return not all(
-        class_attribute(cls, hook) is vars(object).get(hook)
-        or is_torch(defining_module(class_attribute(cls, hook)))
-        for hook in hooks
-    )
+    for hook in hooks:
+        found = class_attribute(cls, hook)
+        if found is not vars(object).get(hook) and not is_torch(defining_module(found)):
+            return True
+    return False
 
 
 def has_users_hook(cls: type) -> bool:
@@ -120,10 +120,13 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
     """Remembers an answer while its class lives. It must not refer to the class, nor change."""
     answers: dict[int, tuple[_T, object]] = {}
 
+    def remember(cls: type) -> tuple[_T, object]:
+        key = id(cls)
+        answers[key] = function(cls), weakref.ref(cls, lambda _: answers.pop(key, None))
+        return answers[key]
+
     @functools.wraps(function)
     def cached(cls: type) -> _T:
-        if (key := id(cls)) not in answers:
-            answers[key] = function(cls), weakref.ref(cls, lambda _: answers.pop(key, None))
-        return answers[key][0]
+        return (answers.get(id(cls)) or remember(cls))[0]
 
     return cached

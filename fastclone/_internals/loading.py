@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from . import composite, torch_nn
 
-_savers_of = operator.attrgetter("_save_to_state_dict", "get_extra_state", "set_extra_state")
+_SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
+_savers_of = operator.attrgetter(*_SAVERS)
 EXTRA_STATE = "_extra_state"
 
 
@@ -22,6 +23,22 @@ def _overrides(cls: type, method: str) -> bool:
 
 def has_outside_state(cls: type) -> bool:
     return bool(_savers_of(cls) != _savers_of(nn.Module))
+
+
+def saves_as_torch_does(root: nn.Module) -> bool:
+    """Whether its `state_dict` only lists the registered tensors, with no one else's code run."""
+    methods, modules, seen = ("state_dict", *_SAVERS), [root], {id(root), id(None)}
+    for module in modules:
+        children = vars(module).get(torch_nn.SUBMODULES)
+        if not isinstance(children, dict):
+            return False
+        modules += [child for child in children.values() if id(child) not in seen]
+        seen.update(map(id, children.values()))
+    return not (
+        any(_overrides(cls, name) for cls in set(map(type, modules)) for name in methods)
+        or any(m._state_dict_hooks or m._state_dict_pre_hooks for m in modules)
+        or not all(vars(m).keys().isdisjoint(methods) for m in modules)
+    )
 
 
 def is_extra_state(key: object) -> bool:

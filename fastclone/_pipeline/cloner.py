@@ -52,6 +52,16 @@ class Replica:
     out_of_reach: list[str] = dataclasses.field(default_factory=list)
 
 
+class _ByClass(dict[type, Any]):
+    """A cache for one copy. Making one with `functools.cache` takes longer than most answers."""
+
+    def __init__(self, answer: Callable[[type], Any]) -> None:
+        self._answer = answer
+
+    def __missing__(self, cls: type) -> Any:
+        return self.setdefault(cls, self._answer(cls))
+
+
 class Cloner(Copier):
     atoms = (stdlib.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
@@ -65,10 +75,10 @@ class Cloner(Copier):
         self._private_cells = self.index.private_cells
         self._table, self._survey = table, Survey(self.index, self.stage)
         self._running_hooks: set[int] = set()
-        self._adapters: dict[type, Any] = {}
+        self._adapters = _ByClass(interface.copy.find)
         self.ran_deepcopy_hook = False
-        self._has_users_hook = functools.cache(classes.has_users_hook)
-        self._skips_new = functools.cache(classes.skips_new)
+        self._has_users_hook = _ByClass(classes.has_users_hook)
+        self._skips_new = _ByClass(classes.skips_new)
         # By `id`, the objects that were copied by a hook of their class's own.
         self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
@@ -80,7 +90,8 @@ class Cloner(Copier):
 
     def resume_survey(self, state: object) -> None:
         tensors, arrays = self._survey(state, self.memo)
-        if tensors:
+        table, annotated = self._table, self.index.annotated
+        if tensors := [t for t in tensors if id(t) not in table or id(t) in annotated]:
             self._prepare(tensors)
         if arrays and self.walker:
             self.walker.offer(*self.stage.copy_lone(arrays))
@@ -103,8 +114,6 @@ class Cloner(Copier):
             return lambda x: None, x
         if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
             return self.copy_own_namespace, x
-        if cls not in self._adapters:
-            self._adapters[cls] = interface.copy.find(cls)
         if (adapter := self._adapters[cls]) is not None:
             return functools.partial(adapter, self), x
         if call := backrefs.call_of(cls):
@@ -142,8 +151,7 @@ class Cloner(Copier):
         return self.copy(x)
 
     def note_state_hook(self, x: Any) -> None:
-        cls: type = type(x)
-        if self._has_users_hook(cls):
+        if self._has_users_hook[type(x)]:
             self._hooked[id(x)] = x
 
     def reduce(self, x: Any) -> Any:
@@ -153,7 +161,7 @@ class Cloner(Copier):
                 return object.__new__, (type(x),), _graph.attributes(x) or None
             recipe = super().reduce(x)
             cls: type = type(x)
-            if recipe[0] is stdlib.CALL_NEW and len(recipe[1]) == 1 and self._skips_new(cls):
+            if recipe[0] is stdlib.CALL_NEW and len(recipe[1]) == 1 and self._skips_new[cls]:
                 return classes.native_new(cls), *recipe[1:]
             return recipe
         except Exception as error:
@@ -234,12 +242,14 @@ class Cloner(Copier):
         """What a callable in the copy holds in place of `x`: only the source's parts are copied."""
         if type(x) in _graph.SCALARS:
             return x
-        if id(x) in self.memo or self.is_copied(x):
+        if id(x) in self.memo:
+            return self.copy(x)
+        if self.is_copied(x):
             self.resume_survey(x)
             return self.copy(x)
         if is_a(x, functools.partial) and self._calls_dropped(x):
             return None
-        held = closures.reachable([x], enters=lambda holder: id(holder) not in self.memo)
+        held = closures.each_reachable([x], enters=lambda holder: id(holder) not in self.memo)
         private = self._private_cells
         if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
             return x

@@ -76,8 +76,10 @@ class Inventory:
         self.everything: list[Any] = []
 
         def following(obj: Any) -> list[Any]:
-            if list_all:
+            if list_all and type(obj) is not weakref.ref:
                 self.everything.append(_graph.attributes(obj))
+            if type(obj) in CAPTURING_ATOMS:
+                return []
             values = [root] if obj is start else values_of(obj)
             if not values:
                 return []
@@ -103,6 +105,13 @@ class Inventory:
         # One survey meets no array twice.
         self.arrays = self.arrays if survey else list(_graph.by_id(self.arrays).values())
 
+    def others_leading_out(self, ends: dict[Any, Any]) -> list[Any]:
+        """`others`, less the weak references to its tensors and those among `ends`, as an RNN's."""
+        if weakref.ref not in map(type, self.others):
+            return self.others
+        own = {*map(id, self.tensors), *(k for k, end in ends.items() if is_a(end, Tensor))}
+        return [obj for obj in self.others if type(obj) is not weakref.ref or id(obj()) not in own]
+
     def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
         """Tells whether a part may hold one with these `id`s, or anything but plain data."""
         if self._holders is None:
@@ -124,7 +133,10 @@ class Index(Inventory):
         storages = (obj for obj in self.others if type(obj) is torch.UntypedStorage)
         self.storage_views = {id(storage): memory.bytes_of(storage) for storage in storages}
         self.real_parameters = modules.real_parameters(self.others)
-        self.captured = _graph.by_id(self._find_captured())
+        self._leading_out = outward = self.others_leading_out(ends)
+        held = closures.reachable(outward) if outward else []
+        self._functions = {id(f): f for f in outward + held if type(f) is types.FunctionType}
+        self.captured = _graph.by_id(self._find_captured(held))
         tensors = {key: obj for key, obj in self.captured.items() if is_a(obj, Tensor)}
         self.annotated.update(tensors)
         self.arrays += (obj for key, obj in self.captured.items() if key not in tensors)
@@ -135,14 +147,14 @@ class Index(Inventory):
 
     @forks.cached_property
     def private_cells(self) -> set[int]:
-        return closures.private_cells(self.others)
+        return closures.private_cells(self._functions)
 
-    def _find_captured(self) -> list[Any]:
+    def _find_captured(self, held: list[Any]) -> list[Any]:
         """Tensors and arrays that only callables hold, but that come from the source's tensors."""
         captured = [
             obj
-            for obj in closures.reachable(self.others)
-            if id(obj) not in self._ends
+            for obj in held
+            if id(obj) not in self._ends and not closures.is_holder(obj)
             if overlap.is_plain_array(obj) or (is_a(obj, Tensor) and not memory.is_wrapper(obj))
         ]
         own = {*map(id, self.tensors), *map(id, self.arrays)} if captured else set()
@@ -172,7 +184,7 @@ class Index(Inventory):
         """The functions that lead nowhere, such as `F.relu`, and so need no look in a replica."""
         return [
             obj
-            for obj in self.others
+            for obj in self._leading_out
             if type(obj) in CAPTURING_ATOMS and not any(backrefs.routes(obj, lambda _: True))
         ]
 

@@ -40,9 +40,9 @@ class TensorStage:
         if self._joint:
             tensors = tensors + [self._joint[id(a)] for a in index.arrays if id(a) in self._joint]
         storages = self._storage_ids(tensors)
-        counts = Counter(storages)
         self._views: dict[int, list[Tensor]] = defaultdict(list)
-        if len(counts) < len(storages):
+        if len(set(storages)) < len(storages):
+            counts = Counter(storages)
             for tensor, storage in zip(tensors, storages, strict=True):
                 if storage and counts[storage] > 1:
                     self._views[storage].append(tensor)
@@ -78,7 +78,8 @@ class TensorStage:
     def prepare(self, tensors: list[Tensor], tables: list[Table]) -> None:
         """Enters a copy of each tensor, and of those tied to it, in every table."""
         wanted = {id(t): t for t in self._with_gradients(tensors) if id(t) not in tables[0]}
-        tensors = list(wanted.values())
+        if not (tensors := list(wanted.values())):
+            return
         storages = self._storage_ids(tensors)
         counts = Counter(storages)
         with memory.unobserved():

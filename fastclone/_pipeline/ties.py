@@ -19,7 +19,8 @@ def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
 
     The stand-ins for one piece of memory view one storage. An array's holds the bytes it spans.
     """
-    suspects = overlap.suspects(tensors + arrays)
+    if not (suspects := overlap.suspects(tensors + arrays)):
+        return {}
     tensors = [obj for obj in suspects if is_a(obj, Tensor)]
     arrays = [obj for obj in suspects if not is_a(obj, Tensor)] if tensors else []
     with memory.unobserved():

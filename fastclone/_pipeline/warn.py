@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -56,15 +56,21 @@ def _find(context: Context, replica: Replica) -> list[Backref]:
     def owns(obj: Any) -> bool:
         return id(obj) in index.members
 
-    def copy_owns(obj: Any) -> bool:
-        return id(obj) in made or id(obj) in shared or id(obj) in in_result()
+    def is_known(obj: Any) -> bool:
+        return id(obj) in made or id(obj) in shared
 
-    def own_memory() -> Iterable[tuple[Any, Any]]:
-        blocks = (*index.tensors, *index.arrays)
-        return ((b, b) for b in blocks if id(b) not in selection.aliased and not copy_owns(b))
+    def source_beside(copy_owns: Callable[[Any], bool]) -> backrefs.Source:
+        blocks = (b for b in (*index.tensors, *index.arrays) if id(b) not in selection.aliased)
+        return backrefs.Source(
+            owns, copy_owns, lambda: ((b, b) for b in blocks if not copy_owns(b))
+        )
 
-    source = backrefs.Source(owns, copy_owns, own_memory)
     starts = [(*found, False) for found in callables] + [(*found, True) for found in in_shared]
+    # The more the copy owns, the fewer routes there are. So with none, the result needs no index.
+    sieve = source_beside(is_known)
+    if not any(sieve.routes_from(f) for _, f, _ in starts):
+        return []
+    source = source_beside(lambda obj: is_known(obj) or id(obj) in in_result())
     reaching = ((part, f, source.routes_from(f), is_shared) for part, f, is_shared in starts)
     found = [Backref(part, routes, _writes(f), s) for part, f, routes, s in reaching if routes]
     return list({id(backref.part): backref for backref in found}.values())

@@ -78,6 +78,14 @@ def test_weak_references_broken_ties_and_lost_parts():
     assert kinds(fastclone.audit(net, made)) == expected
 
 
+def test_an_rnn_whose_weak_references_lead_to_the_source():
+    rnn = nn.RNN(2, 2, bias=False)
+    made = copy.deepcopy(rnn)
+    assert fastclone.audit(rnn, made).findings == []
+    made._flat_weight_refs[1] = rnn._flat_weight_refs[1]
+    assert kinds(fastclone.audit(rnn, made)) == {("reference", "_flat_weight_refs.1")}
+
+
 def test_entries_are_paired_by_their_keys_and_not_by_order():
     net = Net()
     net.members = set(net.parameters())

@@ -50,6 +50,31 @@ def test_writing_to_it_changes_nothing_else(make, share, form):
     assert_same(model, before)
 
 
+def doubling(module, *_, **__):
+    module.weight.data.mul_(2)
+
+
+class Doubling(nn.Linear):
+    def state_dict(self, *args, **options):
+        doubling(self)
+        return super().state_dict(*args, **options)
+
+
+@pytest.mark.parametrize("way", ["hook", "pre_hook", "class", "instance"])
+def test_a_saver_that_changes_its_module_leaves_the_snapshot_alone(way):
+    layer = (Doubling if way == "class" else nn.Linear)(2, 2)
+    if way == "hook":
+        layer.register_state_dict_post_hook(doubling)
+    elif way == "pre_hook":
+        layer.register_state_dict_pre_hook(doubling)
+    elif way == "instance":
+        save = nn.Module._save_to_state_dict
+        layer._save_to_state_dict = lambda *args: doubling(layer) or save(layer, *args)
+    snapshot = Snapshot(nn.Sequential(nn.Sequential(layer)))
+    assert torch.equal(snapshot.state_dict()["0.0.weight"], layer.weight * 2)
+    assert torch.equal(snapshot.clone()[0][0].weight, layer.weight)
+
+
 def test_extra_state_is_a_copy():
     snapshot = Snapshot(Counted(1))
     snapshot.state_dict()["_extra_state"].append(2)
