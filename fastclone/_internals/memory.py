@@ -74,9 +74,10 @@ def extent_in_memory(tensor: Tensor) -> Extent:
     if is_strided(tensor):
         origin, (start, end) = _origin(tensor), extent_in_storage(tensor)
     elif is_functional(tensor) and _C._has_storage(tensor):
-        # Its offset and strides say nothing, so it may be any part of its storage.
+        # Its offset and strides say nothing, so it may be any part of its storage. Nor does its
+        # device: in torch 2.9, the parts of a lazy tensor's `chunk` claim to be on the CPU.
         with unobserved():
-            origin, start, end = _origin(tensor), 0, min(tensor.numel(), 1)
+            origin, start, end = _own_range(tensor), 0, min(tensor.numel(), 1)
     else:
         return Extent(0, 0)
     return Extent(origin + start, origin + end) if origin else Extent(0, 0)
@@ -90,7 +91,11 @@ def _origin(tensor: Tensor) -> int:
     with unobserved():
         if tensor.is_cpu or tensor.is_cuda or tensor.is_xpu:
             return address_of(tensor)
-        return 0 if tensor.is_meta else storage_id(tensor) << 64
+        return _own_range(tensor)
+
+
+def _own_range(tensor: Tensor) -> int:
+    return 0 if tensor.is_meta else storage_id(tensor) << 64
 
 
 def is_off_host(tensor: Tensor) -> bool:
