@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from importlib.util import find_spec
 from xml.etree import ElementTree
 
 import pytest
@@ -35,7 +36,7 @@ def run(tmp_path, monkeypatch):
     ("arguments", "rows"),
     [
         (["plain"], 6),
-        (["clone"], 23),
+        (["clone"], 23 if find_spec("peft") else 22),
         (["inplace"], 14),
         (["averaging"], 6),
         (["snapshot"], 5),

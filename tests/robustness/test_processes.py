@@ -299,6 +299,10 @@ def test_each_python_allocation_failing_in_turn(run):
         source = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
         source.extra = [{"a": (1, [2])}, {3, 4}, nn.ReLU()]
         reference = fastclone.deepcopy(source)
+        if sys.version_info >= (3, 12):
+            # CPython itself crashes if it cannot allocate a function, as classifying a type does.
+            for part in (source[1], source.extra, [True, None, 1, ""]):
+                fastclone.deepcopy(part), fastclone.deepcopy(part, {})
         watched = [source, source[0], source[0].weight, source[1]._forward_hooks, source.extra]
         counts, failures = list(map(sys.getrefcount, watched)), 0
         for make_memo in (lambda: None, dict):
