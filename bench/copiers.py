@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import fastclone
-from bench import limit, models
+from bench import limit, models, system
 from bench.checks import check_copy, tensors
 from bench.harness import Config, Contender, Sampler, Unavailable, note
 from bench.results import LIMIT, STANDARD, SUBJECT, USED_LIMIT
@@ -77,7 +77,9 @@ def _contender(
 def _sample_standard(name: str, config: Config, loops: int, condition: Condition) -> float:
     contender = _contender(config, models.build(name, config), loops, copy.deepcopy)
     with condition():
-        return contender()
+        seconds = contender()
+    system.settle()  # A warm heap would hold two copies while the others are timed.
+    return seconds
 
 
 def _copium() -> Callable[[nn.Module], nn.Module]:

@@ -50,7 +50,7 @@ def settle() -> None:
     """
     gc.collect()
     fastclone.empty_cache()
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ and (trim := getattr(_LIBC, "malloc_trim", None)):
+    if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
 
 
