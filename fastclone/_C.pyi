@@ -122,6 +122,9 @@ def pair_by_position(
 def storage_ids(tensors: list[Tensor], /) -> list[int]:
     """0 for what is not an exact, ordinary tensor that lies inside its storage."""
 
+def have_same_shapes(a: list[Any], b: list[Any], /) -> bool:
+    """Pair by pair. False too if any is not an exact, ordinary tensor."""
+
 def overlapping(objects: list[Any], /) -> list[Any]:
     """The tensors and arrays, less those whose storage or buffer overlaps no other's."""
 

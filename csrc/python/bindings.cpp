@@ -190,6 +190,18 @@ py::object empty_like(const py::list& tensors) {
   return to_list(std::move(made));
 }
 
+bool have_same_shapes(const py::list& a, const py::list& b) {
+  const size_t count = a.size();
+  const Items ours = items_of(a, count), theirs = items_of(b, count);
+  for (size_t i = 0; i < count; ++i) {
+    prefetch_after(i, count, ours);
+    prefetch_after(i, count, theirs);
+    const at::Tensor &one = ours(i), &other = theirs(i);
+    if (!is_plain(one) || !is_plain(other) || one.sizes() != other.sizes()) return false;
+  }
+  return true;
+}
+
 // Nothing if there is no telling where its memory lies.
 std::optional<Range> range_of(py::handle object) {
   if (THPVariable_Check(object.ptr())) return storage_range(unwrap(object.ptr()));
@@ -279,6 +291,7 @@ void bind_tensors(py::module_& module) {
   module.def("give_back_kept_pages", give_back_kept_pages);
   module.def("chosen_loops", chosen_loops);
   module.def("force_loop", force_loop);
+  module.def("have_same_shapes", have_same_shapes);
   module.def("overlapping", overlapping);
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ... import _graph
+from ... import _graph, _native
 from ..._graph import join
 from ..._update.pairing import Problem, shape_complaint
 from .state import counts_on_host
 
-_shape_of, _device_of = operator.attrgetter("shape"), operator.attrgetter("device")
+_device_of = operator.attrgetter("device")
 
 
 class Stepped(NamedTuple):
@@ -42,11 +42,18 @@ def like_states(
     ours, theirs = (list(itertools.chain.from_iterable(map(dict.values, side))) for side in sides)
     if {*map(type, ours), *map(type, theirs)} != {Tensor}:
         return None
-    if not all(map(operator.eq, map(_shape_of, ours), map(_shape_of, theirs))):
+    pairs = zip(ours, theirs, strict=True)
+    if not (_are_surely_alike(ours, theirs) or all(a.shape == b.shape for a, b in pairs)):
         return None
     if all(map(counts_on_host, _graph.by_id(groups).values())):
         return ours, theirs
     return (ours, theirs) if len({*map(_device_of, (*ours, *parameters))}) == 1 else None
+
+
+def _are_surely_alike(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
+    """In shape. Asking each of thousands of tensors from Python would be a sixth of a restore."""
+    core = _native.load()
+    return core is not None and core.have_same_shapes(list(ours), list(theirs))
 
 
 def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -> list[Problem]:
@@ -75,6 +82,7 @@ def mismatches(path: str, ours: Any, saved: Any) -> list[Problem]:
     return group_mismatches(path, ours, saved) or [
         (join(path, f"param_groups.{group}.params.{n}"), shape_complaint([new.shape], [old.shape]))
         for group, (live, kept) in enumerate(zip(ours, saved, strict=True))
+        if not _are_surely_alike(live["params"], kept["params"])
         for n, (new, old) in enumerate(zip(live["params"], kept["params"], strict=True))
         if old is not None and new.shape != old.shape
     ]
