@@ -26,9 +26,9 @@ def warn_if_stuck(target: object, writes: Writes, decay: float) -> None:
     if not 0 < 1 - decay < _FINEST_STEPS[torch.bfloat16] or id(target) in _warned:
         return
     averaged = writes.targets[: writes.changed]
-    if not (halves := _FINEST_STEPS.keys() & map(_dtype_of, averaged)):
+    halves = _FINEST_STEPS.keys() & map(_dtype_of, averaged)
+    if not (stuck := {dtype for dtype in halves if 1 - decay < _FINEST_STEPS[dtype]}):
         return
-    stuck = {dtype for dtype in halves if 1 - decay < _FINEST_STEPS[dtype]}
     pairs = zip(averaged, writes.sources, strict=False)
     # What the two sides share, such as a frozen base, is not averaged.
     found = (a for a, b in pairs if a is not b and a.dtype in stuck and not is_same_tensor(a, b))
