@@ -93,6 +93,11 @@ class Cloner(Copier):
         table, annotated = self._table, self.index.annotated
         if tensors := [t for t in tensors if id(t) not in table or id(t) in annotated]:
             self._prepare(tensors)
+        if tensors and self.walker:
+            # The index cannot tell which have only data: a hook may have made or changed any.
+            plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and id(t) in table)
+            finished = list(filter(autograd.is_bare, plain))
+            self.walker.offer(finished, [table[id(tensor)] for tensor in finished])
         if arrays and self.walker:
             self.walker.offer(*self.stage.copy_lone(arrays))
 

@@ -315,6 +315,21 @@ def with_state(**changes):
     return Edited()
 
 
+def test_tensors_that_a_state_hook_makes_keep_more_than_their_data():
+    bare, tagged, trained, hooked = (torch.ones(2, requires_grad=True) for _ in range(4))
+    tagged.tags, trained.grad = ["kept"], torch.full((2,), 3.0)
+    hooked.register_hook(lambda grad: 2 * grad)
+    made = fastclone.clone(with_state(late=lambda _: [bare, bare, tagged, trained, hooked])).late
+    assert made[0] is made[1]
+    assert storage(made[0]) != storage(bare)
+    assert made[2].tags == ["kept"]
+    assert made[2].tags is not tagged.tags
+    assert made[3].grad.tolist() == [3, 3]
+    made[4].sum().backward()
+    assert made[4].grad.tolist() == [2, 2]
+    assert hooked.grad is None
+
+
 @pytest.mark.parametrize("unwanted", [nn.Dropout(), nn.LayerNorm(2)], ids=["plain", "weighted"])
 def test_a_state_hook_may_filter_out_a_dropped_layer(unwanted):
     def kept(source):
