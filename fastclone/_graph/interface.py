@@ -76,6 +76,8 @@ copy = Operation[Callable[[Any, Any], Any]](yields_to=("__deepcopy__",))
 copy_wrapper = Operation[Callable[[Any, Any], Any]]()
 # A tensor's table of post-accumulate hooks.
 copy_step_hooks = Operation[Callable[[Any, Any, Any], Any]]()
+# As a module is: with every attribute, unless a subclass has a hook that chooses.
+copied_whole: list[type] = []
 # The tensors in it that keep their type, and whether each keeps its device too.
 fixed_tensors = Operation[Callable[[Any], Iterable[tuple[Any, bool]]]]()
 
@@ -90,6 +92,8 @@ before_write = Operation[Callable[[Any], None]]()
 managers: list[Callable[[Any], list[Any]]] = []
 # Given a Plan, a path, a live object and a snapshot's, adds the restore. False leaves it to others.
 restore = Operation[Callable[[Any, str, Any, Any], bool]]()
+# As with a module, another object's state only refers to one of these, and does not own it.
+referred_to: list[type] = []
 # Whether an object that a module holds is restored with it.
 follows_module = Operation[Callable[[Any], bool]]()
 # Given such an object and a snapshot's, why it must be left as it is, if it must.

@@ -41,7 +41,7 @@ def classify(cls: type) -> kinds.Kind:
     if kind not in ("opaque", "hooked") and interface.copy.find(cls) is None:
         return kind
     copies_every_attribute = (
-        issubclass(cls, (nn.Module, torch.optim.Optimizer))
+        issubclass(cls, (nn.Module, *interface.copied_whole))
         and not interface.hidden_parts.find(cls)
         and not classes.has_foreign_hook(cls, *classes.STATE_HOOKS)
     )

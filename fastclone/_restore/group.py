@@ -18,7 +18,7 @@ from .._internals import torch_nn
 from .._update.members import are_tensors, listed
 from .._update.skip import Skip
 from .._update.state import ModuleState, lineage
-from .plan import Contents, Plan
+from .plan import Contents, Plan, can_load, is_same_kind
 
 
 def restore_group(
@@ -39,7 +39,6 @@ def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
         return
     if hasattr(target, "load_state_dict") and not isinstance(saved, Mapping):
         plan.restored[id(saved)] = saved, target
-    kind, saved_kind = type(target).__qualname__, type(saved).__qualname__
     adapter = interface.restore.find(type(target))
     if isinstance(target, nn.Module) and isinstance(saved, (nn.Module, Mapping)):
         _add_module(plan, path, target, saved)
@@ -51,17 +50,18 @@ def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
         _add_sequence(plan, path, target, saved)
     elif adapter and adapter(plan, path, target, saved):
         return
-    elif hasattr(target, "load_state_dict") and (kind == saved_kind or isinstance(saved, dict)):
+    elif can_load(target, saved):
         plan.loads.append(plan.load_of(path, target, saved))
     elif isinstance(target, MutableMapping) and isinstance(saved, Mapping):
         _add_members(plan, path, target, saved, plan.dropped(saved, saved), target.__setitem__)
-    elif kind != saved_kind:
+    elif not is_same_kind(target, saved):
         plan.problems.append((path, _other_kind(target, saved)))
     elif isinstance(target, types.SimpleNamespace) or dataclasses.is_dataclass(target):
         assign = functools.partial(object.__setattr__, target)
         ours, theirs = _graph.named_parts(target), _graph.named_parts(saved)
         _add_members(plan, path, ours, theirs, plan.dropped(saved, theirs), assign)
     else:
+        kind = type(target).__qualname__
         way_out = "Let drop= select it, or take it from the snapshot's .clone()"
         plan.problems.append((path, f"a {kind} cannot be restored in place. {way_out}"))
 

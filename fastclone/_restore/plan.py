@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from .. import _graph
-from .._graph import ABSENT, item_name, join, modules
+from .._graph import ABSENT, interface, item_name, join, modules
 from .._internals import forks, wrappers
 from .._update.members import Stored
 from .._update.run import Update
@@ -106,7 +105,7 @@ class Plan:
     def load_of(self, path: str, live: Any, saved: Any) -> Load:
         """`saved` is an object like `live`, or a state dict."""
         filler = Filler(self.contents.dropped_places)
-        if type(live).__qualname__ != type(saved).__qualname__:
+        if not is_same_kind(live, saved):
             state = (
                 filler.filled(saved, live.state_dict()) if self.contents.dropped_places else saved
             )
@@ -116,7 +115,7 @@ class Plan:
         links = {
             id(value): ours[name]
             for name, value, _ in _graph.parts(saved)
-            if name in ours and isinstance(value, (Optimizer, nn.Module))
+            if name in ours and isinstance(value, (nn.Module, *interface.referred_to))
         }
         state = filler.filled(saved, live).state_dict()
         return Load(path, live, state, filler, links | {id(saved): live})
@@ -149,6 +148,17 @@ class Plan:
             if dropped_places
             else set()
         )
+
+
+def is_same_kind(live: Any, saved: Any) -> bool:
+    """By name, since a notebook makes a class anew each time that its cell runs."""
+    return type(live).__qualname__ == type(saved).__qualname__
+
+
+def can_load(live: Any, saved: Any) -> bool:
+    """Whether `Plan.load_of` takes the two."""
+    has_state = is_same_kind(live, saved) or isinstance(saved, dict)
+    return has_state and hasattr(live, "load_state_dict")
 
 
 def _is_plain_data(state: Any) -> bool:

@@ -15,6 +15,8 @@ from ..._pipeline.cloner import Cloner
 from ..._protocol.copier import fill_attributes
 from .state import is_optimizer_class, is_wrapper, rekeyed, was_constructed
 
+interface.copied_whole.append(Optimizer)
+
 
 @interface.copy.register(
     is_optimizer_class, yields_to=("__deepcopy__", "__reduce_ex__", "__reduce__")

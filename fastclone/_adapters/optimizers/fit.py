@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ... import _graph, _native
 from ..._graph import join
+from ..._restore.plan import is_same_kind
 from ..._update.pairing import Problem, shape_complaint
 from .state import counts_on_host
 
@@ -65,7 +66,7 @@ def group_mismatches(path: str, ours: Collection[Any], saved: Collection[Any]) -
 
 def misfit(live: Any, saved: Any) -> str | None:
     """Why one's state does not suit the other, or an optimizer inside it."""
-    if type(live).__qualname__ != type(saved).__qualname__:
+    if not is_same_kind(live, saved):
         return f"it is now a {type(live).__qualname__}, not a {type(saved).__qualname__}"
     ours, theirs = _graph.attributes(live), _graph.attributes(saved)
     if groups := theirs.get("param_groups"):

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..._graph import interface
 from ..._restore.dropped import Filler
-from ..._restore.plan import Plan
+from ..._restore.plan import Plan, can_load, is_same_kind
 from .fit import group_mismatches, misfit
 from .rollback import Rollback, is_restored_by_parts
 from .state import (
@@ -30,12 +30,12 @@ def is_training_state(obj: Any) -> bool:
 
 
 interface.misfit.register(has_step)(misfit)
+interface.referred_to.append(Optimizer)
 
 
 @interface.restore.register(has_step)
 def restore_stepping(plan: Plan, path: str, live: Any, saved: Any) -> bool:
-    is_alike = type(live).__qualname__ == type(saved).__qualname__
-    if is_alike and is_restored_by_parts(live):
+    if is_same_kind(live, saved) and is_restored_by_parts(live):
         rollback = plan.helper(Rollback)
         has_own_loader = (
             getattr(type(live), "load_state_dict", None) is not Optimizer.load_state_dict
@@ -48,7 +48,7 @@ def restore_stepping(plan: Plan, path: str, live: Any, saved: Any) -> bool:
                 # It may do more than fill attributes. The refills come after it.
                 _load(plan, path, live, saved)
             rollback.add(path, live, saved)
-    elif hasattr(live, "load_state_dict") and (is_alike or isinstance(saved, dict)):
+    elif can_load(live, saved):
         _load(plan, path, live, saved)
     else:
         return False

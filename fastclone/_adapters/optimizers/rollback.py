@@ -20,7 +20,7 @@ from ... import _graph
 from ..._graph import closures, interface, is_a, item_name, join
 from ..._internals import classes, handles, memory, stdlib
 from ..._restore.dropped import Filler
-from ..._restore.plan import Plan
+from ..._restore.plan import Plan, is_same_kind
 from .fit import Stepped, like_states, mismatches
 from .state import (
     counts_on_host,
@@ -178,7 +178,7 @@ class Rollback:
             self._pair_attributes(path, live, saved)
 
     def _pair_member(self, path: str, live: Any, saved: Any) -> None:
-        if is_restored_by_parts(saved) and type(live).__qualname__ == type(saved).__qualname__:
+        if is_restored_by_parts(saved) and is_same_kind(live, saved):
             self._plan.restored[id(saved)] = saved, live
             return self.add(path, live, saved)
         # An optimizer alone leaves the weights. A module with none of them is its own: an average.
