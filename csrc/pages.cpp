@@ -172,6 +172,18 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
   return rest;
 }
 
+// Under a limit on address space, what fails first may be a tensor's own record or a table of the
+// copy's, which cannot be tried again. So kept pages go while there is still room.
+void leave_headroom(size_t allocated) {
+  constexpr size_t kHeadroom = size_t{64} << 20, kBetweenLooks = size_t{1} << 20, kRecords = 512;
+  thread_local size_t since_look = 0;
+  if ((since_look += allocated + kRecords) < kBetweenLooks) return;
+  since_look = 0;
+  if (kept_bytes() == 0) return;
+  char* room = os::map_fresh(kHeadroom);
+  room ? os::unmap(room, kHeadroom) : give_back_kept_pages();
+}
+
 }  // namespace
 
 OneCopy::OneCopy() { ++open_scopes; }
@@ -222,6 +234,7 @@ Allocation allocate_blocks(const Blocks& wanted) {
 }
 
 c10::DataPtr allocate_ordinary(size_t nbytes) {
+  leave_headroom(nbytes);
   try {
     return c10::GetCPUAllocator()->allocate(nbytes);
   } catch (const std::exception&) {

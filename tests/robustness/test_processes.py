@@ -274,9 +274,11 @@ def test_kept_pages_through_a_fork_a_failed_allocation_and_exit(run):
         in_child(child)
         assert kept() > 0 and same(survivor, source) and loop(source)
 
-        # Neither fits into the kept pages, nor beside them. The second is too small to be mapped.
+        # None fits into the kept pages, nor beside them. Only the first is large enough to be
+        # mapped, and the second needs less for its data than for the tensors themselves.
         large = nn.ParameterList(torch.ones(1 << 20) for _ in range(32))
-        for wanted in ([torch.ones(33 << 20)], [torch.ones(4000) for _ in range(6000)]):
+        shapes = (1, 33 << 20), (60_000, 1), (6000, 4000)
+        for wanted in [[torch.ones(size) for _ in range(count)] for count, size in shapes]:
             assert loop(large)
             with open("/proc/self/statm") as file:
                 used = int(file.read().split()[0]) * resource.getpagesize()
