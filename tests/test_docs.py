@@ -50,7 +50,8 @@ def no_trainer_left_behind():
 
 def libraries(page):
     """Those that it needs, and that the suite can run without."""
-    return re.findall(r"^import (lightning|peft|transformers)\b", page.read_text(), re.MULTILINE)
+    imports = r"^(?:import|from) (lightning|peft|safetensors|transformers)\b"
+    return re.findall(imports, page.read_text(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(

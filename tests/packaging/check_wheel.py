@@ -70,8 +70,10 @@ def test_a_packed_torch_needs_no_compiler(tmp_path, version, build):
         assert f"/site-packages/fastclone/_prebuilt/torch{version}-" in binary
 
         # Away from the checkout, whose own package would be imported.
-        shutil.copytree(REPOSITORY / "tests", tmp_path / "tests")
-        shutil.copy(REPOSITORY / "pyproject.toml", tmp_path)
+        for folder in ("tests", "docs"):
+            shutil.copytree(REPOSITORY / folder, tmp_path / folder)
+        for file in ("pyproject.toml", "README.md"):
+            shutil.copy(REPOSITORY / file, tmp_path)
         run(python, "-m", "pip", "install", f"{WHEEL}[test]", cwd=tmp_path)
         suite = [python, "-m", "pytest", "-q", "-m", "not (slow or soak)", *BEHAVIOUR]
         settings = {"FASTCLONE_CACHE_DIR": tmp_path / "cache", "TMPDIR": tmp_path}
