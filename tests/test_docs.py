@@ -54,10 +54,14 @@ def libraries(page):
     return re.findall(imports, page.read_text(), re.MULTILINE)
 
 
+def is_slow(page):
+    return any(library != "safetensors" for library in libraries(page))
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=name(page), marks=[pytest.mark.slow] if libraries(page) else [])
+        pytest.param(page, id=name(page), marks=[pytest.mark.slow] if is_slow(page) else [])
         for page in PAGES
         if examples(page) and page != SHARDED
     ],
