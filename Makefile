@@ -13,7 +13,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The tests run on the binary that was built with warnings as errors, which saves a build.
 STRICT := FASTCLONE_CXXFLAGS="-Wall -Wextra -Werror $(FASTCLONE_CXXFLAGS)"
 NATIVE := FASTCLONE_REQUIRE_NATIVE=1
-APART := (soak or sanitized or race)
+APART := (soak or sanitized or race or smoke)
 GPU_TESTS := tests/gpu tests/deepcopy/test_gpu.py tests/internals/test_copying.py \
 	tests/inplace/test_ema_module.py
 NATIVE_TESTS := -m "not packaging and not $(APART)"
@@ -21,7 +21,8 @@ MEMORY_TESTS := tests/core tests/snapshot tests/deepcopy/test_storages.py
 # A binary's key has the flags and not the compiler, so a flag names it.
 BY_CLANG := -Wall -Wextra -Werror -DBUILT_BY=$(notdir $(CLANG))
 
-.PHONY: demo bench test lint format test-native test-fallback test-sanitized test-packaging
+.PHONY: demo bench test test-all lint format test-native test-fallback test-sanitized
+.PHONY: test-packaging test-bench
 .PHONY: test-simulated soak race cross portable clang free-threaded matrix gpu wheel test-wheel
 # Timings and the two-core build suffer from running side by side.
 .NOTPARALLEL:
@@ -36,7 +37,9 @@ bench: $(READY)
 test-%: export OMP_WAIT_POLICY := passive
 portable clang: export OMP_WAIT_POLICY := passive
 
-test: lint test-native test-simulated test-fallback test-sanitized test-packaging
+test: lint test-native test-simulated test-fallback
+
+test-all: test test-sanitized test-packaging test-bench
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -55,7 +58,7 @@ test-native: $(READY)
 
 # In a process of its own, because the simulated devices cannot be removed again.
 test-simulated: $(READY)
-	$(STRICT) $(NATIVE) $(BIN)/python -m pytest --simulate -m "gpu or simulated" \
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest --simulate -m "(gpu or simulated) and not smoke" \
 		tests/simulator $(GPU_TESTS) $(ARGS)
 
 test-fallback: $(READY)
@@ -68,6 +71,11 @@ test-sanitized: $(READY)
 test-packaging: $(READY)
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
 		tests/packaging $(ARGS)
+
+# Runs the benchmark on miniatures. Its figures mean nothing.
+test-bench: $(READY)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest -n $(WORKERS) -m smoke tests/test_bench.py $(ARGS)
+	$(STRICT) $(NATIVE) $(BIN)/python -m pytest --simulate -m smoke tests/simulator $(ARGS)
 
 soak: $(READY)
 	$(NATIVE) $(BIN)/python -m pytest -m soak $(ARGS)

@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.native
-@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     ("arguments", "rows"),
     [
@@ -56,7 +56,7 @@ def test_suite_runs(run, arguments, rows):
 
 @linux
 @pytest.mark.native
-@pytest.mark.slow
+@pytest.mark.smoke
 def test_first_and_repeated_copies_give_a_chart(run):
     report = run("deepcopy", "loop", "--only", "mlp", "--only", "modules", "--rounds", "2")
     assert len(report["rows"]) == 4

@@ -7,7 +7,7 @@ from bench.__main__ import main
 from bench.harness import Config
 from bench.suites import accelerator
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.smoke]
 
 
 def test_every_row_of_the_gpu_benchmark_runs(tmp_path, capsys):
