@@ -1,10 +1,7 @@
 #include "fused.h"
 
 #include <ATen/ops/_foreach_add_ops.h>
-#include <ATen/ops/_foreach_clamp_max_ops.h>
-#include <ATen/ops/_foreach_clamp_min_ops.h>
 #include <ATen/ops/_foreach_copy_ops.h>
-#include <ATen/ops/_foreach_lerp_ops.h>
 #include <ATen/ops/_foreach_mul_ops.h>
 
 #include <algorithm>
@@ -106,24 +103,8 @@ void blend_wide(const Tensors& to, const Tensors& from, double weight) {
   at::_ops::_foreach_add__List::call(to, from, weight > 0.5 ? larger : smaller);
 }
 
-// Two roundings are too coarse for 16 bits. From a finite target, lerp towards an infinity gives
-// that infinity, for weights under a half. The price is that a target's infinity ends up finite
-// where the source is finite: no fused operator rounds once and spares both.
-void blend_narrow(const Tensors& to, const Tensors& from, double weight) {
-  const double largest = to[0].scalar_type() == at::kHalf
-                             ? static_cast<double>(std::numeric_limits<at::Half>::max())
-                             : static_cast<double>(std::numeric_limits<at::BFloat16>::max());
-  at::_ops::_foreach_clamp_min__Scalar::call(to, -largest);
-  at::_ops::_foreach_clamp_max__Scalar::call(to, largest);
-  at::_ops::_foreach_lerp__Scalar::call(to, from,
-                                        std::min<double>(weight, std::nextafter(0.5f, 0.f)));
-}
-
 void blend_all(const Tensors& to, const Tensors& from, double weight) {
-  const at::ScalarType type = to[0].scalar_type();
-  (type == at::kFloat    ? blend_wide<float>
-   : type == at::kDouble ? blend_wide<double>
-                         : blend_narrow)(to, from, weight);
+  (to[0].scalar_type() == at::kFloat ? blend_wide<float> : blend_wide<double>)(to, from, weight);
 }
 
 // The scratch buffer holds each piece in its target's layout.
@@ -211,10 +192,10 @@ void Stretch::add_writes(const at::Tensor& to, std::vector<Transfer>& transfers)
   for (; n < transfers.size(); ++n) std::swap(transfers[n].to, transfers[n].from);
 }
 
-bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight) {
+bool can_blend_fused(const at::Tensor& to, const at::Tensor& from) {
   const bool is_on_arrival = to.is_cpu() && !from.is_cpu() && !is_fused_forced();
-  return is_on_arrival ||
-         (to.is_non_overlapping_and_dense() && (to.itemsize() > 2 || weight <= 0.5));
+  // No fused operator rounds stochastically, as 16 bits need.
+  return is_on_arrival || (to.is_non_overlapping_and_dense() && to.itemsize() > 2);
 }
 
 void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
@@ -228,7 +209,7 @@ void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
     } else if (change.is_copy() && !is_fusable_copy(to, from)) {
       to.copy_(from, non_blocking);
     } else if (!change.is_copy() && !change.is_swap() && is_blend_for_cpu_kernel(to, from)) {
-      blend_strided(to, from, change.weight);
+      blend_strided(to, from, change);
     } else if (to.dtype() == from.dtype() && (change.is_copy() || change.is_swap())) {
       join(groups, {as_bits(to), as_bits(from), change});
     } else {

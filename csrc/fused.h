@@ -15,6 +15,8 @@ struct Change {
   bool is_swap() const { return weight == -1; }
 
   double weight;
+  // An element's counter for stochastic rounding is this plus its index in the target's storage.
+  uint32_t counter = 0;
 };
 
 struct Transfer {
@@ -23,7 +25,7 @@ struct Transfer {
   Change change;
 };
 
-bool can_blend_fused(const at::Tensor& to, const at::Tensor& from, double weight);
+bool can_blend_fused(const at::Tensor& to, const at::Tensor& from);
 
 // Waits for a device only where the host takes part in a transfer, and if `non_blocking` not then.
 void run_fused(const std::vector<Transfer>& transfers, bool non_blocking = false);

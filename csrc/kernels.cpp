@@ -56,11 +56,15 @@ Job blend_widening("average of bfloat16 in float32", loops::Blend<float, at::BFl
 Job blend_double("average of float64", loops::Blend<double>());
 Job blend_bfloat16("average of bfloat16", loops::Blend<at::BFloat16>());
 Job blend_half("average of float16", loops::Blend<at::Half>());
+Job blend_to_bfloat16("average of float32 in bfloat16", loops::Blend<at::BFloat16, float>());
+Job blend_to_half("average of float32 in float16", loops::Blend<at::Half, float>());
 
 // Null if the source must be converted first.
 Job* blend_job(at::ScalarType to, at::ScalarType from) {
-  if (to != from) return to == at::kFloat && from == at::kBFloat16 ? &blend_widening : nullptr;
   TORCH_CHECK(is_common_float(to), "cannot average ", to);
+  if (from == at::kFloat && c10::elementSize(to) == 2)
+    return to == at::kHalf ? &blend_to_half : &blend_to_bfloat16;
+  if (to != from) return to == at::kFloat && from == at::kBFloat16 ? &blend_widening : nullptr;
   if (to == at::kFloat || to == at::kDouble) return to == at::kFloat ? &blend_float : &blend_double;
   return to == at::kHalf ? &blend_half : &blend_bfloat16;
 }
@@ -96,8 +100,12 @@ void convert(const Span& span) {
 }  // namespace
 
 Span Span::slice(size_t first, size_t length) const {
-  return {to + first * c10::elementSize(to_type), from + first * c10::elementSize(from_type),
-          length, to_type, from_type};
+  return {to + first * c10::elementSize(to_type),
+          from + first * c10::elementSize(from_type),
+          length,
+          to_type,
+          from_type,
+          counter + static_cast<uint32_t>(first)};
 }
 
 void copy_span(const Span& span, Target target) {
@@ -114,12 +122,13 @@ void blend_span(const Span& span, double weight, Target target) {
   if (Job* job = blend_job(span.to_type, span.from_type))
     return void(job->run(span, weight, target));
   const size_t most = std::min(span.count, kSerialElements);
-  const std::unique_ptr<char[]> scratch(new char[span.slice(0, most).nbytes()]);
+  const at::ScalarType wide = at::toOpMathType(span.to_type);
+  const std::unique_ptr<char[]> scratch(new char[most * c10::elementSize(wide)]);
   for (size_t done = 0; done < span.count; done += most) {
-    const Span piece = span.slice(done, std::min(most, span.count - done));
-    convert({scratch.get(), piece.from, piece.count, piece.to_type, piece.from_type});
-    blend_span({piece.to, scratch.get(), piece.count, piece.to_type, piece.to_type}, weight,
-               Target::kInCache);
+    Span piece = span.slice(done, std::min(most, span.count - done));
+    convert({scratch.get(), piece.from, piece.count, wide, piece.from_type});
+    piece.from = scratch.get(), piece.from_type = wide;
+    blend_span(piece, weight, Target::kInCache);
   }
 }
 
@@ -137,9 +146,9 @@ void mean_span(const MeanSpan& span, Target target) {
 
 std::vector<std::string> chosen_loops() {
   std::vector<std::string> lines;
-  for (const Job* job :
-       {&copy_fresh, &copy_used, &narrow_fresh, &narrow_used, &exchange, &blend_float,
-        &blend_widening, &blend_double, &blend_bfloat16, &blend_half}) {
+  for (const Job* job : {&copy_fresh, &copy_used, &narrow_fresh, &narrow_used, &exchange,
+                         &blend_float, &blend_widening, &blend_double, &blend_bfloat16, &blend_half,
+                         &blend_to_bfloat16, &blend_to_half}) {
     if (const Loop* loop = job->winner()) lines.push_back(job->name + (": " + loop->name()));
   }
   return lines;

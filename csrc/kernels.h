@@ -15,6 +15,8 @@ struct Span {
   size_t count;
   c10::ScalarType to_type;
   c10::ScalarType from_type;
+  // The first element's counter, from which stochastic rounding takes its noise.
+  uint32_t counter = 0;
 
   size_t nbytes() const { return count * c10::elementSize(to_type); }
   Span slice(size_t first, size_t length) const;
@@ -31,17 +33,29 @@ enum class Target {
 // Converts, where the types differ, exactly as Tensor.to does.
 void copy_span(const Span& span, Target target);
 
-// to = (1 - weight) * to + weight * from, where `to` holds common floats.
+// to = (1 - weight) * to + weight * from, where `to` holds common floats. If those have 16 bits,
+// they are rounded stochastically.
 void blend_span(const Span& span, double weight, Target target);
 
 // Both sides have one type, and both are written.
 void swap_span(const Span& span, Target target);
 
-// The weighted mean of sources of one type, all common floats. `to` may be one of them.
+// A weighted mean as running means, which sources that arrive one by one can follow to the bit.
+// Those with a negative weight come last and have a mean of their own, since a single total could
+// pass through zero.
+struct MeanSteps {
+  // For each source, how far it moves its running mean. That is 1 for the first of each.
+  std::vector<double> steps;
+  size_t positives;
+  // The weights of the two means, if there are two.
+  double positive_total, negative_total;
+};
+
+// The sources have one type, and all hold common floats. `to` may be one of them.
 struct MeanSpan {
   char* to;
   std::span<const char* const> from;
-  std::span<const double> weights;
+  const MeanSteps& recipe;
   size_t count;
   c10::ScalarType to_type;
   c10::ScalarType from_type;

@@ -9,6 +9,7 @@
 
 #include "instructions.h"
 #include "kernels.h"
+#include "rounding.h"
 
 namespace fastclone::loops {
 
@@ -20,7 +21,7 @@ struct Copy {
   static constexpr bool kReadsTarget = false;
 
   template <typename>
-  C10_ALWAYS_INLINE static bool step(char* to, const char* from, size_t count, double) {
+  C10_ALWAYS_INLINE static bool step(char* to, const char* from, size_t count, double, uint32_t) {
     return std::memcpy(to, from, count), true;
   }
 };
@@ -31,7 +32,8 @@ struct Swap {
   static constexpr bool kReadsTarget = true;
 
   template <typename>
-  C10_ALWAYS_INLINE static bool step(char* __restrict to, const char* from, size_t count, double) {
+  C10_ALWAYS_INLINE static bool step(char* __restrict to, const char* from, size_t count, double,
+                                     uint32_t) {
     char* __restrict other = const_cast<char*>(from);
     for (size_t i = 0; i < count; ++i) std::swap(to[i], other[i]);
     return true;
@@ -46,7 +48,7 @@ struct NarrowToBFloat16 {
   // A NaN's bits are torch's to choose.
   template <typename>
   C10_ALWAYS_INLINE static bool step(To* __restrict to, const float* __restrict from, size_t count,
-                                     double) {
+                                     double, uint32_t) {
     int met_nan = 0;
     for (size_t i = 0; i < count; ++i) {
       uint32_t bits;
@@ -59,6 +61,31 @@ struct NarrowToBFloat16 {
 };
 
 // torch's own lerp, so that results agree with it, except that infinities do not become NaN.
+template <typename Set, typename Math>
+struct Lerp {
+  explicit Lerp(double exact_weight)
+      : weight(nonzero(exact_weight)),
+        decay(nonzero(1 - exact_weight)),
+        near_target(weight < Math(0.5)),
+        stride(near_target ? weight : weight - 1) {}
+
+  // A factor of 0 would turn an infinity into NaN too.
+  static Math nonzero(double factor) {
+    return std::max(static_cast<Math>(factor), std::numeric_limits<Math>::min());
+  }
+
+  C10_ALWAYS_INLINE Math operator()(Math old, Math fresh) const {
+    const Math gap = fresh - old, base = near_target ? old : fresh;
+    const Math lerp = Set::kFuses ? std::fma(stride, gap, base) : stride * gap + base;
+    const Math blend = decay * old + weight * fresh;
+    return std::abs(gap) <= std::numeric_limits<Math>::max() ? lerp : blend;
+  }
+
+  const Math weight, decay;
+  const bool near_target;
+  const Math stride;
+};
+
 template <typename Target, typename Source = Target>
 struct Blend {
   using To = Target;
@@ -67,17 +94,14 @@ struct Blend {
 
   template <typename Set>
   C10_ALWAYS_INLINE static bool step(To* __restrict to, const From* __restrict from, size_t count,
-                                     double exact_weight) {
-    using Math = at::opmath_type<To>;
-    const Math weight = static_cast<Math>(exact_weight),
-               decay = static_cast<Math>(1 - exact_weight);
-    const bool near_target = weight < Math(0.5);
-    const Math stride = near_target ? weight : weight - 1;
-    for (size_t i = 0; i < count; ++i) {
-      const Math old = to[i], fresh = from[i], gap = fresh - old, base = near_target ? old : fresh;
-      const Math lerp = Set::kFuses ? std::fma(stride, gap, base) : stride * gap + base;
-      const Math blend = decay * old + weight * fresh;
-      to[i] = static_cast<To>(std::abs(gap) <= std::numeric_limits<Math>::max() ? lerp : blend);
+                                     double weight, uint32_t counter) {
+    const Lerp<Set, at::opmath_type<To>> lerp(weight);
+    for (size_t i = 0; i < count; ++i, ++counter) {
+      if constexpr (sizeof(To) == 2) {
+        round_into(to[i], lerp(to[i], from[i]), noise_of(counter));
+      } else {
+        to[i] = lerp(to[i], from[i]);
+      }
     }
     return true;
   }
@@ -107,10 +131,11 @@ C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
       to_next_line % sizeof(To) ? count : std::min(count, to_next_line / sizeof(To));
   const size_t lane = runs_in_lane((count - head) / kRun, kLanes, kRunBytes) * kRun;
   const size_t tail = head + kLanes * lane;
-  bool is_done = Work::template step<Set>(to, from, head, weight);
+  bool is_done = Work::template step<Set>(to, from, head, weight, span.counter);
   for (size_t first = head; first < head + lane; first += kRun) {
     for (size_t i = 0; i < kLanes; ++i) {
       const size_t at = first + i * lane;
+      const uint32_t counter = span.counter + static_cast<uint32_t>(at);
       if constexpr (kLanes > 1) {
         fetch_ahead(from + at, kRun * sizeof(From), kIsCopy ? 512 : 1024);
         if (!kIsCopy && !kStreams) fetch_ahead(to + at, kRunBytes, 1024);
@@ -119,89 +144,83 @@ C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
         Set::template move_line<kStreams>(to + at, from + at);
       } else if constexpr (kStreams) {
         alignas(kCacheLine) To run[kRun];
-        is_done &= Work::template step<Set>(run, from + at, kRun, weight);
+        is_done &= Work::template step<Set>(run, from + at, kRun, weight, counter);
         for (size_t line = 0; line < kRunBytes; line += kCacheLine) {
           Set::template move_line<true>(reinterpret_cast<char*>(to + at) + line,
                                         reinterpret_cast<const char*>(run) + line);
         }
       } else {
-        is_done &= Work::template step<Set>(to + at, from + at, kRun, weight);
+        is_done &= Work::template step<Set>(to + at, from + at, kRun, weight, counter);
       }
     }
   }
   if constexpr (kStreams) Set::finish_streaming();
-  return Work::template step<Set>(to + tail, from + tail, count - tail, weight) && is_done;
+  return Work::template step<Set>(to + tail, from + tail, count - tail, weight,
+                                  span.counter + static_cast<uint32_t>(tail)) &&
+         is_done;
 }
 
-// How many elements of a mean are summed at a time, in registers, from each source in turn.
-constexpr size_t kMeanRun = 32;
+// How many elements of a mean are worked out at a time, from each source in turn.
+constexpr size_t kMeanRun = 64;
 
-template <typename Set, typename From>
-C10_ALWAYS_INLINE void sum_run(double* __restrict sums, const MeanSpan& span, size_t first,
-                               size_t count) {
+// Of the sources from `begin` up to `end`.
+template <typename Set, typename From, typename Math>
+C10_ALWAYS_INLINE void running_mean(Math* __restrict means, const MeanSpan& span, size_t begin,
+                                    size_t end, size_t first, size_t count) {
   const auto source = [&](size_t n) { return reinterpret_cast<const From*>(span.from[n]) + first; };
-  const auto wide = [](From x) {
-    return static_cast<double>(static_cast<at::opmath_type<From>>(x));
-  };
-  for (size_t i = 0; i < count; ++i) sums[i] = span.weights[0] * wide(source(0)[i]);
-  fetch_ahead(source(0), kMeanRun * sizeof(From), 1024);
-  for (size_t n = 1; n < span.from.size(); ++n) {
+  for (size_t i = 0; i < count; ++i) means[i] = source(begin)[i];
+  fetch_ahead(source(begin), kMeanRun * sizeof(From), 1024);
+  for (size_t n = begin + 1; n < end; ++n) {
     const From* __restrict from = source(n);
-    const double weight = span.weights[n];
+    const Lerp<Set, Math> lerp(span.recipe.steps[n]);
     fetch_ahead(from, kMeanRun * sizeof(From), 1024);
-    for (size_t i = 0; i < count; ++i) {
-      sums[i] =
-          Set::kFuses ? std::fma(weight, wide(from[i]), sums[i]) : weight * wide(from[i]) + sums[i];
-    }
+    for (size_t i = 0; i < count; ++i) means[i] = lerp(means[i], from[i]);
   }
 }
 
-// Rounding to a narrower type does this by itself, as long as no weight is negative.
-template <typename From>
-C10_ALWAYS_INLINE void keep_equal_values(double* sums, const MeanSpan& span, size_t first,
-                                         size_t count) {
-  using Math = at::opmath_type<From>;
-  const auto source = [&](size_t n) { return reinterpret_cast<const From*>(span.from[n]) + first; };
-  int64_t differs[kMeanRun] = {};
-  for (size_t n = 1; n < span.from.size(); ++n) {
-    for (size_t i = 0; i < count; ++i) differs[i] |= Math(source(n)[i]) != Math(source(0)[i]);
-  }
-  for (size_t i = 0; i < count; ++i) sums[i] = differs[i] ? sums[i] : Math(source(0)[i]);
-}
-
-template <typename To>
-C10_ALWAYS_INLINE void round_run(char* __restrict to, const double* __restrict sums, size_t count) {
+template <typename Set, typename From, typename Math>
+C10_ALWAYS_INLINE void mean_of_run(Math* __restrict means, const MeanSpan& span, size_t first,
+                                   size_t count) {
+  const MeanSteps& recipe = span.recipe;
+  running_mean<Set, From>(means, span, 0, recipe.positives, first, count);
+  if (recipe.positives == span.from.size()) return;
+  Math others[kMeanRun];
+  running_mean<Set, From>(others, span, recipe.positives, span.from.size(), first, count);
+  const Math positive = recipe.positive_total, negative = recipe.negative_total;
   for (size_t i = 0; i < count; ++i) {
-    reinterpret_cast<To*>(to)[i] = static_cast<To>(static_cast<at::opmath_type<To>>(sums[i]));
+    means[i] = means[i] == others[i] ? means[i] : means[i] * positive + others[i] * negative;
+  }
+}
+
+template <typename To, typename Math>
+C10_ALWAYS_INLINE void round_run(char* __restrict to, const Math* __restrict means, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    reinterpret_cast<To*>(to)[i] = static_cast<To>(static_cast<at::opmath_type<To>>(means[i]));
   }
 }
 
 template <typename Set, typename From>
 C10_ALWAYS_INLINE void mean(const MeanSpan& span, bool streams) {
   const size_t itemsize = c10::elementSize(span.to_type);
-  const bool may_drift =
-      span.to_type == at::kDouble ||
-      std::any_of(span.weights.begin(), span.weights.end(), [](double w) { return w < 0; });
   streams &= Set::kCanStream && reinterpret_cast<uintptr_t>(span.to) % kCacheLine == 0;
   const auto run = [&](size_t first, size_t count,
                        bool is_streamed) __attribute__((always_inline)) {
-    alignas(kCacheLine) double sums[kMeanRun];
+    alignas(kCacheLine) at::opmath_type<From> means[kMeanRun];
     alignas(kCacheLine) char rounded[kMeanRun * sizeof(double)];
-    sum_run<Set, From>(sums, span, first, count);
-    if (may_drift) keep_equal_values<From>(sums, span, first, count);
+    mean_of_run<Set, From>(means, span, first, count);
     char *place = span.to + first * itemsize, *to = is_streamed ? rounded : place;
     switch (span.to_type) {
       case at::kFloat:
-        round_run<float>(to, sums, count);
+        round_run<float>(to, means, count);
         break;
       case at::kDouble:
-        round_run<double>(to, sums, count);
+        round_run<double>(to, means, count);
         break;
       case at::kHalf:
-        round_run<at::Half>(to, sums, count);
+        round_run<at::Half>(to, means, count);
         break;
       default:
-        round_run<at::BFloat16>(to, sums, count);
+        round_run<at::BFloat16>(to, means, count);
     }
     for (size_t at = 0; is_streamed && at < count * itemsize; at += kCacheLine) {
       Set::template move_line<true>(place + at, rounded + at);

@@ -59,18 +59,16 @@ class Footprint {
 };
 
 at::ScalarType sum_type(const std::vector<at::Tensor>& row) {
-  const bool is_double = row[0].scalar_type() == at::kDouble || row[1].scalar_type() == at::kDouble;
-  return is_double ? at::kDouble : at::kFloat;
+  return row[1].scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
 }  // namespace
 
-Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
-           const std::vector<double>& weights) {
-  std::copy_if(weights.begin(), weights.end(), std::back_inserter(weights_),
-               [](double w) { return w != 0; });
-  const bool has_negative =
-      std::any_of(weights.begin(), weights.end(), [](double w) { return w < 0; });
+Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
+           size_t leader)
+    : recipe_(std::move(recipe)) {
+  const size_t steps = recipe_.steps.size();
+  const bool has_negative = recipe_.positives < steps;
   Footprint footprint;
   for (size_t i = 0; i < count; ++i) {
     prefetch_after(i, count, targets);
@@ -93,11 +91,11 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
   }
 
   items_.reserve(count);
-  addresses_.reserve(count * weights_.size());
-  held_.reserve(count * (weights_.size() + 1));
+  addresses_.reserve(count * steps);
+  held_.reserve(count * (steps + 1));
   c10::SmallVector<const at::Tensor*, 8> weighted;
   for (size_t i = 0; i < count; ++i) {
-    const at::Tensor &target = targets(i), &first = sources[0](i);
+    const at::Tensor &target = targets(i), &first = sources[leader](i);
     // Such as a frozen base, which is left alone.
     bool is_shared_by_all = true;
     weighted.clear();
@@ -108,16 +106,17 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
       const bool is_target = footprint.overlaps(source);
       if (is_target && !is_same_view(source, target)) return;
       is_shared_by_all &= is_target;
-      if (weights[n] != 0) weighted.push_back(&source);
+      if (n < steps) weighted.push_back(&source);
     }
     if (is_shared_by_all || target.numel() == 0) continue;
     written_.push_back(target.unsafeGetTensorImpl());
     if (is_repeat[i]) continue;
     if (first.is_floating_point()) {
       add(target, weighted);
-    } else if (!is_same_view(target, first)) {
-      integers_.add(target, first);
+      continue;
     }
+    if (target.numel() > 1) unaveraged_.push_back(i);
+    if (!is_same_view(target, first)) integers_.add(target, first);
   }
   is_simple_ = true;
 }
@@ -162,12 +161,12 @@ void Mean::run() const {
   // A huge page to a task, since a new target is yet to be faulted in.
   const size_t stride = nbytes_ < kBeyondCache ? kPiece : 8 * kPiece;
   const Target target = nbytes_ < kBeyondCache ? Target::kInCache : Target::kUsed;
-  run_tasks({round_up(nbytes_, stride) / stride, nbytes_ * weights_.size(), most_elements_},
+  run_tasks({round_up(nbytes_, stride) / stride, nbytes_ * recipe_.steps.size(), most_elements_},
             [&](size_t task) { run_piece(task * stride, (task + 1) * stride, target); });
 }
 
 void Mean::run_piece(size_t from, size_t to, Target target) const {
-  const size_t sources = weights_.size();
+  const size_t sources = recipe_.steps.size();
   std::vector<const char*> starts(sources);
   auto item = std::partition_point(items_.begin(), items_.end(), [&](const Item& it) {
     return it.position + it.count * c10::elementSize(it.to_type) <= from;
@@ -183,7 +182,7 @@ void Mean::run_piece(size_t from, size_t to, Target target) const {
     }
     mean_span({item->to + first * itemsize,
                {starts.data(), sources},
-               weights_,
+               recipe_,
                end - first,
                item->to_type,
                item->from_type},
@@ -205,10 +204,8 @@ void Mean::run_on_device(const std::vector<const Row*>& rows) const {
                                  ? new_flat(capacity, wide, head[0].device())
                                  : at::Tensor();
   for (const auto& load : split_into_loads(sizes, capacity)) {
-    double total = 0;
-    for (size_t n = 0; n < weights_.size(); ++n) {
-      total += weights_[n];
-      const Change change{weights_[n] / total};
+    for (size_t n = 0; n < recipe_.steps.size(); ++n) {
+      const Change change{recipe_.steps[n]};
       std::vector<Transfer> casts, step;
       for (const auto& [row, first, count, place] : load) {
         at::Tensor source = flat_piece((*rows[row])[n + 1], first, count);

@@ -11,10 +11,14 @@ namespace fastclone {
 
 class Mean {
  public:
-  // The weights sum to 1. Integers come from the first source. A target may be one of its sources.
+  // The sources are the recipe's, then any that have no weight and are only checked. A single
+  // integer comes from the source with the index `leader`. A target may be one of its sources.
   // Nothing is written yet.
-  Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
-       const std::vector<double>& weights);
+  Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
+       size_t leader);
+
+  // The targets that hold several integers. They get the leader's, if the caller finds all equal.
+  const std::vector<size_t>& unaveraged() const { return unaveraged_; }
 
   // False if anything needs a closer look. It must not be run then.
   bool is_simple() const { return is_simple_; }
@@ -38,10 +42,10 @@ class Mean {
   void run_piece(size_t from, size_t to, Target target) const;
   void run_on_device(const std::vector<const Row*>& rows) const;
 
-  // Of the sources whose weight is not 0.
-  std::vector<double> weights_;
+  MeanSteps recipe_;
+  std::vector<size_t> unaveraged_;
   std::vector<Item> items_;
-  // For each item, one for each weight.
+  // For each item, one for each step.
   std::vector<const char*> addresses_;
   std::vector<c10::Storage> held_;
   std::vector<Row> on_devices_;

@@ -1,10 +1,10 @@
 // Averages CPU tensors that have gaps, or that are laid out differently.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "fused.h"
 
 namespace fastclone {
 
-void blend_strided(const at::Tensor& to, const at::Tensor& from, double weight);
+void blend_strided(const at::Tensor& to, const at::Tensor& from, Change change);
 
 }  // namespace fastclone

@@ -24,7 +24,7 @@ bool Transfers::can_do(const at::Tensor& to, const at::Tensor& from, Change chan
            (is_on_host ? are_dense_alike(to, from) : to.is_non_overlapping_and_dense());
   }
   if (!is_common_float(to.scalar_type())) return false;
-  return is_on_host || can_blend_fused(to, from, change.weight);
+  return is_on_host || can_blend_fused(to, from);
 }
 
 void Transfers::use_fresh_mapping(char* start, size_t nbytes) {
@@ -40,8 +40,12 @@ void Transfers::add(const at::Tensor& to, const at::Tensor& from, Change change)
 }
 
 void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, Change change) {
-  const Span span{static_cast<char*>(to.mutable_data_ptr()), first_byte(from),
-                  static_cast<size_t>(to.numel()), to.scalar_type(), from.scalar_type()};
+  const Span span{static_cast<char*>(to.mutable_data_ptr()),
+                  first_byte(from),
+                  static_cast<size_t>(to.numel()),
+                  to.scalar_type(),
+                  from.scalar_type(),
+                  change.counter + static_cast<uint32_t>(to.storage_offset())};
   most_elements_ = std::max(most_elements_, span.count);
   const size_t offset = reinterpret_cast<size_t>(span.to) - reinterpret_cast<size_t>(mapping_);
   const size_t source_offset = from.storage_offset() * from.itemsize();
@@ -52,6 +56,11 @@ void Transfers::add_direct(const at::Tensor& to, const at::Tensor& from, Change 
         {span, scattered_size_, change, to.storage(), from.storage(), source_offset});
     scattered_size_ += round_up(span.nbytes(), kSplitAlignment);
   }
+}
+
+void Transfers::advance_counters(uint32_t distance) {
+  for (Write& write : scattered_) write.span.counter += distance;
+  for (Transfer& transfer : by_operators_) transfer.change.counter += distance;
 }
 
 bool Transfers::follow_sources() {

@@ -32,6 +32,9 @@ class Transfers {
   void reserve(size_t writes) { scattered_.reserve(writes); }
   void add(const at::Tensor& to, const at::Tensor& from, Change change = Change::copy());
 
+  // Gives stochastic rounding other noise.
+  void advance_counters(uint32_t distance);
+
   // Finds the sources' memory anew, for when other code has run since they were added. False if a
   // storage has shrunk under its source.
   bool follow_sources();

@@ -48,7 +48,8 @@ Update::Update(size_t count, TensorAt targets, TensorAt sources, size_t changed,
   if (!ties.resolve(verdicts, [&](size_t i) { return change_of(i, targets(i)).is_copy(); })) return;
 
   transfers_ = {};
-  written_.clear(), doubtful_.clear(), leftovers_.clear();
+  written_.clear(), doubtful_.clear(), leftovers_.clear(), unaveraged_.clear(),
+      first_rounded_.reset();
   for (const auto& [i, parts] : ties.averaged_parts()) {
     if (verdicts[i] != Verdict::kWrite) continue;
     // It is copied between those parts alone.
@@ -79,11 +80,16 @@ void Update::add(size_t index, const at::Tensor& target, const at::Tensor& sourc
     doubtful_.push_back(index);
     return leftovers_.push_back(index);
   }
-  const Change change = change_of(index, target);
+  Change change = change_of(index, target);
+  if (index < changed_ && change.weight != change_.weight) unaveraged_.push_back(index);
   if (change.weight == 0) return;
   written_.push_back(target.unsafeGetTensorImpl());
   if (change.is_swap()) written_.push_back(source.unsafeGetTensorImpl());
   if (verdict == Verdict::kRepeat) return;
+  if (target.itemsize() == 2 && !change.is_copy() && !change.is_swap()) {
+    change.counter = scramble(index) - static_cast<uint32_t>(target.storage_offset());
+    first_rounded_ = first_rounded_.value_or(index);
+  }
   if (Transfers::can_do(target, source, change)) {
     transfers_.add(target, source, change);
   } else {

@@ -3,8 +3,10 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <optional>
 #include <vector>
 
+#include "rounding.h"
 #include "ties.h"
 #include "transfers.h"
 
@@ -23,6 +25,14 @@ class Update {
   // The pairs that run() leaves to the caller: those, and changes that the core cannot make.
   const std::vector<size_t>& leftovers() const { return leftovers_; }
 
+  // The pairs that were to be averaged, but hold no floats.
+  const std::vector<size_t>& unaveraged() const { return unaveraged_; }
+
+  // The first pair that is rounded stochastically, if any is.
+  std::optional<size_t> first_rounded() const { return first_rounded_; }
+  // Each number gives that rounding other noise.
+  void set_step(uint64_t step) { transfers_.advance_counters(scramble(~step)); }
+
   bool is_slow() const { return transfers_.is_slow(); }
 
   // Tells autograd of the writes. The targets must still be alive.
@@ -37,7 +47,8 @@ class Update {
   Change change_;
   Transfers transfers_;
   std::vector<c10::TensorImpl*> written_;
-  std::vector<size_t> doubtful_, leftovers_;
+  std::vector<size_t> doubtful_, leftovers_, unaveraged_;
+  std::optional<size_t> first_rounded_;
 };
 
 }  // namespace fastclone

@@ -92,31 +92,67 @@ class Update:
     def leftovers(self) -> list[int]:
         """The pairs that `run` leaves alone."""
 
-    def run(self, non_blocking: bool, /) -> None: ...
+    @property
+    def unaveraged(self) -> list[int]:
+        """The pairs that were to be averaged, but hold no floats. They are copied."""
 
-def write_mean(targets: list[Any], sources: list[list[Any]], weights: list[float], /) -> bool:
-    """False, with nothing written, if anything needs a closer look."""
+    @property
+    def first_rounded(self) -> int | None:
+        """The first pair that is rounded stochastically."""
+
+    def run(self, non_blocking: bool, step: int, /) -> None:
+        """Each `step` gives the rounding other noise."""
+
+class Mean:
+    """Will write the weighted mean of lists of tensors. csrc/mean.h describes the arguments."""
+
+    def __init__(
+        self,
+        targets: list[Any],
+        sources: list[list[Any]],
+        steps: list[float],
+        positives: int,
+        totals: tuple[float, float],
+        leader: int,
+        /,
+    ) -> None: ...
+    @property
+    def is_simple(self) -> bool:
+        """False if anything needs a closer look. It cannot be run then."""
+
+    @property
+    def unaveraged(self) -> list[int]:
+        """The targets that hold several integers, which the caller must find equal."""
+
+    def run(self) -> None: ...
 
 def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
     """Uninitialised, gapless tensors. None unless all are exact and ordinary."""
 
-_Sides = tuple[list[Any], list[Any]]
-
 def places_in_tree(place: Any, rules: tuple[Any, ...], /) -> tuple[list[Any], list[Any]] | None:
     """The places in a module and its submodules: those that hold nothing more, and the others."""
 
-def list_by_name(
-    root: object, rules: tuple[Any, ...], /
-) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str], list[Any]] | None:
-    """The modules, values, parameters and non-persistent names, and the marked modules."""
+def list_by_name(root: object, path: str, rules: tuple[Any, ...], roles: int, /) -> Any:
+    """None if anything needs a closer look.
+
+    Otherwise three dicts by name: the modules, the values that are saved, and the parameters. Then
+    the paths of the modules that have non-persistent buffers, of those that save and of those that
+    load, as far as `roles` asks for these. Last, the modules that manage their parameters.
+    """
 
 def pair_by_position(
-    target: object, source: object, rules: tuple[Any, ...], /
-) -> tuple[_Sides, _Sides, _Sides, _Sides, bool] | None:
-    """Both sides' parameters, buffers, marked modules and modules with non-persistent buffers.
+    target: object,
+    source: object,
+    rules: tuple[Any, ...],
+    target_roles: int,
+    source_roles: int,
+    ignored: frozenset[str] | None,
+    /,
+) -> tuple[Any, ...]:
+    """The fields of `Positions` in _write/by_position.py.
 
-    None unless they have the same names in the same order. The flag is false if a tensor is a
-    subclass, has an unusual attribute, or holds 16-bit floats.
+    It does not enter two modules if their names differ, or if one has a role that is given for its
+    side. With `ignored` it pairs for a restore, and compares all other attributes too.
     """
 
 def storage_ids(tensors: list[Tensor], /) -> list[int]:

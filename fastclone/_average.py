@@ -9,11 +9,13 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 
-from ._inplace import checked_number
+from ._inplace import checked_number, opened
 from ._internals.dynamo import untraced
-from ._snapshot import Snapshot, contents_of
-from ._update import mean
-from ._update.members import Stored
+from ._select import Selector
+from ._snapshot import Snapshot
+from ._write import mean
+from ._write.listing import Source
+from ._write.skip import Skip
 
 _Target = TypeVar("_Target", bound=nn.Module | Mapping[str, Any])
 _Sources = Iterable[nn.Module | Mapping[str, Any] | Snapshot[Any]]
@@ -23,31 +25,50 @@ _AT_HAND = (Sequence, ValuesView, nn.ModuleList)
 
 @overload
 def average(
-    sources: _Sources, *, weights: Iterable[float] | None = ..., into: None = ...
+    sources: _Sources,
+    *,
+    weights: Iterable[float] | None = ...,
+    into: None = ...,
+    skip: Selector | None = ...,
 ) -> dict[str, Any]: ...
 @overload
 def average(
-    sources: _Sources, *, weights: Iterable[float] | None = ..., into: _Target
+    sources: _Sources,
+    *,
+    weights: Iterable[float] | None = ...,
+    into: _Target,
+    skip: Selector | None = ...,
 ) -> _Target: ...
 @untraced
-def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: Any = None) -> Any:
+def average(
+    sources: _Sources,
+    *,
+    weights: Iterable[float] | None = None,
+    into: Any = None,
+    skip: Selector | None = None,
+) -> Any:
     """The weighted mean of several models: a federated round, a model soup, the last checkpoints.
 
-    Sums are kept in float32 or wider, and rounded once. Integer tensors and extra state come from
-    the first source. Equal values stay unchanged, a `-inf` mask too, and ties stay ties.
+    Sums are kept in float32 or wider, and rounded once. Equal values stay unchanged, a `-inf` mask
+    too, and ties stay ties. A single integer or flag, such as `num_batches_tracked`, comes from the
+    first source whose weight is not zero. Anything else that is not made of floats, such as
+    quantized weights or extra state, must be equal in all sources.
 
     Args:
         sources: modules, state dicts or Snapshots. A generator may load them one by one: no more
             than two are held at a time.
         weights: one for each source. They are divided by their sum. By default all are equal.
         into: a module or a state dict to write the mean into, which may be one of the sources.
+        skip: selects, as for `copy_into`, what is not averaged. It stays as it is in `into`, and
+            otherwise comes from the first source.
 
     Returns:
         `into`, or else a new state dict.
 
     Raises:
         ValueError: for a wrong count of weights, a sum of zero, or one that is not finite.
-        CloneError: if names or shapes differ. In both cases `into` is unchanged.
+        CloneError: if names or shapes differ, or something that has no mean does. In both cases
+            `into` is unchanged.
 
     Examples:
         >>> clients = [{"w": torch.tensor(1.0)}, {"w": torch.tensor(5.0)}]
@@ -60,15 +81,14 @@ def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: 
     if into is not None and not isinstance(into, (nn.Module, Mapping)):
         raise TypeError(f"into must be a module or a state dict, not {type(into).__qualname__}")
     shares = None if weights is None else _shares(weights)
-    reader = mean.Reader()
-    states: Iterable[mean.StateDict] = map(reader.read, map(_opened, sources))
+    reader = mean.Reader(into, Skip(skip))
+    states: Iterable[mean.State] = map(reader.read, map(_opened, sources))
     if isinstance(sources, _AT_HAND):
         states = list(states)
         _check_count(len(states), shares)
-        shares = shares or [1 / len(states)] * len(states)
-        if (result := mean.in_one_pass(states, shares, into, reader.dropped)) is not None:
+        if (result := mean.in_one_pass(reader, states, shares or [1.0] * len(states))) is not None:
             return result
-    running = mean.RunningMean(into)
+    running = mean.RunningMean(reader)
     # Outside `no_grad`, since a generator may train each source before it yields it.
     for state in states:
         if shares and running.count == len(shares):
@@ -76,14 +96,11 @@ def average(sources: _Sources, *, weights: Iterable[float] | None = None, into: 
         running.add(state, shares[running.count] if shares else 1.0)
         del state
     _check_count(running.count, shares)
-    return running.result(reader.dropped)
+    return running.result()
 
 
-def _opened(source: Any) -> Stored:
-    if not isinstance(source, Snapshot):
-        return Stored(source)
-    contents = contents_of(source)
-    return contents.stored(contents.value)
+def _opened(source: Any) -> Source:
+    return opened(source) if isinstance(source, Snapshot) else Source(source)
 
 
 def _shares(weights: Iterable[Any]) -> list[float]:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import operator
+import types
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._errors import CloneError
 from ._graph import modules
-from ._inplace import Buffers, checked_buffers, checked_decay, run_update
-from ._internals import autograd, memory, wrappers
+from ._inplace import checked_buffers, checked_decay, write
+from ._internals import autograd, memory, signals, wrappers
 from ._internals.dynamo import untraced
 from ._pipeline.options import Device, check_module, checked_options
 from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import run_steps
-from ._select import Selector, flatten, selected_objects
-from ._update import checks
-from ._update.copies import values_cloned
-from ._update.members import Stored, are_tensors
-from ._update.skip import Skip
-from ._update.state import ModuleState, lineage, under
+from ._select import Selector, flatten, frozen, selected_objects
+from ._write.blocks import Loan
+from ._write.listing import ModuleListing, Source
+from ._write.names import lineage, under
+from ._write.operation import Buffers, Operation, Verb
+from ._write.roles import Role
+from ._write.skip import Skip
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class EMA(nn.Module):
@@ -32,17 +38,21 @@ class EMA(nn.Module):
 
     It takes the options of `clone`: `device="cpu"` keeps it off the GPU. What `share` selects keeps
     its type, so `share=frozen` averages only the adapters of a LoRA model. The buffers that go with
-    it keep theirs too, unless they are averaged.
+    it keep theirs too, unless they are averaged. Once a shared parameter is unfrozen, `update`
+    refuses: it has no average of its own.
 
     Args:
         model: what to average. A DDP or `torch.compile` wrapper around it is left out.
         decay: a number between 0 and 1, or a function that gives one for the number of updates so
             far, as in a warm-up.
         buffers: as for `ema_update`.
+        update_every: only every so many calls of `update` average, from the first on, and with
+            `decay` as it is given.
+        skip: selects what is never updated. `applied` leaves the model its own.
 
     Attributes:
         module: the average. It is frozen, and float32 where the model is half precision.
-        n_averaged: the number of updates so far.
+        n_averaged: the number of calls of `update` so far.
 
     Examples:
         >>> model = nn.Linear(2, 2).bfloat16()
@@ -56,6 +66,10 @@ class EMA(nn.Module):
 
     module: nn.Module
     n_averaged: Tensor
+    # An EMA that was pickled whole may lack these.
+    update_every = 1
+    _skips_frozen = False
+    _shared_frozen: Mapping[str, Tensor] = types.MappingProxyType({})
 
     @untraced
     def __init__(
@@ -64,6 +78,8 @@ class EMA(nn.Module):
         *,
         decay: float | Callable[[int], float],
         buffers: Buffers = "copy",
+        update_every: int = 1,
+        skip: Selector | None = None,
         device: Device | None = None,
         dtype: torch.dtype | None = None,
         requires_grad: bool | None = False,
@@ -77,6 +93,7 @@ class EMA(nn.Module):
         check_module(model, "model")
         self.decay = decay if callable(decay) else checked_decay(decay)
         self._buffer_mode = checked_buffers(buffers)
+        self.update_every = _checked_period(update_every)
         options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
         # What is shared keeps its type, so `dtype` does not conflict with it.
         uncast = options._replace(dtype=None)
@@ -90,7 +107,12 @@ class EMA(nn.Module):
             options = options._replace(uncast=_buffers_of_shared_halves(model, selection))
         (replica,), _ = run_steps(model, options, selection, index=index)
         self.module = replica.result
+        skipping = Skip(_without(prefix, skip, "skip"))
+        self._skips_frozen = skipping.asks_frozen
+        # The paths of what is dropped or skipped.
         self._dropped = _names_of(selected_objects(selection.drops), model)
+        self._dropped |= _paths_of(Skip(skipping.others), model)
+        self._shared_frozen = _frozen_among(selection.shared, model, self._dropped)
         with memory.ordinary_tensors():
             # On the CPU, where reading it waits for nothing.
             self.register_buffer("n_averaged", torch.tensor(0, device="cpu"))
@@ -130,23 +152,46 @@ class EMA(nn.Module):
             5.0
         """
         self._note_count()
-        count, decay = self._last_count, 0.0
-        if count:
-            decay = checked_decay(self.decay(count) if callable(self.decay) else self.decay)
+        count = self._last_count
+        is_due = count % self.update_every == 0
+        weight = self._weight_after(count) if is_due else 0.0
+        if any(map(_requires_grad, self._shared_frozen.values())):
+            self._refuse_unfrozen()
         names = self._names_in(model)
-        source = Stored(model, {id(wrappers.unwrap(model)): names}) if names else model
-        skip = Skip(None, self._dropped) if self._dropped else None
-        run_update(self.module, source, decay, self._buffer_mode, skip)
-        self._last_count = count + 1
-        self._last_write = autograd.last_write_of(self.n_averaged.fill_(count + 1))
+        source = Source(model, {id(wrappers.unwrap(model)): names}) if names else model
+        operation = Operation(Verb.LERP, weight, self._buffer_mode, step=count)
+        # The average and its count must move together.
+        with signals.deferred():
+            if is_due:
+                write(self.module, source, operation, self._skip())
+            self._last_count = count + 1
+            self._last_write = autograd.last_write_of(self.n_averaged.fill_(count + 1))
 
-    @contextlib.contextmanager
-    def applied(self, model: nn.Module) -> Iterator[None]:
+    def _weight_after(self, count: int) -> float:
+        if not count:
+            return 1.0
+        return 1 - checked_decay(self.decay(count) if callable(self.decay) else self.decay)
+
+    def _skip(self, *more: str) -> Skip:
+        """`frozen` is asked each time, so that a layer is averaged from when it is unfrozen."""
+        return Skip(frozen if self._skips_frozen else None, self._dropped.union(more))
+
+    def _refuse_unfrozen(self) -> None:
+        name = next(name for name, shared in self._shared_frozen.items() if shared.requires_grad)
+        raise CloneError(
+            f"cannot update the average: it shares {name!r} with the model, which was frozen and "
+            "is now trained. Make a new EMA, and let it load this one's state_dict().",
+            name,
+        )
+
+    @untraced
+    def applied(self, model: nn.Module) -> AbstractContextManager[object]:
         """Within a `with` block `model` holds the average, and afterwards its own weights again.
 
         Neither loses a bit: the model's weights wait in a copy, on the CPU if the average is there.
         The model keeps its own non-persistent buffers, which are mostly caches. If you average
-        those too, evaluate the EMA itself.
+        those too, evaluate the EMA itself. If the block adds, removes or resizes weights, that is
+        undone too.
 
         Args:
             model: the model, wrapped or not.
@@ -162,13 +207,8 @@ class EMA(nn.Module):
             4.0
         """
         check_module(model, "model")
-        left_out = self._dropped | self._names_in(model)
-        average, own = _set_aside(model, self.module, left_out)
-        run_update(model, average, skip=Skip(None, left_out))
-        try:
-            yield
-        finally:
-            run_update(model, own, skip=Skip(None, left_out))
+        loan = Loan(model, self.module, self._skip(*self._names_in(model)))
+        return signals.Block(loan.begin, loan.end)
 
     def _apply(self, *args: Any, **kwargs: Any) -> EMA:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -199,8 +239,30 @@ def _names_of(objects: dict[int, Any], model: nn.Module) -> set[str]:
     """Those of its modules and tensors that are among `objects`, which are given by `id`."""
     if not objects:
         return set()
-    state = ModuleState(model, {})
-    return {name for name, part in (state.modules | state.values).items() if id(part) in objects}
+    state = ModuleListing(model)
+    return {name for name, part in (state.modules | state.tensors()).items() if id(part) in objects}
+
+
+def _paths_of(skip: Skip, model: nn.Module) -> set[str]:
+    if not skip:
+        return set()
+    state = ModuleListing(model, "", Role.SAVES | Role.LOADS).run_savers()
+    return skip.paths(model, model, [("", state, state)])
+
+
+def _frozen_among(shared: dict[int, Any], model: nn.Module, skipped: set[str]) -> dict[str, Tensor]:
+    parameters = ModuleListing(model).parameters if shared else {}
+    names = parameters.keys() - under(skipped, parameters)
+    found = {n: p for n, p in parameters.items() if n in names and id(p) in shared}
+    return {name: parameter for name, parameter in found.items() if not parameter.requires_grad}
+
+
+def _checked_period(period: Any) -> int:
+    if isinstance(period, bool) or not hasattr(period, "__index__"):
+        raise TypeError(f"update_every must be an integer, not {period!r}")
+    if period < 1:
+        raise ValueError(f"update_every must be at least 1, not {period}")
+    return operator.index(period)
 
 
 def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozenset[int]:
@@ -208,7 +270,7 @@ def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozens
     kept = selection.shared | selection.aliased
     if not kept:
         return frozenset()
-    state = ModuleState(model, {})
+    state = ModuleListing(model)
     halves = (name for name, p in state.parameters.items() if id(p) in kept and p.itemsize == 2)
     with_halves, with_weights = (
         {path for name in names for path in lineage(name)} for names in (halves, state.parameters)
@@ -221,21 +283,3 @@ def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozens
         for _, value in (*modules.registries(module)[1].items(), *vars(module).items())
         if isinstance(value, Tensor)
     )
-
-
-@untraced
-def _set_aside(
-    model: nn.Module, average: nn.Module, left_out: set[str]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The average's state, and a copy of what that will overwrite in the model.
-
-    They are state dicts, which leave the model its own caches.
-    """
-    new, old = ModuleState(average, {}).saved(), ModuleState(model, {}).saved()
-    unwritten = under(left_out, old)
-    pairs = {name: (old[name], new[name]) for name in old.keys() & new.keys() - unwritten}
-    pairs = {name: pair for name, pair in pairs.items() if are_tensors(pair)}
-    unwritten.update(name for name, pair in pairs.items() if checks.is_same_tensor(*pair))
-    is_on_host = all(theirs.is_cpu for _, theirs in pairs.values())
-    written = {name: value for name, value in old.items() if name not in unwritten}
-    return new, old | values_cloned(written, device=torch.device("cpu") if is_on_host else None)

@@ -77,6 +77,11 @@ def where(path: str, culprit: object) -> str:
     return f"{show(path)} ({type(culprit).__qualname__})"
 
 
+def note_failed_loader(error: BaseException, path: str, loader: object) -> None:
+    place = where(path, loader) if path else f"a {type(loader).__qualname__}"
+    set_note(error, f"while loading {place}. The target is unchanged.")
+
+
 def warn_caller(message: str) -> None:
     """Warns from the first frame outside this package."""
     package, level = os.path.dirname(__file__) + os.sep, 1

@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import numbers
 import types
-from collections.abc import Iterable, Mapping, ValuesView
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
 from . import _adapters as _adapters
+from ._internals import signals
 from ._internals.dynamo import untraced
 from ._pipeline.options import check_flags
-from ._restore.group import restore_group
 from ._select import Selector
 from ._snapshot import Snapshot, contents_of
-from ._update.at_once import lists_written_at_once, modules_written_at_once
-from ._update.by_position import pair_by_position
-from ._update.members import Stored, are_tensors, listed
-from ._update.run import Update
-from ._update.skip import Skip
+from ._write import at_once, steps
+from ._write.blocks import Exchange
+from ._write.listing import Source
+from ._write.members import are_tensors, listed
+from ._write.operation import COPY, Buffers, Operation, Verb
+from ._write.skip import Skip
 
 _Target = TypeVar("_Target")
-# A module, a state dict, a tensor, a Snapshot, or an iterable of these.
-_Side: TypeAlias = "nn.Module | Mapping[str, Any] | Tensor | Snapshot[Any] | Iterable[_Side]"
-Buffers = Literal["copy", "average", "keep"]
+
+
+class _Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+
+_Side: TypeAlias = (
+    "nn.Module | Mapping[str, Any] | Tensor | Snapshot[Any] | _Stateful | Iterable[_Side]"
+)
 _SEQUENCES = (list, tuple, types.GeneratorType)
 
 
@@ -39,9 +47,15 @@ def copy_into(
     once, and what both sides share is left alone. On a sharded model each rank writes its own
     shards, with no communication.
 
+    It works wherever `target.load_state_dict(source.state_dict())` does, and the target then
+    computes the same: a module's own savers, loaders and their hooks are run. A non-persistent
+    buffer is written only if it has one shape on both sides, and the two modules' plain numbers
+    are equal.
+
     Args:
-        target: a module, a state dict, a tensor, or a tuple or list of these, which is paired item
-            by item and checked as a whole.
+        target: a module, a state dict, a tensor, anything with `state_dict` and `load_state_dict`
+            such as an optimizer, or a tuple, list or dict of these, which is paired item by item
+            and checked as a whole.
         source: any of those, or a Snapshot. If either side is an iterable of tensors, both are
             matched by position, and a module stands for its `parameters()`.
         skip: selects, as for `clone`, what is left alone. `frozen` is asked of the target, or of
@@ -50,7 +64,8 @@ def copy_into(
             call does not wait for them.
 
     Raises:
-        CloneError: listing every mismatch. The target is then unchanged.
+        CloneError: listing every mismatch. The target is then unchanged, as it is if one of its
+            own loaders raises.
 
     Examples:
         >>> model, target = nn.Linear(2, 2), nn.Linear(2, 2)
@@ -61,10 +76,11 @@ def copy_into(
         True
     """
     check_flags(non_blocking=non_blocking)
-    if isinstance(source, Snapshot) and _needs_restore(target, contents_of(source).value, skip):
-        restore_group(target, contents_of(source), Skip(skip), non_blocking)
-    else:
-        run_update(target, source, skip=_skip_of(skip), non_blocking=non_blocking)
+    if isinstance(target, nn.Module) and isinstance(source, Snapshot):
+        _check_fits_a_module(target, contents_of(source).source.value)
+    write(
+        target, source, COPY._replace(non_blocking=True) if non_blocking else COPY, _skip_of(skip)
+    )
     return target
 
 
@@ -79,9 +95,11 @@ def ema_update(
 ) -> _Target:
     """Sets `target = decay * target + (1 - decay) * source`, under the rules of `copy_into`.
 
-    It works in the target's precision, with no model-sized temporary. Equal values stay unchanged,
-    a `-inf` mask too. Integer, quantized and extra state is copied. A half-precision target gets a
-    warning if `decay` would leave it stuck.
+    It works in the target's precision, with no model-sized temporary. A 16-bit target is rounded
+    stochastically, so on average it moves as a float32 one does. The noise comes from a count of
+    the target's updates, and touches no generator. Equal values stay unchanged, a `-inf` mask too.
+    Integer buffers and extra state are copied. A quantized or integer parameter must be equal on
+    both sides, or skipped.
 
     Args:
         target: the average, which is returned.
@@ -97,34 +115,17 @@ def ema_update(
         >>> fastclone.ema_update(average, model, decay=0.75).bias.item()
         1.0
     """
-    run_update(target, source, checked_decay(decay), checked_buffers(buffers), _skip_of(skip))
+    operation = Operation(Verb.LERP, 1 - checked_decay(decay), checked_buffers(buffers))
+    write(target, source, operation, _skip_of(skip))
     return target
 
 
-class Swapped:
-    """What `swap` returns. At the end of a `with` block, it swaps back."""
-
-    def __init__(self, a: Any, b: Any, skip: Skip | None) -> None:
-        self._sides, self._skip = (a, b), skip
-        self._swap()
-
-    def _swap(self) -> None:
-        run_update(*self._sides, decay=None, buffers="average", skip=self._skip)
-
-    def __enter__(self) -> None:
-        pass
-
-    @untraced
-    def __exit__(self, *exception: object) -> None:
-        self._swap()
-
-
 @untraced
-def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> Swapped:
+def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> AbstractContextManager[object]:
     """Exchanges the values of two models in place, under the rules of `copy_into`.
 
     It acts at once, with no model-sized temporary. In a `with` statement it swaps back at the end
-    of the block, after an exception too.
+    of the block, after an exception too. An interrupted swap is undone.
 
     Args:
         a: a module, a state dict, a tensor, or an iterable of these.
@@ -143,7 +144,16 @@ def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> Swapped:
         >>> model.bias.item() == ours
         True
     """
-    return Swapped(_writable(a, "a"), _writable(b, "b"), _skip_of(skip))
+    exchange = Exchange(_writable(a, "a"), _writable(b, "b"), _skip_of(skip))
+    try:
+        block = signals.Block(exchange.note_structure, exchange.swap_back)
+        with signals.deferred():
+            exchange.swap()
+        return block
+    except BaseException:
+        with signals.deferred():
+            exchange.swap_back()
+        raise
 
 
 def checked_number(value: Any, name: str) -> float:
@@ -168,62 +178,41 @@ def checked_buffers(buffers: Buffers) -> Buffers:
     return buffers
 
 
-def _skip_of(selector: Selector | None) -> Skip | None:
-    return None if selector is None else Skip(selector)
+def _skip_of(selector: Selector | None) -> Skip:
+    return steps.NO_SKIP if selector is None else Skip(selector)
 
 
-@untraced
-def run_update(
-    target: Any,
-    source: Any,
-    decay: float | None = 0.0,
-    buffers: str = "copy",
-    skip: Skip | None = None,
-    non_blocking: bool = False,
-) -> None:
-    """With no `decay`, it exchanges what it would average."""
-    pairing = None
+def write(target: Any, source: Any, operation: Operation, skip: Skip) -> None:
     if not skip and type(target) in _SEQUENCES and type(source) in _SEQUENCES:
         target, source = list(target), list(source)
-        if lists_written_at_once(target, source, decay, non_blocking):
+        if at_once.lists_written(target, source, operation):
             return
-    elif not skip and isinstance(target, nn.Module) and isinstance(source, nn.Module):
-        pairing = pair_by_position(target, source, buffers, decay is None)
-        if pairing and modules_written_at_once(target, pairing, decay, non_blocking):
-            return
-    target, source = _writable(target, "target"), _opened(listed(source, "source"))
-    update = Update(decay, buffers, skip)
-    update.add("", target, source if isinstance(source, Stored) else Stored(source), pairing)
-    update.run(non_blocking)
+    if isinstance(target, nn.Module) and isinstance(source, nn.Module):
+        return steps.write(target, Source(source), operation, skip)
+    target, source = _writable(target, "target"), listed(source, "source", opened)
+    steps.write(target, source if isinstance(source, Source) else Source(source), operation, skip)
 
 
-def _opened(source: Any) -> Any:
-    """With what each snapshot holds in its place."""
-    if isinstance(source, Snapshot):
-        contents = contents_of(source)
-        return contents.stored(contents.value)
-    is_group = type(source) is list and not are_tensors(source)
-    return list(map(_opened, source)) if is_group else source
+def opened(source: Any) -> Any:
+    """What a snapshot holds, and anything else as it is."""
+    return contents_of(source).source if isinstance(source, Snapshot) else source
 
 
-def _writable(side: Any, role: str) -> Any:
-    if isinstance(side, Snapshot):
-        raise TypeError(f"{role} cannot be a Snapshot, which never changes. Use its .clone()")
-    side = listed(side, role)
-    is_group = type(side) is list and not are_tensors(side)
-    return [_writable(item, role) for item in side] if is_group else side
-
-
-def _needs_restore(target: Any, saved: Any, skip: Selector | None) -> bool:
-    """Whether a snapshot may have more to give than tensors, such as an optimizer's settings."""
-    entries = saved.values() if isinstance(saved, Mapping) else saved
-    if isinstance(saved, (Mapping, list, tuple)) and saved and are_tensors(entries):
-        return False
-    if not isinstance(target, nn.Module):
-        return skip is None and not isinstance(target, ValuesView)
-    if not isinstance(saved, (nn.Module, Mapping)):
+def _check_fits_a_module(target: nn.Module, saved: Any) -> None:
+    is_listed = isinstance(saved, (list, tuple)) and (
+        are_tensors(saved) or isinstance(target, nn.ModuleList)
+    )
+    if not (is_listed or isinstance(saved, (nn.Module, Mapping, Tensor))):
         raise TypeError(
             f"source is a Snapshot of a {type(saved).__qualname__}, which does not fit a module. "
             "For one member of its group, pass snapshot.clone()[position]"
         )
-    return True
+
+
+def _writable(side: Any, role: str) -> Any:
+    def checked(item: Any) -> Any:
+        if isinstance(item, Snapshot):
+            raise TypeError(f"{role} cannot be a Snapshot, which never changes. Use its .clone()")
+        return item
+
+    return listed(side, role, checked)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import types
+import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -23,10 +23,10 @@ from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import plain_clone, run_steps
 from ._pipeline.store import Store
 from ._pipeline.tensors import storage_ids
-from ._restore.dropped import find_dropped
-from ._restore.group import restore_group
-from ._restore.plan import Contents
+from ._restore.contents import Contents, Originals, find_dropped
+from ._restore.group import is_record, restore
 from ._select import Selector
+from ._write.listing import Source
 
 _T = TypeVar("_T")
 _Target = TypeVar("_Target")
@@ -41,7 +41,7 @@ class _Kept:
     dropped_places: _graph.DroppedPlaces
     # Copy hooks run again for each clone, and must find the mode that they first ran in.
     grad_mode: bool
-    holders: dict[int, list[tuple[str, str]]] | None
+    originals: Originals
     global_state: dict[int, tuple[Any, Any]]
     # Of the template, from its first clone on.
     index: Index | None = None
@@ -80,8 +80,19 @@ class _Kept:
                     requests = [Request(t, None, None, Tensor, False) for t in tensors]
                     state.update(zip(list(state), self.store.copy_out(requests, None), strict=True))
                     return state
-        copy = self.copy_out(self.template, goes_home=False)
-        return wrappers.unwrap(copy).state_dict() if isinstance(copy, nn.Module) else copy
+        if isinstance(module, nn.Module):
+            return self.save(module, "")
+        return self.copy_out(self.template, goes_home=False)
+
+    def save(self, part: Any, prefix: str) -> Any:
+        """The state dict of a copy of the part."""
+        copy = self.copy_out(part, goes_home=False)
+        state: Any = loading.save(copy, prefix)
+        # A quantized embedding's scales lie in memory that dies with its module.
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.is_quantized:
+                state[key] = plain_clone(value)
+        return state
 
 
 class Snapshot(Opaque, Generic[_T]):
@@ -130,23 +141,25 @@ class Snapshot(Opaque, Generic[_T]):
         store = Store()
         (replica,), index = run_steps(x, checked._replace(copier=store.copy_in), selection)
         aliases = _graph.by_id(replica.tensors[key] for key in selection.aliased)
-        has_members = any(interface.follows_module.find(type(obj)) for obj in index.others)
-        self._kept: _Kept | None = _Kept(
+        hooked = replica.cloner.hooked() if replica.cloner else []
+        for _, other in hooked:
+            if isinstance(other, Snapshot):
+                other._loosen()
+        copies = ((t, replica.tensors[id(t)]) for t in index.tensors if id(t) in replica.tensors)
+        self._kept: _Kept | weakref.ref[_Kept] | None = _Kept(
             template=replica.result,
             store=store,
             selection=Selection(selection.shared, aliases),
-            dropped_places=find_dropped(x, replica.result, drops)
-            if (drops := selection.drops)
-            else {},
+            dropped_places=find_dropped(x, replica.result, selection.drops, hooked),
             grad_mode=torch.is_grad_enabled(),
-            holders={} if has_members else None,
+            originals=Originals(copies, index.arrays),
             global_state=_global_state(replica.result),
         )
 
     @property
     def nbytes(self) -> int:
         """The size of the tensors that it holds: 0 once it is closed."""
-        kept = self._kept
+        kept = self._held()
         return 0 if kept is None else kept.store.nbytes
 
     @untraced
@@ -171,17 +184,19 @@ class Snapshot(Opaque, Generic[_T]):
 
     @untraced
     def restore(self, target: _Target) -> _Target:
-        """Rolls `target` back in place, so that the same steps give the same weights again.
+        """Makes `target` what `clone()` would give, in place, so that the same steps repeat.
 
-        Modules are written as by `copy_into`. Optimizers and schedulers are rolled back too, also
-        inside a wrapper or a module, with a wrapper's own counters and slow weights. So are these
-        members of a group: anything with a `load_state_dict`, plain values outside a tuple, and
-        random generators: `torch.Generator`, `random.Random`, and NumPy's `Generator` and
-        `RandomState`. The modules `torch.random`, `numpy.random` and `random` stand for their
-        global generators, which for torch include those of an accelerator that is in use.
+        That covers all that the snapshot holds: weights, plain attributes, gradients (None, unless
+        it was taken with `grads=True`), optimizers, schedulers, scalers and random generators,
+        wherever they are held. In a group, the modules `torch.random`, `numpy.random` and `random`
+        stand for their global generators, which for torch include those of an accelerator that is
+        in use. Optimizers that are restored with no module leave the weights alone.
 
-        Gradients, training mode, a module's other plain attributes, and what was shared or dropped
-        stay as they are.
+        An object that has a counterpart in the snapshot keeps its identity, and a parameter or a
+        buffer its address. These stay as they are: `requires_grad`, hooks, the training mode, other
+        snapshots, and what was shared, dropped or left out by a copy hook.
+
+        For the weights alone, use `copy_into(target, snapshot)`.
 
         Args:
             target: what the snapshot was taken of, or something built like it. It is returned.
@@ -196,7 +211,7 @@ class Snapshot(Opaque, Generic[_T]):
             >>> snapshot.restore(run)["step"]
             1
         """
-        restore_group(target, contents_of(self))
+        restore(target, contents_of(self))
         return target
 
     @untraced
@@ -251,8 +266,15 @@ class Snapshot(Opaque, Generic[_T]):
         """
         self._kept = None
 
+    def _held(self) -> _Kept | None:
+        return self._kept() if isinstance(self._kept, weakref.ref) else self._kept
+
+    def _loosen(self) -> None:
+        """Inside another snapshot it is open only as long as something else keeps it so."""
+        self._kept = None if (kept := self._held()) is None else weakref.ref(kept)
+
     def _open(self) -> _Kept:
-        if (kept := self._kept) is None:
+        if (kept := self._held()) is None:
             raise ValueError("this snapshot is closed")
         return kept
 
@@ -265,22 +287,25 @@ class Snapshot(Opaque, Generic[_T]):
     def __deepcopy__(self, memo: object) -> Snapshot[_T]:
         """The frozen state never changes, so a model that stores its snapshot can share it."""
         other = object.__new__(type(self))
-        other._kept = self._kept
+        other._kept = self._held()
         return other
 
     def __reduce__(self) -> Any:
         raise TypeError("a Snapshot cannot be saved or sent: save its .clone() instead")
 
     def __repr__(self) -> str:
-        kept = self._kept
+        kept = self._held()
         held = f"of {type(kept.template).__qualname__}, {self.nbytes} bytes" if kept else "closed"
         return f"<Snapshot {held}>"
 
 
+interface.stays.add(lambda cls: cls is Snapshot)
+
+
 def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
     def members(obj: Any) -> list[Any]:
-        values = _graph.values_of(obj) if _is_record(type(obj)) else []
-        kinds = {c for c in set(map(type, values)) if _is_record(c) or adapter_of(c)}
+        values = _graph.values_of(obj) if is_record(type(obj)) else []
+        kinds = {c for c in set(map(type, values)) if is_record(c) or adapter_of(c)}
         return [value for value in values if type(value) in kinds] if kinds else []
 
     adapter_of = interface.global_state.find
@@ -288,14 +313,7 @@ def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
     return {id(member): (part, plain_clone(part)) for member, part in parts if part is not None}
 
 
-def _is_record(cls: type) -> bool:
-    """Whether a restore goes through it member by member."""
-    is_container = issubclass(cls, (tuple, list, Mapping, types.SimpleNamespace))
-    return is_container or dataclasses.is_dataclass(cls)
-
-
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     kept = snapshot._open()
-    return Contents(
-        kept.template, kept.dropped_places, kept.copy_out, kept.holders, kept.global_state
-    )
+    source = Source(kept.template, kept.dropped_places, kept.copy_out, kept.save)
+    return Contents(source, kept.selection.shared, kept.originals, kept.global_state)

@@ -155,24 +155,29 @@ Update plan_update(const py::list& targets, const py::list& sources, size_t chan
   return Update(count, items_of(targets, count), items_of(sources, count), changed, change);
 }
 
-void run_update(const Update& plan, bool non_blocking) {
+void run_update(Update& plan, bool non_blocking, uint64_t step) {
   ++native_calls;
   plan.bump_versions();
+  if (plan.first_rounded()) plan.set_step(step);
   without_gil_if(plan.is_slow(), [&] { return plan.run(non_blocking), true; });
 }
 
-bool write_mean(const py::list& targets, const py::list& sources,
-                const std::vector<double>& weights) {
-  if (sources.empty() || sources.size() != weights.size())
-    throw py::value_error("every source needs one weight");
+Mean plan_mean(const py::list& targets, const py::list& sources, std::vector<double> steps,
+               size_t positives, std::pair<double, double> totals, size_t leader) {
+  if (positives == 0 || positives > steps.size() || steps.size() > sources.size() ||
+      leader >= steps.size())
+    throw py::value_error("the steps do not fit the sources");
   std::vector<Items> lists;
   for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
-  const Mean mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
-                  weights);
-  if (!mean.is_simple()) return false;
+  return Mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
+              {std::move(steps), positives, totals.first, totals.second}, leader);
+}
+
+void run_mean(const Mean& mean) {
+  if (!mean.is_simple()) throw py::value_error("this mean needs a closer look");
   ++native_calls;
   mean.bump_versions();
-  return without_gil_if(mean.is_slow(), [&] { return mean.run(), true; });
+  without_gil_if(mean.is_slow(), [&] { return mean.run(), true; });
 }
 
 py::object empty_like(const py::list& tensors) {
@@ -254,12 +259,16 @@ void bind_graph(py::module_& module) {
       .def("offer", [](Walker& walker, const py::list& sources,
                        const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
-  module.def("pair_by_position", [](py::handle target, py::handle source, const py::tuple& rules) {
-    return to_python(pair_by_position(target.ptr(), source.ptr(), PairingRules(rules.ptr())));
+  module.def("pair_by_position", [](py::handle target, py::handle source, py::handle rules,
+                                    long target_roles, long source_roles, py::handle ignored) {
+    return to_python(pair_by_position(target.ptr(), source.ptr(), ModuleRules(rules.ptr()),
+                                      {target_roles, source_roles},
+                                      ignored.is_none() ? nullptr : ignored.ptr()));
   });
-  module.def("list_by_name", [](py::handle root, const py::tuple& rules) {
-    return to_python(list_by_name(root.ptr(), PairingRules(rules.ptr())));
-  });
+  module.def(
+      "list_by_name", [](py::handle root, const py::str& path, py::handle rules, long roles) {
+        return to_python(list_by_name(root.ptr(), path.ptr(), ModuleRules(rules.ptr()), roles));
+      });
   module.def("places_in_tree", [](const py::tuple& place, const py::tuple& rules) {
     const auto at = [&](size_t i) { return rules[i].ptr(); };
     return to_python(
@@ -277,8 +286,14 @@ void bind_tensors(py::module_& module) {
       .def(py::init(&plan_update), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
       .def_property_readonly("doubtful", &Update::doubtful)
       .def_property_readonly("leftovers", &Update::leftovers)
+      .def_property_readonly("unaveraged", &Update::unaveraged)
+      .def_property_readonly("first_rounded", &Update::first_rounded)
       .def("run", run_update);
-  module.def("write_mean", write_mean);
+  py::class_<Mean>(module, "Mean", py::module_local())
+      .def(py::init(&plan_mean), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def_property_readonly("is_simple", &Mean::is_simple)
+      .def_property_readonly("unaveraged", &Mean::unaveraged)
+      .def("run", run_mean);
   module.def("empty_like", empty_like);
   struct Block {
     std::optional<OneCopy> scope;

@@ -1,5 +1,3 @@
-#include <c10/util/flat_hash_map.h>
-
 #include <algorithm>
 
 #include "shortcuts.h"
@@ -8,28 +6,32 @@ namespace fastclone::python {
 namespace {
 
 struct Listing {
-  // Dicts by path. `values` has the parameters and the buffers.
+  // Dicts by path. `values` has the parameters and the persistent buffers.
   Ref modules = Ref::steal(PyDict_New());
   Ref values = Ref::steal(PyDict_New());
   Ref parameters = Ref::steal(PyDict_New());
-  Ref non_persistent = Ref::steal(PySet_New(nullptr));
-  std::vector<Ref> marked_modules;
+  // The paths of the modules that have non-persistent buffers, that save and that load.
+  std::vector<Ref> caching, savers, loaders;
+  std::vector<Ref> managers;
 };
 
 class Lister {
  public:
-  explicit Lister(const PairingRules& rules) : rules_(rules) {}
+  Lister(const ModuleRules& rules, long roles) : rules_(rules), roles_(rules), wanted_(roles) {}
 
   bool add(PyObject* module, PyObject* path) {
     if (above_.size() == kDeepest || std::count(above_.begin(), above_.end(), module)) return false;
-    Ref& verdict = verdicts_[Py_TYPE(module)];
-    if (!verdict) verdict = call(rules_.judge, reinterpret_cast<PyObject*>(Py_TYPE(module)));
-    if (verdict.get() == Py_None) return false;
-    if (verdict.get() == Py_True) found.marked_modules.push_back(Ref::borrow(module));
+    const long class_role = roles_.of_class(module);
+    if (class_role & kUnusual) return false;
+    if (class_role & kManages) found.managers.push_back(Ref::borrow(module));
     checked(PyDict_SetItem(found.modules, path, module));
 
     const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
-    Ref prefix = above_.empty() ? Ref::borrow(path) : Ref();
+    for (const Role role : {kSaves, kLoads}) {
+      if (wanted_ & role && (class_role & role || roles_.instance_has(role, attributes)))
+        (role == kSaves ? found.savers : found.loaders).push_back(Ref::borrow(path));
+    }
+    Ref prefix = PyUnicode_GET_LENGTH(path) == 0 ? Ref::borrow(path) : Ref();
     const auto each = [&](PyObject* field, auto take) {
       const Ref registry = lookup(attributes, field);
       if (!registry || !PyDict_CheckExact(registry.get())) return false;
@@ -47,16 +49,18 @@ class Lister {
     const auto add_buffer = [&](PyObject* key, PyObject* name, PyObject* tensor) {
       const Ref unsaved = lookup(attributes, rules_.non_persistent);
       if (!unsaved || !PyAnySet_Check(unsaved.get())) return false;
-      if (checked(PySet_Contains(unsaved, key))) checked(PySet_Add(found.non_persistent, name));
-      return enter(found.values, name, tensor);
+      if (!checked(PySet_Contains(unsaved, key))) return enter(found.values, name, tensor);
+      if (found.caching.empty() || found.caching.back().get() != path)
+        found.caching.push_back(Ref::borrow(path));
+      return true;
     };
     const auto add_child = [&](PyObject*, PyObject* name, PyObject* child) {
       return child == Py_None || add(child, name);
     };
     above_.push_back(module);
-    const auto& [parameters, buffers, children] = rules_.registries;
+    const auto& fields = rules_.registries;
     const bool is_ordinary =
-        each(parameters, add_parameter) && each(buffers, add_buffer) && each(children, add_child);
+        each(fields[0], add_parameter) && each(fields[1], add_buffer) && each(fields[2], add_child);
     above_.pop_back();
     return is_ordinary;
   }
@@ -68,19 +72,21 @@ class Lister {
     return tensor == Py_None || checked(PyDict_SetItem(dict, name, tensor)) == 0;
   }
 
-  const PairingRules& rules_;
+  const ModuleRules& rules_;
+  Roles roles_;
+  const long wanted_;
   const Ref dot_ = Ref::steal(PyUnicode_FromString("."));
   std::vector<PyObject*> above_;
-  ska::flat_hash_map<const PyTypeObject*, Ref> verdicts_;
 };
 
 }  // namespace
 
-Ref list_by_name(PyObject* root, const PairingRules& rules) {
-  Lister lister(rules);
-  if (!lister.add(root, Ref::steal(PyUnicode_FromString("")))) return Ref::borrow(Py_None);
-  const auto& [modules, values, parameters, non_persistent, marked] = lister.found;
-  return tuple_of(modules, values, parameters, non_persistent, list_of(marked));
+Ref list_by_name(PyObject* root, PyObject* path, const ModuleRules& rules, long roles) {
+  Lister lister(rules, roles);
+  if (!lister.add(root, path)) return Ref::borrow(Py_None);
+  const auto& [modules, values, parameters, caching, savers, loaders, managers] = lister.found;
+  return tuple_of(modules, values, parameters, list_of(caching), list_of(savers), list_of(loaders),
+                  list_of(managers));
 }
 
 }  // namespace fastclone::python

@@ -1,8 +1,5 @@
-#include <c10/util/flat_hash_map.h>
-
 #include <algorithm>
 #include <deque>
-#include <optional>
 #include <set>
 
 #include "../prefetch.h"
@@ -15,16 +12,16 @@ namespace {
 constexpr size_t kGroup = 16;
 
 // The target's, then the source's.
-using Sides = std::array<std::vector<Ref>, 2>;
+using Pair = std::array<Ref, 2>;
+using Glimpse = std::array<Borrowed, 2>;
 
-struct Pairs {
-  Sides parameters;
-  Sides buffers;
-  Sides marked_modules;
-  // The pairs of modules whose target has non-persistent buffers.
-  Sides caching_modules;
-  // False if a tensor is a subclass, has an unusual attribute, or holds 16-bit floats.
-  bool all_ordinary = true;
+struct Sides {
+  void add(Pair pair) {
+    for (size_t side = 0; side < 2; ++side) lists[side].push_back(std::move(pair[side]));
+  }
+  Ref release() { return tuple_of(list_of(std::move(lists[0])), list_of(std::move(lists[1]))); }
+
+  std::array<std::vector<Ref>, 2> lists;
 };
 
 // Since Python 3.11 an instance's dict is found through the words before it.
@@ -40,61 +37,95 @@ void prefetch_entries(PyObject* object) {
   if (dict->ma_values) prefetch(dict->ma_values, 2 * kCacheLine);
 }
 
+bool is_same_name(PyObject* a, PyObject* b) {
+  return a == b ||
+         (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_Compare(a, b) == 0);
+}
+
+// One object, or equal numbers, strings or tuples of those. It runs no Python code.
+bool is_same_value(PyObject* a, PyObject* b, bool is_item = false) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyTuple_CheckExact(a) && !is_item) {
+    const auto ours = items_in(a), theirs = items_in(b);
+    return std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(),
+                      [](PyObject* x, PyObject* y) { return is_same_value(x, y, true); });
+  }
+  const bool is_scalar = PyLong_CheckExact(a) || PyFloat_CheckExact(a) || PyUnicode_CheckExact(a);
+  return is_scalar && checked(PyObject_RichCompareBool(a, b, Py_EQ));
+}
+
 class PairingWalk {
  public:
-  explicit PairingWalk(const PairingRules& rules) : rules_(rules) {}
+  PairingWalk(const ModuleRules& rules, std::array<long, 2> roles, PyObject* ignored)
+      : rules_(rules), roles_(rules), wanted_(roles), ignored_(ignored) {}
 
-  std::optional<Pairs> run(PyObject* target, PyObject* source) {
-    meet({Ref::borrow(target), Ref::borrow(source)});
-    while (!queue_.empty()) {
-      if (!enter_group()) return std::nullopt;
-    }
-    pairs_.all_ordinary = are_ordinary(pairs_.parameters) && are_ordinary(pairs_.buffers);
-    return std::move(pairs_);
+  Ref run(PyObject* target, PyObject* source) {
+    meet({Ref::borrow(target), Ref::borrow(source)}, 0, Ref());
+    while (!queue_.empty()) enter_group();
+    Sides parameters, buffers;
+    const Ref others = Ref::steal(PyList_New(0));
+    list_depth_first(parameters, buffers, others);
+    const bool are_parameters_ordinary = inspect(parameters);
+    const bool are_ordinary = inspect(buffers) && are_parameters_ordinary;
+    return tuple_of(parameters.release(), buffers.release(), others, caching_.release(),
+                    managers_.release(), Ref::borrow(are_ordinary ? Py_True : Py_False),
+                    modules_.release(), differing_.release(), list_of(std::move(with_gradients_)));
   }
 
  private:
-  using Pair = std::array<Ref, 2>;
+  enum Registry { kParameters, kBuffers, kChildren };
 
-  using Glimpse = std::array<Borrowed, 2>;
-
-  struct Visit {
-    Pair modules, attributes;
-    std::array<Glimpse, 3> registries;
+  // A pair of modules. They are numbered breadth first, so each one's parts follow the last one's.
+  struct Node {
+    size_t parent;
+    Ref name;
+    // Where its parts end: in `tensors_`, and among the nodes.
+    std::array<size_t, 3> ends = {};
+    // The two modules, if they need a closer look.
+    Pair left = {};
   };
 
-  void meet(Pair modules) {
+  struct Visit {
+    Pair modules, attributes = {};
+    std::array<Glimpse, 3> registries = {};
+    // On each side, two tables of hooks for saving and two for loading.
+    std::array<std::array<Borrowed, 4>, 2> hooks = {};
+    bool is_left = false;
+    // Where its parts end in `found_`.
+    std::array<size_t, 3> ends = {};
+  };
+
+  struct Part {
+    Glimpse objects;
+    Borrowed name;
+  };
+
+  void meet(Pair modules, size_t parent, Ref name) {
     // A target that only its parent and this walk refer to cannot start a cycle.
     if (has_only(2, modules[0]) || seen_.emplace(modules[0], modules[1]).second) {
       queue_.push_back(std::move(modules));
+      nodes_.push_back({parent, std::move(name)});
     }
   }
 
   // Nearly all of the time goes in waiting for memory, along the chain from a module to its
   // tensors. So a group of modules takes each link together, and their waits overlap. Counting a
   // reference would wait for the object, so it is borrowed until it has had time to arrive.
-  bool enter_group() {
+  void enter_group() {
     c10::SmallVector<Visit, kGroup> group;
     for (; group.size() < kGroup && !queue_.empty(); queue_.pop_front()) {
-      group.push_back({std::move(queue_.front()), {}, {}});
+      group.push_back({std::move(queue_.front())});
     }
     for (size_t next = 0; next < std::min(kGroup, queue_.size()); ++next) {
       for (PyObject* module : queue_[next]) prefetch_instance(module);
     }
-    for (Visit& visit : group) {
-      for (size_t side = 0; side < 2; ++side) {
-        if (!admit(visit.modules[side], side)) return false;
-        visit.attributes[side] = Ref::steal(PyObject_GenericGetDict(visit.modules[side], nullptr));
-        prefetch_entries(visit.attributes[side]);
-      }
-    }
-    for (Visit& visit : group) {
-      for (size_t side = 0; side < 2; ++side) {
-        for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
-          visit.registries[kind][side] = peek(visit.attributes[side], rules_.registries[kind]);
-          prefetch(visit.registries[kind][side], kCacheLine / 2);
-        }
-      }
+    for (Visit& visit : group) admit(visit);
+    for (Visit& visit : group) glimpse(visit);
+    if (std::any_of(group.begin(), group.end(), has_hooks)) {
+      for (Visit& visit : group) visit.is_left = visit.is_left || takes_part(visit);
+      // Python code may have run, so what was borrowed is stale.
+      for (Visit& visit : group) glimpse(visit);
     }
     for (const Visit& visit : group) {
       for (const Glimpse& registries : visit.registries) {
@@ -102,103 +133,245 @@ class PairingWalk {
       }
     }
     for (auto& found : found_) found.clear();
-    for (const Visit& visit : group) {
-      for (size_t kind = 0; kind < found_.size(); ++kind) {
-        if (!pair_entries(visit.registries[kind], found_[kind])) return false;
-      }
-      PyObject* buffers = visit.registries[1][0];
-      if (PyDict_GET_SIZE(buffers) > 0 && !note_caches(visit)) return false;
+    for (Visit& visit : group) pair_registries(visit);
+    std::array<size_t, 3> next = {};
+    for (Visit& visit : group) take(visit, next);
+  }
+
+  void admit(Visit& visit) {
+    for (size_t side = 0; side < 2; ++side) {
+      const long role = roles_.of_class(visit.modules[side]);
+      if (role & kManages) managers_.lists[side].push_back(visit.modules[side]);
+      visit.is_left |= (role & (wanted_[side] | kUnusual)) != 0;
     }
-    auto& [parameters, buffers, children] = found_;
-    for (const Glimpse& pair : parameters) add(held(pair), pairs_.parameters);
-    for (const Glimpse& pair : buffers) add(held(pair), pairs_.buffers);
-    for (const Glimpse& pair : children) meet(held(pair));
-    return true;
+    visit.is_left |= ignored_ && Py_TYPE(visit.modules[0].get()) != Py_TYPE(visit.modules[1].get());
+    for (size_t side = 0; side < 2 && !visit.is_left; ++side) {
+      visit.attributes[side] = Ref::steal(PyObject_GenericGetDict(visit.modules[side], nullptr));
+      prefetch_entries(visit.attributes[side]);
+    }
   }
 
-  static Pair held(const Glimpse& pair) { return {Ref::borrow(pair[0]), Ref::borrow(pair[1])}; }
-
-  bool note_caches(const Visit& visit) {
-    const Ref names = lookup(visit.attributes[0], rules_.non_persistent);
-    if (!names || !PyAnySet_Check(names.get())) return false;
-    if (PySet_GET_SIZE(names.get()) > 0) add(visit.modules, pairs_.caching_modules);
-    return true;
-  }
-
-  bool admit(const Ref& module, size_t side) {
-    Ref& verdict = verdicts_[Py_TYPE(module.get())];
-    if (!verdict) verdict = call(rules_.judge, reinterpret_cast<PyObject*>(Py_TYPE(module.get())));
-    if (verdict.get() == Py_True) pairs_.marked_modules[side].push_back(module);
-    return verdict.get() != Py_None;
-  }
-
-  static void add(Pair tensors, Sides& into) {
-    for (size_t side = 0; side < 2; ++side) into[side].push_back(std::move(tensors[side]));
-  }
-
-  bool are_ordinary(const Sides& sides) const {
-    for (const auto& side : sides) {
-      for (size_t i = 0; i < side.size(); ++i) {
-        const size_t near = i + 2 * kLookAhead, far = i + 4 * kLookAhead;
-        if (far < side.size()) prefetch(side[far].get(), kCacheLine);
-        if (near < side.size() && is_exact_tensor(side[near])) {
-          prefetch(unwrap(side[near]).unsafeGetTensorImpl());
+  void glimpse(Visit& visit) const {
+    visit.registries = {}, visit.hooks = {};
+    for (size_t side = 0; side < 2 && !visit.is_left; ++side) {
+      PyObject* attributes = visit.attributes[side];
+      for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
+        visit.registries[kind][side] = peek(attributes, rules_.registries[kind]);
+        prefetch(visit.registries[kind][side], kCacheLine / 2);
+      }
+      for (const Role role : {kSaves, kLoads}) {
+        if (!(wanted_[side] & role)) continue;
+        for (size_t n = 0; n < 2; ++n) {
+          Borrowed& table = visit.hooks[side][2 * (role == kLoads) + n];
+          table = peek(attributes, rules_.attributes_for(role)[n]);
+          prefetch(table, 0, offsetof(PyDictObject, ma_used));
         }
-        if (!is_ordinary(side[i])) return false;
+        visit.is_left |= roles_.replaces_a_method(role, attributes);
       }
+    }
+  }
+
+  static bool has_hooks(const Visit& visit) {
+    for (const auto& tables : visit.hooks) {
+      for (PyObject* table : tables) {
+        if (table && PyDict_Check(table) && PyDict_GET_SIZE(table) > 0) return true;
+      }
+    }
+    return false;
+  }
+
+  bool takes_part(const Visit& visit) {
+    for (size_t side = 0; side < 2; ++side) {
+      for (const Role role : {kSaves, kLoads}) {
+        if (wanted_[side] & role && roles_.instance_has(role, visit.attributes[side])) return true;
+      }
+    }
+    return false;
+  }
+
+  void pair_registries(Visit& visit) {
+    for (size_t kind = 0; kind < found_.size(); ++kind) visit.ends[kind] = found_[kind].size();
+    Glimpse unsaved = {};
+    visit.is_left = visit.is_left || !find_unsaved(visit, unsaved) ||
+                    !pair_entries(visit.registries[kParameters], {}, found_[kParameters]) ||
+                    !pair_entries(visit.registries[kBuffers], unsaved, found_[kBuffers]) ||
+                    !pair_entries(visit.registries[kChildren], {}, found_[kChildren]);
+    for (size_t kind = 0; kind < found_.size(); ++kind) {
+      if (visit.is_left) found_[kind].resize(visit.ends[kind]);
+      visit.ends[kind] = found_[kind].size();
+    }
+    if (visit.is_left) return;
+    if (unsaved[0] || unsaved[1]) caching_.add(visit.modules);
+    if (ignored_) {
+      modules_.add(visit.modules);
+      if (!are_alike(visit.attributes[0], visit.attributes[1])) differing_.add(visit.modules);
+    }
+  }
+
+  // On each side, the names of the non-persistent buffers, if there are any.
+  bool find_unsaved(const Visit& visit, Glimpse& unsaved) const {
+    for (size_t side = 0; side < 2; ++side) {
+      PyObject* buffers = visit.registries[kBuffers][side];
+      if (!buffers || !PyDict_Check(buffers)) return false;
+      if (PyDict_GET_SIZE(buffers) == 0) continue;
+      const Borrowed names = peek(visit.attributes[side], rules_.non_persistent);
+      PyObject* set = names;
+      if (!set || !PyAnySet_Check(set)) return false;
+      if (PySet_GET_SIZE(set) > 0) unsaved[side] = names;
     }
     return true;
   }
 
-  static bool pair_entries(const Glimpse& registries, std::vector<Glimpse>& found) {
+  static bool pair_entries(const Glimpse& registries, const Glimpse& passed_over,
+                           std::vector<Part>& found) {
     PyObject *ours = registries[0], *theirs = registries[1];
     if (!ours || !theirs || !PyDict_Check(ours) || !PyDict_Check(theirs)) return false;
-    Py_ssize_t left = PyDict_GET_SIZE(ours);
-    if (left != PyDict_GET_SIZE(theirs)) return false;
-    for (Entry our(ours), their(theirs); left > 0; --left) {
-      if (!our.next() || !their.next()) return false;
-      PyObject *name = our.key, *target = our.value, *other_name = their.key, *source = their.value;
-      const bool same_name =
-          name == other_name || (PyUnicode_CheckExact(name) && PyUnicode_CheckExact(other_name) &&
-                                 PyUnicode_Compare(name, other_name) == 0);
-      if (!same_name || (target == Py_None) != (source == Py_None)) return false;
+    if (PyDict_GET_SIZE(ours) == 0 && PyDict_GET_SIZE(theirs) == 0) return true;
+    const auto advance = [](Entry& entry, PyObject* names) {
+      while (entry.next()) {
+        PyObject* name = entry.key;
+        if (!names || !PyUnicode_CheckExact(name) || !checked(PySet_Contains(names, name)))
+          return true;
+      }
+      return false;
+    };
+    for (Entry our(ours), their(theirs);;) {
+      const bool has_ours = advance(our, passed_over[0]);
+      if (has_ours != advance(their, passed_over[1])) return false;
+      if (!has_ours) return true;
+      PyObject *target = our.value, *source = their.value;
+      if (!is_same_name(our.key, their.key) || (target == Py_None) != (source == Py_None))
+        return false;
       if (target == Py_None) continue;
-      found.push_back({our.value, their.value});
+      found.push_back({{our.value, their.value}, our.key});
       for (PyObject* object : {target, source}) prefetch_instance(object);
     }
+  }
+
+  void take(Visit& visit, std::array<size_t, 3>& next) {
+    const size_t index = entered_++;
+    for (size_t kind = 0; kind < found_.size(); ++kind) {
+      for (; next[kind] < visit.ends[kind]; ++next[kind]) {
+        const Part& part = found_[kind][next[kind]];
+        Pair held{Ref::borrow(part.objects[0]), Ref::borrow(part.objects[1])};
+        kind == kChildren ? meet(std::move(held), index, Ref::borrow(part.name))
+                          : tensors_[kind].push_back(std::move(held));
+      }
+    }
+    nodes_[index].ends = {tensors_[kParameters].size(), tensors_[kBuffers].size(), nodes_.size()};
+    if (visit.is_left) nodes_[index].left = std::move(visit.modules);
+  }
+
+  // Whether two dicts of attributes are the same, but for the ignored ones.
+  bool are_alike(PyObject* ours, PyObject* theirs) {
+    const auto size = [](PyObject* dict) { return dict ? PyDict_GET_SIZE(dict) : 0; };
+    if (size(ours) != size(theirs) || size(ours) == 0) return size(ours) == size(theirs);
+    Entry our(ours), their(theirs);
+    for (size_t position = 0; our.next() && their.next(); ++position) {
+      PyObject* name = our.key;
+      if (!is_same_name(name, their.key)) return false;
+      // Modules have their fields in one order, which spares nearly every look in the set.
+      PyObject*& last_ignored = last_ignored_[position % last_ignored_.size()];
+      if (name == last_ignored || static_cast<PyObject*>(our.value) == their.value) continue;
+      if (PyUnicode_CheckExact(name) && checked(PySet_Contains(ignored_, name))) {
+        last_ignored = name;
+      } else if (!is_same_value(our.value, their.value)) {
+        return false;
+      }
+    }
     return true;
+  }
+
+  // In the order of a state dict, so that either gives a tensor the same noise for its rounding.
+  void list_depth_first(Sides& parameters, Sides& buffers, PyObject* others) {
+    for (auto& list : parameters.lists) list.reserve(tensors_[kParameters].size());
+    for (std::vector<size_t> stack{0}; !stack.empty();) {
+      const size_t index = stack.back();
+      stack.pop_back();
+      const Node& node = nodes_[index];
+      const auto starts = index ? nodes_[index - 1].ends : std::array<size_t, 3>{0, 0, 1};
+      for (const Registry kind : {kParameters, kBuffers}) {
+        for (size_t at = starts[kind]; at < node.ends[kind]; ++at) {
+          (kind == kParameters ? parameters : buffers).add(std::move(tensors_[kind][at]));
+        }
+      }
+      for (size_t end = node.ends[kChildren]; end > starts[kChildren];) stack.push_back(--end);
+      if (node.left[0])
+        checked(PyList_Append(others, tuple_of(names_to(index), node.left[0], node.left[1])));
+    }
+  }
+
+  Ref names_to(size_t index) const {
+    std::vector<Ref> names;
+    for (; index > 0; index = nodes_[index].parent) names.push_back(nodes_[index].name);
+    std::reverse(names.begin(), names.end());
+    return list_of(std::move(names));
+  }
+
+  // Whether all are exact tensors that nothing refuses. For a restore, notes what hangs on them.
+  bool inspect(const Sides& sides) {
+    bool are_ordinary = true;
+    const size_t count = sides.lists[0].size();
+    for (size_t i = 0; i < count; ++i) {
+      const size_t near = i + 2 * kLookAhead, far = i + 4 * kLookAhead;
+      for (const auto& side : sides.lists) {
+        if (far < count) prefetch(side[far].get(), kCacheLine);
+        if (near < count && is_exact_tensor(side[near]))
+          prefetch(unwrap(side[near]).unsafeGetTensorImpl());
+        if (ignored_ && i + kLookAhead < count && is_exact_tensor(side[i + kLookAhead]))
+          prefetch(unwrap(side[i + kLookAhead]).unsafeGetTensorImpl()->autograd_meta(), kCacheLine);
+      }
+      const Ref &target = sides.lists[0][i], &source = sides.lists[1][i];
+      const bool is_pair_ordinary = is_ordinary(target) && is_ordinary(source);
+      are_ordinary &= is_pair_ordinary;
+      if (!ignored_ || target.get() == source.get()) continue;
+      if (!is_pair_ordinary || has_gradient(source) || !unwrap(target).is_leaf() ||
+          !are_alike(existing_dict(target), existing_dict(source))) {
+        differing_.add({target, source});
+      } else if (has_gradient(target)) {
+        with_gradients_.push_back(target);
+      }
+    }
+    return are_ordinary;
+  }
+
+  static bool has_gradient(PyObject* tensor) {
+    return unwrap(tensor).unsafeGetTensorImpl()->grad().defined();
   }
 
   bool is_ordinary(PyObject* object) const {
     if (!is_exact_tensor(object)) return false;
-    const at::ScalarType type = unwrap(object).scalar_type();
     const Borrowed attributes = existing_dict(object);
     const auto is_set = [&](PyObject* name) { return attributes && lookup(attributes, name); };
-    const auto& unusual = rules_.unusual_attributes;
-    return type != at::kHalf && type != at::kBFloat16 &&
-           std::none_of(unusual.begin(), unusual.end(), is_set);
+    return std::none_of(rules_.refused_attributes.begin(), rules_.refused_attributes.end(), is_set);
   }
 
-  const PairingRules& rules_;
-  Pairs pairs_;
+  const ModuleRules& rules_;
+  Roles roles_;
+  // On each side, the roles for which a module is left to Python.
+  const std::array<long, 2> wanted_;
+  // For a restore, the set of the attributes that need not be alike. Otherwise null.
+  PyObject* ignored_;
+  std::array<PyObject*, 32> last_ignored_ = {};
+
   std::deque<Pair> queue_;
+  std::vector<Node> nodes_;
+  size_t entered_ = 0;
   // By registry, what the group's modules have in it.
-  std::array<std::vector<Glimpse>, 3> found_;
+  std::array<std::vector<Part>, 3> found_;
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
-  ska::flat_hash_map<const PyTypeObject*, Ref> verdicts_;
+
+  std::array<std::vector<Pair>, 2> tensors_;
+  Sides caching_, managers_, modules_, differing_;
+  std::vector<Ref> with_gradients_;
 };
 
 }  // namespace
 
-Ref pair_by_position(PyObject* target, PyObject* source, const PairingRules& rules) {
-  std::optional<Pairs> found = PairingWalk(rules).run(target, source);
-  if (!found) return Ref::borrow(Py_None);
-  const auto both = [](Sides& sides) {
-    return tuple_of(list_of(std::move(sides[0])), list_of(std::move(sides[1])));
-  };
-  return tuple_of(both(found->parameters), both(found->buffers), both(found->marked_modules),
-                  both(found->caching_modules),
-                  Ref::borrow(found->all_ordinary ? Py_True : Py_False));
+Ref pair_by_position(PyObject* target, PyObject* source, const ModuleRules& rules,
+                     std::array<long, 2> roles, PyObject* ignored) {
+  if (ignored && !PyAnySet_Check(ignored)) raise_runtime_error("bad rules");
+  return PairingWalk(rules, roles, ignored).run(target, source);
 }
 
 }  // namespace fastclone::python

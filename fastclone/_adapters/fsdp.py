@@ -16,6 +16,7 @@ from .._errors import Refusal, require_fields, unknown_torch
 from .._graph import closures, interface
 from .._internals import classes, forks
 from .._pipeline.cloner import Cloner
+from .._restore.walk import Scope, Walk
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 _MODULE = f"{_PACKAGE}._fully_shard.FSDPModule"
@@ -92,6 +93,24 @@ def reshard(module: Any) -> None:
         if group._all_gather_result is not None:
             group.wait_for_unshard()
         group._to_sharded()
+
+
+interface.stays.add(f"{_PACKAGE}._fsdp_state.FSDPState")
+
+
+@interface.restore.register(_MODULE)
+def forget_gradients(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
+    """While they are not synchronised, gradients pile up beside the gathered parameters."""
+
+    def forget() -> None:
+        for group in _groups(live):
+            group._partial_reduce_output = None
+        for record in _managed_parameters([live]):
+            record.unsharded_accumulated_grad = None
+            if hasattr(record, "_unsharded_param"):
+                record._unsharded_param.grad = None
+
+    walk.plan.later(forget)
 
 
 # For each field that belongs to a step in progress: its value between steps, given the source's.

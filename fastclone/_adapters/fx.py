@@ -6,6 +6,7 @@ from typing import Any
 
 from .._graph import interface
 from .._pipeline.cloner import Cloner
+from .._restore.walk import Scope, Walk
 
 
 @interface.copy.register("torch.fx.graph_module.GraphModule")
@@ -34,6 +35,15 @@ def copy_graph(cloner: Cloner, x: Any) -> Any:
     y._tracer_extras, y._co_fields = x._tracer_extras, dict(x._co_fields)
     y.owning_module = cloner.rebind(x.owning_module)
     return y
+
+
+interface.stays.add("torch.fx.graph.Graph", "torch.fx.node.Node")
+
+
+@interface.restore.register("torch.fx.graph_module.GraphModule")
+def check_code(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
+    if live.code != saved.code:
+        walk.complain(saved, "", "its graph has been edited. Take the snapshot's .clone() instead")
 
 
 def _with_new_containers(value: Any) -> Any:

@@ -11,9 +11,6 @@ import torch
 
 from .._graph import interface
 from .._pipeline.cloner import Cloner
-from .._restore.plan import Plan
-
-_NUMPYS = ("numpy.random.Generator", "numpy.random.RandomState", "numpy.random.BitGenerator")
 
 
 @interface.copy.register("torch.Generator")
@@ -22,16 +19,32 @@ def copy_generator(cloner: Cloner, x: Any) -> Any:
     return copy.deepcopy(x)
 
 
-@interface.restore.register("torch.Generator", "random.Random", *_NUMPYS)
-def rewind(plan: Plan, path: str, live: Any, saved: Any) -> bool:
-    if type(live) is not type(saved):
-        return False
-    try:
-        _set_state(copy.deepcopy(live), saved)
-    except (RuntimeError, TypeError, ValueError) as error:
-        plan.problems.append((path, f"it cannot take the snapshot's state ({error})"))
-    plan.later(_set_state, live, saved)
-    return True
+@interface.inner_state.register("torch.Generator")
+def torch_state(generator: Any) -> tuple[Any, Any]:
+    return generator.get_state(), type(generator).set_state
+
+
+@interface.inner_state.register("random.Random")
+def python_state(generator: Any) -> tuple[Any, Any]:
+    return generator.getstate(), lambda live, state: live.setstate(state)
+
+
+@interface.inner_state.register("numpy.random.RandomState")
+def legacy_numpy_state(generator: Any) -> tuple[Any, Any]:
+    return generator.get_state(legacy=False), type(generator).set_state
+
+
+@interface.inner_state.register("numpy.random.Generator", "numpy.random.BitGenerator")
+def numpy_state(generator: Any) -> tuple[Any, Any]:
+    return _bits_of(generator).state, lambda live, state: setattr(_bits_of(live), "state", state)
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+# It draws from the system, and has no state.
+interface.stays.add("random.SystemRandom")
 
 
 @interface.global_state.register("types.ModuleType")
@@ -46,14 +59,3 @@ def global_generator(module: types.ModuleType) -> Any:
         on_devices = getattr(torch.get_device_module(), "default_generators", ())
         return (torch.default_generator, *on_devices)
     return torch.cuda.default_generators if module is torch.cuda else None
-
-
-def _set_state(live: Any, saved: Any) -> None:
-    if isinstance(live, random.Random):
-        live.setstate(saved.getstate())
-    elif isinstance(live, torch.Generator):
-        live.set_state(saved.get_state())
-    elif hasattr(live, "set_state"):
-        live.set_state(saved.get_state(legacy=False))
-    else:
-        getattr(live, "bit_generator", live).state = getattr(saved, "bit_generator", saved).state

@@ -9,6 +9,16 @@ from .._graph import interface
 from .._internals import forks
 from .._pipeline.cloner import Cloner
 
+interface.stays.add(
+    "_thread.LockType",
+    "_thread.RLock",
+    "threading.Condition",
+    "asyncio.locks.Lock",
+    "asyncio.locks.Condition",
+    "multiprocessing.synchronize.SemLock",
+    "multiprocessing.synchronize.Condition",
+)
+
 
 @interface.copy.register("_thread.LockType")
 def copy_lock(cloner: Cloner, x: Any) -> Any:

@@ -12,6 +12,7 @@ from .._graph import interface, overlap
 from .._internals import autograd, composite, memory
 from .._pipeline import ties
 from .._pipeline.cloner import Cloner
+from .._restore.walk import Scope, Walk
 
 
 @interface.copy_wrapper.register("torch.Tensor")
@@ -64,3 +65,18 @@ def copy_array(cloner: Cloner, x: Any) -> Any:
     tied = ties.array_over(cloner.copy(span), x)
     _graph.attributes(tied).update(_graph.attributes(y))
     return tied
+
+
+@interface.inner_state.register("numpy.ndarray")
+def array_values(array: Any) -> tuple[Any, Any]:
+    return array.copy(), _fill
+
+
+@interface.restore.register("numpy.ndarray")
+def restore_array(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
+    walk.plan.later(_fill, live, saved)
+
+
+def _fill(array: Any, values: Any) -> None:
+    if array.flags.writeable:
+        array[...] = values

@@ -55,11 +55,11 @@ def registries(module: Any) -> tuple[Any, Any, Any]:
     return holder._parameters, holder._buffers, holder._modules
 
 
-@interface.outside_state.register(_MODULE)
-def packed_weights(module: Any) -> dict[str, Any]:
+@interface.unsaved_state.register(_MODULE)
+def packed_weights(module: Any) -> list[str]:
     """Its state dict leaves them out, so a copy of the rest would be wrong."""
     objects = ((n, v) for n, v in hidden_parts(module)[0].items() if type(v) is _C.ScriptObject)
-    return {n: v for n, v in objects if str(v._type().qualified_name()).endswith("ParamsBase")}
+    return [n for n, v in objects if str(v._type().qualified_name()).endswith("ParamsBase")]
 
 
 @interface.copy.register(_MODULE)

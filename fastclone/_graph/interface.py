@@ -54,6 +54,13 @@ class Operation(Generic[_Function]):
         return None, ()
 
 
+class Mark(Operation[Callable[[], None]]):
+    """A set of classes."""
+
+    def add(self, *matches: _Match) -> None:
+        self.register(*matches)(lambda: None)
+
+
 # What it holds.
 
 # By name, the parts that are not in its `__dict__`; and the attributes that only lead to those.
@@ -83,20 +90,25 @@ fixed_tensors = Operation[Callable[[Any], Iterable[tuple[Any, bool]]]]()
 
 # How an in-place call writes into it.
 
-# What a module has beyond parameters and buffers, where its state dict does not tell.
-outside_state = Operation[Callable[[Any], dict[str, Any]]]()
+# The names of a module's weights that its state dict leaves out, so that no write could bring them.
+unsaved_state = Operation[Callable[[Any], Iterable[str]]]()
 # Given a target and its source, what this process writes of them. Raises a Refusal if they differ.
 shards = Operation[Callable[[Any, Any], tuple[Any, Any]]]()
 before_write = Operation[Callable[[Any], None]]()
 # Each gives the modules above a given one that have a say in its parameters.
 managers: list[Callable[[Any], list[Any]]] = []
-# Given a Plan, a path, a live object and a snapshot's, adds the restore. False leaves it to others.
-restore = Operation[Callable[[Any, str, Any, Any], bool]]()
-# As with a module, another object's state only refers to one of these, and does not own it.
-referred_to: list[type] = []
-# Whether an object that a module holds is restored with it.
-follows_module = Operation[Callable[[Any], bool]]()
-# Given such an object and a snapshot's, why it must be left as it is, if it must.
-misfit = Operation[Callable[[Any, Any], str | None]]()
+# Given a Plan, a path, the object and a Source, adds the copy. False leaves that to its own loader.
+write_item = Operation[Callable[[Any, str, Any, Any], bool]]()
+# The dicts in it that a loader may edit, and the other parts that it may change.
+changed_by_loader = Operation[Callable[[Any], tuple[list[Any], list[Any]]]]()
+
+# How a snapshot restores it.
+
+# Given a Restore, a live object, the snapshot's and a Scope, adds the restore.
+restore = Operation[Callable[[Any, Any, Any, Any], None]]()
+# For state that is not in its attributes: a copy of it, and a function that sets it on an object.
+inner_state = Operation[Callable[[Any], tuple[Any, Callable[[Any, Any], object]]]]()
+# Machinery, which a restore leaves as it is and where it is.
+stays = Mark()
 # For an object that `clone` shares, the part of it that a snapshot is to keep a copy of, if any.
 global_state = Operation[Callable[[Any], Any]]()

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._internals import autograd, torch_nn
+from .._internals import autograd, classes, torch_nn
 from . import interface
+from .objects import attributes, parts, values_of
 
 _of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
 
 interface.hook_tables.register("torch.nn.Module")(torch_nn.hook_tables)
 interface.hook_tables.register("torch.Tensor")(autograd.hook_tables)
+# Hooks stay, and so must what removes them.
+interface.stays.add("torch.utils.hooks.RemovableHandle")
 
 
 def registries(module: Any) -> tuple[Any, Any, Any]:
@@ -51,6 +55,30 @@ def refusal(obj: Any) -> tuple[str, str] | None:
         return next((marks[name] for name in marks if name in vars(obj)), None)
     adapter = interface.refusal.find(type(obj))
     return adapter(obj) if adapter else None
+
+
+def left_out(obj: Any) -> set[str]:
+    """The attributes that its `__getstate__` drops, such as a Lightning module's trainer.
+
+    That takes a call of the hook, so ask only where it matters.
+    """
+    cls = type(obj)
+    is_obeyed = issubclass(cls, nn.Module) or not interface.copy.find(cls)
+    chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
+    if chooses_state and not hasattr(cls, "__deepcopy__"):
+        with contextlib.suppress(Exception):
+            state, own = obj.__getstate__(), attributes(obj)
+            if type(state) is dict and state.keys() <= own.keys():
+                return {name for name in own if state.get(name) is None and own[name] is not None}
+    return set()
+
+
+def kept_values(obj: Any) -> list[Any]:
+    """Its parts, less those that are `left_out`."""
+    names = left_out(obj)
+    return (
+        [value for name, value, _ in parts(obj) if name not in names] if names else values_of(obj)
+    )
 
 
 def may_refuse_any(tensors: Collection[Any]) -> bool:

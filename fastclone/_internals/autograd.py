@@ -28,6 +28,11 @@ def is_leaf(tensor: Tensor) -> bool:
         return False
 
 
+def is_view(tensor: Tensor) -> bool:
+    with unobserved():
+        return tensor._base is not None
+
+
 def history(tensor: Tensor) -> Any:
     """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
     try:
@@ -40,6 +45,17 @@ def history(tensor: Tensor) -> Any:
 def last_write_of(tensor: Tensor) -> tuple[int, int]:
     """Changes whenever the tensor is written in place, or another takes its place."""
     return id(tensor), -1 if tensor.is_inference() else tensor._version
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written in place. An inference tensor does not count."""
+    with unobserved():
+        return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    """Only for a tensor that has the very values again that it had at that version."""
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def gradient(tensor: Tensor) -> Tensor | None:

@@ -1,33 +1,139 @@
-"""State that only a module's own saver and loader know: extra state, packed weights, resizing."""
+"""How torch saves and loads a module, and which modules have code of their own for that."""
 
 from __future__ import annotations
 
 import operator
+import types
 from collections import OrderedDict
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys, _WrappedHook
 
-from . import composite, torch_nn
+from . import classes, torch_nn
 
-_SAVERS = ("_save_to_state_dict", "get_extra_state", "set_extra_state")
-_savers_of = operator.attrgetter(*_SAVERS)
 EXTRA_STATE = "_extra_state"
+
+SAVE_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
+LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+# torch looks these up on the instance, and those for extra state on the class.
+SAVE_METHODS = ("state_dict", "_save_to_state_dict")
+LOAD_METHODS = ("_load_from_state_dict",)
+
+_methods_of = operator.attrgetter(
+    *SAVE_METHODS, *LOAD_METHODS, "get_extra_state", "set_extra_state"
+)
+
+# The loaders and hooks in these files only upgrade old checkpoints.
+_UPGRADERS = frozenset(
+    f"torch.nn.{name}"
+    for name in (
+        "modules.batchnorm",
+        "modules.instancenorm",
+        "utils.parametrizations",
+        "utils.spectral_norm",
+    )
+)
+# The work of the hooks in these is done in other ways: by looking through the wrapper, by FSDP2's
+# adapter, and by an EMA's next update.
+_SEEN_TO = (
+    "torch.distributed.algorithms._checkpoint.",
+    "torch.distributed.fsdp._fully_shard.",
+    __name__.partition(".")[0] + ".",
+)
+
+# By a module's path, what `state_dict` notes of its format.
+Metadata = dict[str, dict[str, Any]]
 
 
 def _overrides(cls: type, method: str) -> bool:
-    return getattr(cls, method) is not getattr(nn.Module, method)
+    return classes.class_attribute(cls, method) is not vars(nn.Module)[method]
 
 
-def has_outside_state(cls: type) -> bool:
-    return bool(_savers_of(cls) != _savers_of(nn.Module))
+def _home_of(hook: Any) -> str:
+    """The module in which a hook's code was written."""
+    hook = hook.hook if type(hook) is _WrappedHook else hook
+    hook = hook.__func__ if type(hook) is types.MethodType else hook
+    return classes.defining_module(hook) or type(hook).__module__
+
+
+def is_inert_hook(hook: Any) -> bool:
+    """Whether state in today's format can be written without calling it."""
+    return (home := _home_of(hook)) in _UPGRADERS or home.startswith(_SEEN_TO)
+
+
+def hooks_of(module: Any, tables: Collection[str]) -> list[Any]:
+    own = vars(module)
+    hooks = (hook for table in tables for hook in own.get(table, {}).values())
+    return [hook for hook in hooks if not is_inert_hook(hook)]
+
+
+def has_plain_methods(cls: type) -> bool:
+    """A quick test for a module class that neither saves nor loads for itself."""
+    return bool(_methods_of(cls) == _methods_of(nn.Module))
+
+
+def class_saves(cls: type) -> bool:
+    return any(_overrides(cls, method) for method in (*SAVE_METHODS, "get_extra_state"))
+
+
+def class_loads(cls: type) -> bool:
+    return _overrides(cls, "set_extra_state") or _has_own_loader(cls)
+
+
+def _has_own_loader(cls: type) -> bool:
+    loaders = (classes.namespace_of(b).get(LOAD_METHODS[0]) for b in classes.bases_of(cls))
+    own = (loader for loader in loaders if loader and loader is not nn.Module._load_from_state_dict)
+    return any(_home_of(loader) not in _UPGRADERS for loader in own)
+
+
+def instance_saves(module: Any) -> bool:
+    return any(map(vars(module).__contains__, SAVE_METHODS)) or bool(hooks_of(module, SAVE_HOOKS))
+
+
+def instance_loads(module: Any) -> bool:
+    return any(map(vars(module).__contains__, LOAD_METHODS)) or bool(hooks_of(module, LOAD_HOOKS))
+
+
+def sees_entries(module: Any) -> bool:
+    """Whether its own code is handed the tensors that are loaded, and so may keep or edit them."""
+    has_loader = _has_own_loader(type(module)) or LOAD_METHODS[0] in vars(module)
+    return has_loader or bool(hooks_of(module, LOAD_HOOKS[:1]))
+
+
+def may_upgrade(module: Any) -> bool:
+    """Whether it may take the keys of an old checkpoint."""
+    return _overrides(type(module), LOAD_METHODS[0]) or bool(vars(module).get(LOAD_HOOKS[0]))
+
+
+def takes_over_loading(root: Any) -> bool:
+    """torch calls `load_state_dict` on the root alone."""
+    return _overrides(type(root), "load_state_dict") or "load_state_dict" in vars(root)
+
+
+def is_mismatch(error: Exception) -> bool:
+    """Whether `load_state_dict` has raised it for keys or shapes that do not fit."""
+    return type(error) is RuntimeError and str(error).startswith("Error(s) in loading state_dict")
+
+
+def is_extra_state(key: object) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == EXTRA_STATE
+
+
+def saves_more_than_tensors(module: Any) -> bool:
+    """Whether the module itself, and not a hook, may put more in its state dict."""
+    return any(_overrides(type(module), name) for name in (SAVE_METHODS[1], "get_extra_state"))
+
+
+def is_quantized(module: Any) -> bool:
+    """Such a module saves packed weights, and its loader takes them in any shape."""
+    return any(base.__module__.startswith("torch.ao.nn.") for base in type(module).__mro__)
 
 
 def saves_as_torch_does(root: nn.Module) -> bool:
     """Whether its `state_dict` only lists the registered tensors, with no one else's code run."""
-    methods, modules, seen = ("state_dict", *_SAVERS), [root], {id(root), id(None)}
+    modules, seen = [root], {id(root), id(None)}
     for module in modules:
         children = vars(module).get(torch_nn.SUBMODULES)
         if not isinstance(children, dict):
@@ -35,27 +141,10 @@ def saves_as_torch_does(root: nn.Module) -> bool:
         modules += [child for child in children.values() if id(child) not in seen]
         seen.update(map(id, children.values()))
     return not (
-        any(_overrides(cls, name) for cls in set(map(type, modules)) for name in methods)
+        any(map(class_saves, set(map(type, modules))))
         or any(m._state_dict_hooks or m._state_dict_pre_hooks for m in modules)
-        or not all(vars(m).keys().isdisjoint(methods) for m in modules)
+        or not all(vars(m).keys().isdisjoint(SAVE_METHODS) for m in modules)
     )
-
-
-def is_extra_state(key: object) -> bool:
-    return isinstance(key, str) and key.endswith(EXTRA_STATE)
-
-
-def has_own_loader(cls: type) -> bool:
-    return _overrides(cls, "_load_from_state_dict")
-
-
-def _takes_over_loading(module: Any) -> bool:
-    return has_own_loader(type(module)) or bool(module._load_state_dict_pre_hooks)
-
-
-def can_load(module: Any) -> bool:
-    """Whether it has any way to take back what it saves beyond parameters and buffers."""
-    return _takes_over_loading(module) or _overrides(type(module), "set_extra_state")
 
 
 def non_persistent(module: Any) -> Collection[str]:
@@ -64,117 +153,54 @@ def non_persistent(module: Any) -> Collection[str]:
     return names
 
 
-def put_non_persistent(module: Any, name: str, tensor: Tensor | None) -> None:
-    """Registers a buffer, past the class's own `__setattr__` and any registration hook."""
-    vars(module).pop(name, None)
-    module._buffers[name] = tensor
-    module._non_persistent_buffers_set.add(name)
+def metadata_for(module: Any) -> dict[str, Any]:
+    return {"version": module._version}
 
 
-def remove_buffer(module: Any, name: str) -> None:
-    del module._buffers[name]
-    module._non_persistent_buffers_set.discard(name)
+def metadata_of(state_dict: Any) -> Metadata | None:
+    return getattr(state_dict, "_metadata", None)
 
 
-def outside_state(module: Any) -> dict[str, Any]:
-    """What its state dict has beyond its parameters and buffers."""
-    if not has_outside_state(type(module)):
-        return {}
-    saved: dict[str, Any] = {}
-    module._save_to_state_dict(saved, "", True)
-    registered = module._parameters.keys() | module._buffers.keys()
-    return {name: value for name, value in saved.items() if name not in registered}
-
-
-def version_of(module: Any) -> int:
-    return int(module._version)
-
-
-def saved_version(state_dict: Any, path: str) -> int | None:
-    version: int | None = getattr(state_dict, "_metadata", {}).get(path, {}).get("version")
-    return version
-
-
-def with_versions_of(state_dict: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """As a state dict that tells each loader which format it is in, if `state_dict` does."""
-    if not hasattr(state_dict, "_metadata"):
-        return values
+def with_metadata(values: Mapping[str, Any], metadata: Metadata | None) -> dict[str, Any]:
+    """As a state dict that tells each loader which format it is in, if that is known."""
+    if metadata is None:
+        return dict(values)
     result: Any = OrderedDict(values)
-    result._metadata = OrderedDict((path, dict(own)) for path, own in state_dict._metadata.items())
+    result._metadata = OrderedDict((path, dict(own)) for path, own in metadata.items())
     return result  # type: ignore[no-any-return]
 
 
-def packed_shapes(module: Any, state: Any) -> list[torch.Size]:
-    """A quantized module's loader takes weights of any shape, without a word."""
-    is_quantized = any(cls.__module__.startswith("torch.ao.nn.") for cls in type(module).__mro__)
-    return [tensor.shape for tensor in composite.packed_tensors(state)] if is_quantized else []
+def save(module: Any, prefix: str) -> Mapping[str, Any]:
+    """Its part of the state dict of a model, in which its keys have this prefix."""
+    if not prefix:
+        return module.state_dict()  # type: ignore[no-any-return]
+    destination = with_metadata({}, {})
+    module.state_dict(destination=destination, prefix=prefix, keep_vars=False)
+    return destination
 
 
-class _Outcome(NamedTuple):
-    unexpected: list[str]
-    errors: list[str]
-    # Keys that the loader made for its submodules, whose loaders `load_state_dict` would run next.
-    passed_on: set[str]
+def load_own(
+    module: Any,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    missing: list[str],
+    unexpected: list[str],
+) -> list[str]:
+    """Runs its pre hooks and its loader, which may edit `state`. Returns their complaints."""
+    errors: list[str] = []
+    module._load_from_state_dict(state, prefix, metadata, True, missing, unexpected, errors)
+    return errors
 
 
-class Load(NamedTuple):
-    """Entries for one module's loader, by their names in that module."""
-
-    module: Any
-    entries: dict[str, Any]
-    version: int
-
-    def run(self) -> None:
-        """Call it once the module's other tensors are written: the loader gets those back."""
-        if self.entries.keys() == {EXTRA_STATE} and not _takes_over_loading(self.module):
-            # torch's own loader would also rewrite tensors that are to be left alone.
-            self.module.set_extra_state(self.entries[EXTRA_STATE])
-        elif errors := self._run_on(self.module).errors:
-            raise RuntimeError("\n".join(errors))
-
-    def rejected(self) -> list[str]:
-        """The entries that the loader does not take, found by trying them on a stand-in."""
-        stand_in = _stand_in(self.module)
-        try:
-            unexpected, errors, passed_on = self._run_on(stand_in)
-            if passed_on:
-                # It may supply defaults, whatever the entries are.
-                passed_on -= self._replace(entries={})._run_on(_stand_in(self.module)).passed_on
-        except Exception:
-            return list(self.entries)
-        loaded = {**stand_in._parameters, **stand_in._buffers}
-        misfits = [
-            name
-            for name, value in self.entries.items()
-            if name in unexpected
-            or (loaded.get(name) is not None and loaded[name].shape != value.shape)
-        ]
-        return misfits or (list(self.entries) if errors or passed_on else [])
-
-    def _run_on(self, module: Any) -> _Outcome:
-        state: dict[str, Any] = {}
-        module._save_to_state_dict(state, "", False)
-        state.update(self.entries)
-        given = set(state)
-        unexpected: list[str] = []
-        errors: list[str] = []
-        metadata = {"version": self.version}
-        module._load_from_state_dict(state, "", metadata, True, [], unexpected, errors)
-        passed_on = {k for k in state.keys() - given if k.partition(".")[0] in module._modules}
-        return _Outcome(unexpected, errors, passed_on)
+def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> None:
+    """They may take keys off the two lists."""
+    for hook in list(vars(module).get(LOAD_HOOKS[1], {}).values()):
+        hook(module, _IncompatibleKeys(missing, unexpected))
 
 
-def _stand_in(module: Any) -> Any:
-    """A module like this one, with parameters and buffers that a trial may overwrite."""
-    stand_in = object.__new__(type(module))
-    parameters, buffers = module._parameters, module._buffers
-    vars(stand_in).update(
-        vars(module),
-        _parameters={k: p if p is None else _spare(p) for k, p in parameters.items()},
-        _buffers={k: b if b is None else b.clone() for k, b in buffers.items()},
-    )
-    return stand_in
-
-
-def _spare(parameter: Tensor) -> Tensor:
-    return nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+def callables_of_loader(module: Any) -> Iterator[Any]:
+    """The hooks and the instance's own methods that loading it runs."""
+    for hook in hooks_of(module, LOAD_HOOKS):
+        yield hook.hook if type(hook) is _WrappedHook else hook
+    yield from filter(None, map(vars(module).get, LOAD_METHODS))

@@ -56,6 +56,10 @@ def is_strided(tensor: Tensor) -> bool:
         )
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(_C._storage_id(tensor))
 

@@ -47,6 +47,13 @@ def hook_tables(module: nn.Module) -> list[tuple[str, Any]]:
     return [(name, own[name]) for name in HOOK_TABLES if own.get(name)]
 
 
+def runs_code_before_forward(module: nn.Module) -> bool:
+    """Whether its `forward` is replaced, or it has a pre hook that is not torch's own."""
+    hooks = vars(module).get("_forward_pre_hooks", {}).values()
+    homes = (defining_module(hook) or type(hook).__module__ for hook in hooks)
+    return "forward" in vars(module) or not all(map(is_torch, homes))
+
+
 def remove_dropped_hooks(table: dict[Any, Any]) -> None:
     """Takes each None out, as torch would call it."""
     for key, hook in list(table.items()):

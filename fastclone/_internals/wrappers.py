@@ -36,6 +36,33 @@ def unwrap(module: Any) -> Any:
     return module
 
 
+def layers_of(module: Any) -> list[Any]:
+    """Its wrappers from the outside in, then the module that they wrap."""
+    layers = [module]
+    while (inner := _inner_name(type(layers[-1]))) is not None:
+        layers.append(layers[-1]._modules[inner])
+    return layers
+
+
+def respelled(root: Any, key: str, with_wrappers: bool) -> str:
+    """A key in the state dict of `root`, with or without the steps through its wrappers."""
+    done, rest, module = [], key.split(".")[::-1], root
+    while rest and module is not None:
+        if (inner := _inner_name(type(module))) is None:
+            done.append(rest.pop())
+            # TorchScript's registry has no `get`.
+            is_child = done[-1] in module._modules
+            module = module._modules[done[-1]] if is_child else None
+            continue
+        # A checkpoint wrapper's own hooks leave it out of the keys.
+        if with_wrappers and inner != _CHECKPOINTED:
+            done.append(inner)
+        elif not with_wrappers and rest[-1] == inner:
+            rest.pop()
+        module = module._modules[inner]
+    return ".".join(done + rest[::-1])
+
+
 def has_wrapper(text: str) -> bool:
     return _COMPILED in text or _CHECKPOINTED in text
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import types
@@ -175,7 +174,7 @@ class Index(Inventory):
     @forks.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        objects = Inventory(self._root, self._ends, _kept_values).everything
+        objects = Inventory(self._root, self._ends, modules.kept_values).everything
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return _graph.by_id(obj for obj in objects if type(obj) not in shared) | self.captured
 
@@ -199,20 +198,3 @@ class Index(Inventory):
 def everything_in(root: object) -> dict[int, Any]:
     """All that `root` holds now, by `id`."""
     return Inventory(root, {}).objects()
-
-
-def _kept_values(obj: Any) -> list[Any]:
-    """Its parts, less what a `__getstate__` drops, such as a Lightning module's trainer.
-
-    That takes a second call of the hook, which only a copy that needs `members` makes.
-    """
-    cls = type(obj)
-    is_obeyed = issubclass(cls, nn.Module) or not interface.copy.find(cls)
-    chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
-    if chooses_state and not hasattr(cls, "__deepcopy__"):
-        with contextlib.suppress(Exception):
-            state, own = obj.__getstate__(), _graph.attributes(obj)
-            if type(state) is dict and state.keys() <= own.keys():
-                dropped = {name for name in own if state.get(name) is None}
-                return [value for name, value, _ in _graph.parts(obj) if name not in dropped]
-    return _graph.values_of(obj)

@@ -58,8 +58,9 @@ def run_steps(
     return replicas, index
 
 
-def plain_clone(source: Any) -> Any:
-    return run_steps(source, Options(), Selection())[0][0].result
+def plain_clone(part: Any, *, stand_ins: dict[int, Any] | None = None) -> Any:
+    """`stand_ins` take the places of the objects with their `id`s."""
+    return run_steps(part, Options(), Selection(dict(stand_ins or {})))[0][0].result
 
 
 def _refuse_hidden_parameters(index: Index) -> None:

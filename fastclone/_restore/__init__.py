@@ -1,1 +1,1 @@
-"""`Snapshot.restore`: rolling a group of objects back, on top of an in-place update."""
+"""`Snapshot.restore`: a walk over the target beside the snapshot, which fills a write's plan."""

@@ -1,181 +1,178 @@
-"""Finds how each member of a group is restored: a model, an optimizer, a step count."""
+"""The way into a restore, and the rules for the group that the caller passes."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _graph
-from .._errors import warn_caller
-from .._graph import ABSENT, interface, is_a, join
-from .._internals import torch_nn
-from .._update.members import are_tensors, listed
-from .._update.skip import Skip
-from .._update.state import ModuleState, lineage
-from .plan import Contents, Plan, can_load, is_same_kind
+from .._graph import ABSENT, interface, is_a
+from .._internals import classes, wrappers
+from .._write import steps, tables
+from .._write.checks import shape_complaint
+from .._write.listing import Source
+from .._write.members import Member, are_tensors, is_item, listed
+from .._write.operation import COPY
+from .._write.plan import Plan
+from .contents import Contents
+from .fresh import Rebuilt
+from .modules import enter_module, keep_modes, other_class
+from .objects import enter_object, pair_parts
+from .walk import Scope, Walk, stays
+
+_GROUP = Scope(is_group=True)
 
 
-def restore_group(
-    target: Any, contents: Contents, skip: Skip | None = None, non_blocking: bool = False
-) -> None:
-    """Checks all that it can before the first write: a `load_state_dict` may still raise."""
-    plan = Plan(contents, skip, _add)
+def restore(target: Any, contents: Contents) -> None:
+    plan = Plan()
+    add_restore(plan, "", target, contents)
+    plan.run()
+
+
+def add_restore(plan: Plan, path: str, target: Any, contents: Contents) -> None:
+    plan.all_ordinary = False
+    walk, source = Walk(plan, path, contents, _enter), contents.source
     with torch.no_grad():
-        _add(plan, "", target, contents.value)
-        plan.finish()
-    plan.update.run(non_blocking)
+        _member(walk, target, source.value, None, "", False)
+        for part, copy in contents.global_state.values():
+            walk.counterpart(part, copy, Scope())
+        walk.run()
+        walk.finish()
+        for holder, name, live, saved in walk.other_forms:
+            steps.add(plan, walk.path_of(holder, name), live, source._replace(value=saved))
+        if walk.loaders and not plan.problems:
+            plan.rehearsals.append(_rehearsal(walk.loaders, source))
+    if walk.with_modes:
+        plan.later(keep_modes, walk.with_modes, walk.taken)
 
 
-def _add(plan: Plan, path: str, target: Any, saved: Any) -> None:
-    if target is saved and id(saved) in plan.contents.global_state:
-        target, saved = plan.contents.global_state[id(saved)]
-    if target is saved or (id(saved) in plan.restored and plan.restored[id(saved)][1] is target):
-        return
-    if hasattr(target, "load_state_dict") and not isinstance(saved, Mapping):
-        plan.restored[id(saved)] = saved, target
-    adapter = interface.restore.find(type(target))
-    if isinstance(target, nn.Module) and isinstance(saved, (nn.Module, Mapping)):
-        _add_module(plan, path, target, saved)
-    elif _are_other_forms(target, saved):
-        plan.add_state(path, listed(target, "target"), saved)
-    elif isinstance(target, Tensor):
-        plan.add_tensor(path, target, saved)
-    elif isinstance(target, (tuple, list)) and isinstance(saved, (tuple, list)):
-        _add_sequence(plan, path, target, saved)
-    elif adapter and adapter(plan, path, target, saved):
-        return
-    elif can_load(target, saved):
-        plan.loads.append(plan.load_of(path, target, saved))
-    elif isinstance(target, MutableMapping) and isinstance(saved, Mapping):
-        _add_members(plan, path, target, saved, plan.dropped(saved, saved), target.__setitem__)
-    elif not is_same_kind(target, saved):
-        plan.problems.append((path, _other_kind(target, saved)))
-    elif isinstance(target, types.SimpleNamespace) or dataclasses.is_dataclass(target):
-        assign = functools.partial(object.__setattr__, target)
-        ours, theirs = _graph.named_parts(target), _graph.named_parts(saved)
-        _add_members(plan, path, ours, theirs, plan.dropped(saved, theirs), assign)
+def _rehearsal(loaders: list[tuple[Any, Any]], source: Source) -> Plan:
+    """Runs loaders on the snapshot's state, for what they refresh that no snapshot holds."""
+    plan = Plan(COPY._replace(writes_caches=False))
+    steps.add_members(plan, [Member("", live, source._replace(value=old)) for live, old in loaders])
+    return plan
+
+
+def is_record(cls: type) -> bool:
+    """Whether it only groups its members."""
+    if issubclass(cls, nn.Module):
+        return False
+    return issubclass(cls, (tuple, list, dict, types.SimpleNamespace)) or dataclasses.is_dataclass(
+        cls
+    )
+
+
+def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
+    cls = type(saved)
+    if issubclass(cls, nn.Module):
+        return enter_module(walk, live, saved, scope)
+    if scope.is_group and is_item(live) and _has_own_loader(cls):
+        walk.loaders.append((live, saved))
+    if scope.is_group and is_record(cls) and not interface.restore.find(cls):
+        _enter_record(walk, live, saved)
     else:
-        kind = type(target).__qualname__
-        way_out = "Let drop= select it, or take it from the snapshot's .clone()"
-        plan.problems.append((path, f"a {kind} cannot be restored in place. {way_out}"))
+        enter_object(walk, live, saved, scope)
 
 
-def _are_other_forms(target: Any, saved: Any) -> bool:
-    """Such as a state dict and a module, or a module and a list of its weights."""
-    sides = (target, saved)
-    if isinstance(target, Iterator) or (
-        isinstance(target, Mapping) and isinstance(saved, nn.Module)
-    ):
-        return True
-    is_listed = any(isinstance(s, (list, tuple)) and s and are_tensors(s) for s in sides)
-    return is_listed and any(isinstance(side, nn.Module) for side in sides)
+def _has_own_loader(cls: type) -> bool:
+    """An adapter's restore is complete. Any other loader may see to what no snapshot holds."""
+    return classes.has_foreign_hook(cls, "load_state_dict") and not interface.restore.find(cls)
 
 
-def _add_module(plan: Plan, path: str, target: nn.Module, saved: Any) -> None:
-    skipped = plan.add_state(path, target, saved)
-    if isinstance(saved, nn.Module):
-        for name, live, old in _held_members(target, saved, plan.contents):
-            if not skipped.isdisjoint(lineage(name)):
-                continue
-            # Its weights are still wanted after gradual unfreezing, or a change of optimizer.
-            if (adapter := interface.misfit.find(type(old))) and (why := adapter(live, old)):
-                warn_caller(
-                    f"{join(path, name)!r} is not restored, since {why}. If that is meant, use "
-                    f"copy_into(model, snapshot, skip={name!r})."
-                )
-            else:
-                _add(plan, join(path, name), live, old)
+def _member(walk: Walk, live: Any, saved: Any, holder: Any, name: str, can_assign: bool) -> Any:
+    """The caller knows the members of a group by other names too, so none is replaced by a copy."""
+    if _are_other_forms(live, saved):
+        walk.other_forms.append((holder, name, listed(live, "target"), saved))
+        return live
+    are_sequences = is_a(live, (tuple, list)) and is_a(saved, (tuple, list))
+    has_tuple = are_sequences and (is_a(live, tuple) or is_a(saved, tuple))
+    if has_tuple and not (can_assign and _has_no_members(live, saved)):
+        _pair_sequences(walk, live, saved, holder, name)
+        return live
+    wanted = walk.counterpart(live, saved, _GROUP)
+    if wanted is live or (type(wanted) is Rebuilt and wanted.is_unchanged()):
+        return live
+    is_filled = live is None or saved is None
+    if not can_assign or (not is_filled and (_is_member(live) or _is_member(saved))):
+        walk.complain(holder, name, _why_not(live, saved))
+    return wanted
 
 
-def _add_sequence(plan: Plan, path: str, target: Any, saved: Any) -> None:
-    assign = target.__setitem__ if isinstance(target, list) else None
-    dropped = plan.dropped(saved, range(len(saved)))
-    if assign and all(map(_graph.is_value, (*target, *saved))):
-        # Such as a history of losses, which has grown since.
-        kept = {n: value for n, value in enumerate(target) if n in dropped}
-        plan.later(assign, slice(None), [kept.get(n, old) for n, old in enumerate(saved)])
-    else:
-        _add_members(plan, path, dict(enumerate(target)), dict(enumerate(saved)), dropped, assign)
-
-
-def _add_members(
-    plan: Plan,
-    path: str,
-    ours: Mapping[Any, Any],
-    saved: Mapping[Any, Any],
-    dropped: set[Any],
-    assign: Callable[[Any, Any], None] | None,
-) -> None:
-    """A value, such as a step count, is put back by `assign`. A tuple has none."""
-    for key in {**ours, **saved}:
-        place = join(path, str(key))
-        if key not in ours or key not in saved:
-            plan.problems.append((place, f"not in the {'snapshot' if key in ours else 'target'}"))
-            continue
-        if key in dropped:
-            continue
-        held, old = ours[key], saved[key]
-        is_replaced = _graph.is_value(held) or (isinstance(held, Tensor) and _graph.is_value(old))
-        if not is_replaced or held is old:
-            _add(plan, place, held, old)
-        elif assign is not None:
-            plan.later(assign, key, plan.contents.copy_out(old))
-        elif type(held) is not type(old) or held != old:
-            what = "a value in a tuple cannot be restored in place. Use a list or a dict"
-            plan.problems.append((place, what))
-
-
-def _other_kind(target: Any, saved: Any) -> str:
-    what = f"{type(target).__qualname__} in the target, {type(saved).__qualname__} in the snapshot"
-    if isinstance(saved, (tuple, list)):
-        return (
-            f"{what}. Pass the whole group that the snapshot was taken of, or restore one member "
-            "with Snapshot(snapshot.clone()[position]).restore(member)"
-        )
-    if isinstance(target, (tuple, list)):
-        return f"{what}. Pass only the member that the snapshot was taken of"
-    return f"{what}. Restore into a {type(saved).__qualname__}, or let drop= select it"
-
-
-def _held_members(
-    target: nn.Module, saved: nn.Module, contents: Contents
-) -> Iterator[tuple[str, Any, Any]]:
-    """The optimizers and schedulers that both modules hold as attributes, as RL cloners do."""
-    if contents.holders is None:
-        return
-    if id(saved) not in contents.holders:
-        contents.holders[id(saved)] = [
-            (path, name)
-            for path, module in ModuleState(saved, contents.dropped_places).modules.items()
-            for name in vars(module).keys() - torch_nn.MODULE_FIELDS
-            if type(value := vars(module)[name]) not in _graph.SCALARS
-            if any(_is_member(obj) for _, obj in _graph.walk(value, _may_hold_member))
-        ]
-    if places := sorted(contents.holders[id(saved)]):
-        ours, theirs = (
-            ModuleState(target, {}).modules,
-            ModuleState(saved, contents.dropped_places).modules,
-        )
-        for path, name in (place for place in places if place[0] in ours):
-            sides = vars(theirs[path])[name], vars(ours[path]).get(name)
-            for pair in _graph.walk_pairs(*sides, lambda old, _: _may_hold_member(old)):
-                if pair.new is not None and pair.new is not ABSENT and _is_member(pair.old):
-                    yield ".".join(filter(None, (path, name, pair.path))), pair.new, pair.old
+def _has_no_members(live: Any, saved: Any) -> bool:
+    found = _graph.reach([live, saved], lambda obj: obj if is_a(obj, (tuple, list)) else ())
+    return not any(map(_is_member, found))
 
 
 def _is_member(obj: Any) -> bool:
-    if type(obj) is Tensor:
-        # Such as SAC's temperature, which an optimizer steps though it is no parameter.
-        return obj.requires_grad and obj.is_leaf
-    adapter = interface.follows_module.find(type(obj))
-    return adapter is not None and adapter(obj)
+    return is_a(obj, nn.Module) or (obj is not ABSENT and is_item(obj) and not stays(obj))
 
 
-def _may_hold_member(obj: Any) -> bool:
-    return not (is_a(obj, (nn.Module, Tensor)) or _is_member(obj))
+def _why_not(live: Any, saved: Any) -> str:
+    if live is ABSENT:
+        return "not in the target"
+    if _graph.is_value(live) and _graph.is_value(saved) and not is_a(live, type):
+        return "a value in a tuple cannot be restored in place. Use a list or a dict"
+    if is_a(live, Tensor) and is_a(saved, Tensor) and live.shape != saved.shape:
+        return shape_complaint([live.shape], [saved.shape])
+    if not _graph.is_like(wrappers.unwrap(live), wrappers.unwrap(saved)):
+        return other_class(wrappers.unwrap(live), wrappers.unwrap(saved))
+    way_out = "Let drop= select it, or take it from the snapshot's .clone()"
+    return f"this {type(live).__qualname__} cannot be restored in place. {way_out}"
+
+
+def _pair_sequences(walk: Walk, live: Any, saved: Any, holder: Any, name: str) -> None:
+    """Where one is a tuple, which cannot be refilled."""
+    dropped = walk.dropped_places.get(id(saved), ())
+    for position in range(max(len(live), len(saved))):
+        place = (
+            (saved, str(position))
+            if not _graph.is_value(saved)
+            else (holder, _graph.join(name, str(position)))
+        )
+        if position >= len(saved):
+            walk.complain(*place, "not in the snapshot")
+        elif position >= len(live):
+            walk.complain(*place, "not in the target")
+        elif str(position) not in dropped and not stays(saved[position]):
+            _member(walk, live[position], saved[position], *place, False)
+
+
+def _enter_record(walk: Walk, live: Any, saved: Any) -> None:
+    ours, theirs = _graph.named_parts(live), _graph.named_parts(saved)
+    dropped = walk.dropped_places.get(id(saved), ())
+    # A state dict or a list of weights must fit as for any write.
+    is_weights = saved is walk.contents.source.value and bool(theirs) and are_tensors(_items(saved))
+    for name, held in ours.items():
+        is_wanted = _is_member(held) or (is_weights and is_a(held, Tensor))
+        if is_wanted and name not in theirs and name not in dropped:
+            walk.complain(saved, name, "not in the snapshot")
+
+    def pair(held: Any, old: Any, scope: Scope, key: Any) -> Any:
+        return _member(walk, held, old, saved, str(key), not is_weights)
+
+    pair_parts(walk, live, saved, _GROUP, pair=pair)
+
+
+def _items(record: Any) -> list[Any]:
+    contents = tables.contents_of(record) if is_a(record, tables.MUTABLE) else [None]
+    return list(contents.values() if type(contents) is dict else contents) or [None]
+
+
+def _are_other_forms(live: Any, saved: Any) -> bool:
+    """Such as a module and its state dict, or a module and a list of its weights."""
+    if live is ABSENT or _graph.is_like(live, saved):
+        return False
+    sides = (live, saved)
+    has_module = any(is_a(side, nn.Module) for side in sides)
+    is_dict = [isinstance(side, Mapping) and not is_a(side, nn.Module) for side in sides]
+    is_listed = any(is_a(side, (list, tuple)) and side and are_tensors(side) for side in sides)
+    return bool(
+        (isinstance(live, Iterator) and (has_module or is_listed))
+        or (has_module and (is_listed or any(is_dict)))
+        or (is_dict[1] and (is_dict[0] or is_item(live)))
+    )

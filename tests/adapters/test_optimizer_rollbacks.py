@@ -91,12 +91,12 @@ def test_a_wrappers_own_module_is_restored_but_not_its_surroundings():
     assert optimizer.model is model and optimizer.trainer.epoch == 1
 
 
-def test_another_inner_optimizer_is_refused():
+def test_another_inner_optimizer_gives_way_to_the_snapshots():
     run, other = run_of(Thin, 1), run_of(Thin, 0)
-    other[1].inner, before = optim.SGD(other[0].parameters()), values(other[0])
-    with pytest.raises(CloneError, match=r"1\.inner: SGD in the target, Adam"):
-        Snapshot(run).restore(other)
-    assert_same(other[0], before)
+    other[1].inner = optim.SGD(other[0].parameters())
+    Snapshot(run).restore(other)
+    assert type(other[1].inner) is optim.Adam and shares_groups(other[1])
+    assert_same(carry_on(*other), carry_on(*run))
 
 
 def policy(hold=lambda optimizer: optimizer):
@@ -201,17 +201,28 @@ def test_a_plain_tensor_that_a_held_optimizer_steps():
     assert snapshot.restore(model).log_alpha is log_alpha and log_alpha.item() == 0
 
 
-@pytest.mark.parametrize("change", ["unfreezing", "switch"])
-def test_the_weights_come_back_though_a_held_optimizer_has_changed(change):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("change", ["unfreezing", "switch", "larger", "none"])
+def test_a_held_optimizer_that_has_changed_is_rolled_back(change):
     model = normed()
-    model.optimizer = optim.Adam(model[3].parameters())
-    snapshot, expected = Snapshot(model), values(model)
-    if change == "switch":
-        model.optimizer = optim.SGD(model.parameters())
+    model.optimizer = first = optim.Adam(model[3].parameters())
+    train(model, first)
+    snapshot, expected = Snapshot(model), carry_on(model, first)
+    if change == "unfreezing":
+        first.add_param_group({"params": model[0].parameters()})
     else:
-        model.optimizer.add_param_group({"params": model[0].parameters()})
-    train(model, model.optimizer)
-    with pytest.warns(UserWarning, match="'optimizer' is not restored.*skip='optimizer'"):
-        assert_same(snapshot.restore(model), expected)
-    train(model, model.optimizer)
-    assert_same(copy_into(model, snapshot, skip="optimizer"), expected)
+        kinds = {"switch": optim.SGD, "larger": optim.Adam, "none": lambda _: None}
+        model.optimizer = kinds[change](model.parameters())
+    train(model, model.optimizer or first)
+    snapshot.restore(model)
+    assert (model.optimizer is first) == (change == "unfreezing")
+    assert len(model.optimizer.param_groups) == 1 and len(model.optimizer.state) == 2
+    assert_same(carry_on(model, model.optimizer), expected)
+
+
+def test_a_held_optimizer_that_was_none_is_none_again():
+    model = normed()
+    model.optimizer = None
+    snapshot = Snapshot(model)
+    model.optimizer = optim.Adam(model.parameters())
+    assert snapshot.restore(model).optimizer is None

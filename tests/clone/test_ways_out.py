@@ -135,7 +135,8 @@ def test_one_member_of_a_snapshots_group():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda m: {id(m)}, lambda m: torch.optim.SGD(list(m.parameters())[: m.count])]
+    "make",
+    [lambda m: bytearray(m.count), lambda m: torch.optim.SGD(list(m.parameters())[: m.count])],
 )
 def test_a_member_that_cannot_be_restored_can_be_dropped(make):
     source, target = Net(), Net()
@@ -155,17 +156,6 @@ def test_a_tensor_that_cannot_be_written_can_be_skipped():
     assert torch.equal(copy_into(target, source, skip=caught.value.path)(X), source(X))
 
 
-def test_a_stuck_average_moves_in_float32():
-    source = nn.Linear(2, 2).bfloat16()
-    stuck, kept = clone(source), clone(source, dtype=torch.float32)
-    source.bias.detach().add_(0.1)
-    with pytest.warns(UserWarning, match=r"clone\(model, dtype=torch.float32\)"):
-        fastclone.ema_update(stuck, source, decay=0.9999)
-    assert not torch.equal(
-        fastclone.ema_update(kept, source, decay=0.9999).bias, stuck.bias.float()
-    )
-
-
 def test_a_lazy_module_is_run_once_first():
     source, target = nn.LazyLinear(4), nn.LazyLinear(4)
     with pytest.raises(ValueError, match="run the lazy module once"):
@@ -173,6 +163,7 @@ def test_a_lazy_module_is_run_once_first():
     expected = source(X)
     assert torch.equal(fastclone.shared_clone(source, grads=False)(X), expected)
     with pytest.raises(CloneError, match="run it once first"):
-        copy_into(target, source)
+        copy_into(list(target.parameters()), source)
     target(X)
-    assert torch.equal(copy_into(target, source)(X), expected)
+    copy_into(list(target.parameters()), source)
+    assert torch.equal(target(X), expected)

@@ -7,8 +7,9 @@ import torch
 
 import fastclone
 from fastclone import _native, average, clone, copy_into, ema_update, swap
+from tests.support.updates import assert_rounded
 
-pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:fastclone.*decay")]
+pytestmark = pytest.mark.native
 
 INF = torch.inf
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -123,7 +124,11 @@ def lerp():
 
 @pytest.mark.parametrize(
     ("dtype", "source_type"),
-    [*zip(FLOATS, FLOATS, strict=True), (torch.float32, torch.bfloat16)],
+    [
+        *zip(FLOATS, FLOATS, strict=True),
+        (torch.float32, torch.bfloat16),
+        *((t, torch.float32) for t in FLOATS[:2]),
+    ],
     ids=str,
 )
 def test_ema_update(lerp, candidate, dtype, source_type):
@@ -136,19 +141,37 @@ def test_ema_update(lerp, candidate, dtype, source_type):
         wide = torch.promote_types(dtype, torch.float32)
         a, b = joined(old, 0).to(wide), joined(new, 1).to(wide)
         mean = lerp(a, b, 1 - decay).where((a + b).isfinite(), a + b)
-        expected = written(old, 0, mean.to(dtype))
+        before = old.clone()
         ema_update(pieces(old, 0), pieces(new, 1), decay=decay)
-        assert_same_numbers(old, expected)
+        if dtype.itemsize == 2:
+            assert_rounded(joined(old, 0), mean)
+            mean = joined(old, 0)
+        assert_same_numbers(old, written(before, 0, mean.to(dtype)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_every_loop_rounds_with_the_same_noise(dtype):
+    old, new, results = torch.randn(COUNT).to(dtype), torch.randn(COUNT), []
+    for number in range(MOST_CANDIDATES):
+        _native.load().force_loop(number)
+        results.append(old.clone())
+        ema_update(pieces(results[-1], 0), pieces(new, 1), decay=0.9)
+    _native.load().force_loop(-1)
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("source_type", FLOATS, ids=str)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_average(dtype, source_type, native_calls):
-    """It has one loop. These shares keep every product exact, so torch's sum is the same."""
+def test_average(lerp, dtype, source_type, native_calls):
+    """It has one loop. With these shares, each source moves the mean half of the way."""
     sources = [torch.randn(COUNT, dtype=torch.float64).to(source_type) for _ in range(3)]
     sources[0][::13] = sources[1][::7] = -INF
     weights, target = [0.25, 0.25, 0.5], any_bits(dtype)
-    total = sum(joined(s, 1).double() * w for s, w in zip(sources, weights, strict=True))
+    total, *rest = (
+        joined(s, 1).to(torch.promote_types(source_type, torch.float32)) for s in sources
+    )
+    for other in rest:
+        total = lerp(total, other, 0.5).where((total + other).isfinite(), total + other)
     expected = written(target, 0, total.to(torch.promote_types(dtype, torch.float32)).to(dtype))
 
     def state(flat, side):
@@ -159,9 +182,9 @@ def test_average(dtype, source_type, native_calls):
     assert_same_numbers(target, expected)
 
 
-def test_an_average_too_large_for_the_cache():
+def test_an_average_too_large_for_the_cache(lerp):
     sources = [{"w": torch.randn(4_300_003)} for _ in range(2)]
-    assert_same_bits(average(sources)["w"], (sources[0]["w"] + sources[1]["w"]) / 2)
+    assert_same_bits(average(sources)["w"], lerp(sources[0]["w"], sources[1]["w"], 0.5))
 
 
 def fresh_clone(target, source):
@@ -186,6 +209,8 @@ JOBS = {
     "cast into used pages": (torch.bfloat16, torch.float32, copy_into),
     "swap": (torch.float32, torch.float32, swapped),
     "average of bfloat16 in float32": (torch.float32, torch.bfloat16, half_way),
+    "average of float32 in bfloat16": (torch.bfloat16, torch.float32, half_way),
+    "average of float32 in float16": (torch.float16, torch.float32, half_way),
     **{f"average of {str(t).removeprefix('torch.')}": (t, t, half_way) for t in FLOATS},
 }
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from fastclone import EMA, average, clone, ema_update, swap
 from tests.gpu import kit
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastclone.*decay")]
+pytestmark = pytest.mark.gpu
 
 INF, NAN = torch.inf, torch.nan
 NARROW = [torch.float16, torch.bfloat16]
@@ -90,10 +90,19 @@ def test_infinities_and_nan_follow_the_formula(dtype, decay):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_an_infinity_in_the_target_alone_counts_as_the_largest_number_in_16_bits(dtype):
+def test_an_infinity_in_the_target_follows_the_formula(dtype):
     old, new = (torch.tensor(x, dtype=dtype) for x in ([INF, -INF, INF], [0, 0, -INF]))
-    counted = old.nan_to_num() if dtype in NARROW else old
-    assert_equal(averaged(old, new, 0.75), 0.75 * counted + 0.25 * new)
+    assert_equal(averaged(old, new, 0.75), 0.75 * old + 0.25 * new)
+
+
+@pytest.mark.parametrize("places", PLACES, ids="-".join)
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_a_16_bit_average_moves_as_a_float32_one_does(dtype, places):
+    target = torch.ones(20_000, dtype=dtype, device=places[0])
+    source = torch.full((20_000,), 1.04, device=places[1])
+    for _ in range(30):
+        ema_update(target, source, decay=0.995)
+    assert float(target.float().mean()) == pytest.approx(1.04 - 0.04 * 0.995**30, abs=2e-4)
 
 
 def test_a_float32_average_of_a_bfloat16_model_moves():

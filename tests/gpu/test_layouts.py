@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from fastclone import average, clone, copy_into, ema_update, swap
 from tests.gpu import kit
+from tests.support.updates import assert_rounded
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastclone.*decay")]
+pytestmark = pytest.mark.gpu
 
 SHAPES = {
     torch.float32: (37, 211, 5, 9),
@@ -74,10 +75,19 @@ def test_a_copy_with_the_host(is_upload, host, non_blocking, dtype, layouts):
 @pytest.mark.parametrize("places", [("cpu", "cuda"), ("cuda", "cuda"), ("cuda", "pinned")], ids=str)
 def test_a_layout_changes_no_bit_of_a_moving_average(places, layouts):
     target, source = map(state, layouts, places)
+    # Integers have no mean, and so must be equal.
+    source["torch.int64"].copy_(target["torch.int64"])
+    before = values(target)
     alike = [clone(values(side), device=side["torch.int64"].device) for side in (target, source)]
     expected = values(ema_update(*alike, decay=0.75))
     kit.keep_busy()
     ema_update(target, source, decay=0.75)
+    for name in [name for name, tensor in target.items() if tensor.itemsize == 2]:
+        # The noise of its rounding depends on where an element lies in memory.
+        assert_rounded(
+            target.pop(name).cpu(), before[name].float().lerp(source[name].cpu().float(), 0.25)
+        )
+        del expected[name]
     if layouts[0] == "gaps" and places[0] == "cuda":
         # That takes other operators.
         assert_close(values(target), expected)
@@ -109,6 +119,7 @@ def test_an_average_into_the_host_is_the_cpu_s_own(given, weights):
     sources = [state(layout, "cuda") for layout in ("channels_last", "contiguous")]
     into = state("reversed", "cpu")
     for tensors in sources:
+        tensors["torch.int64"].copy_(sources[0]["torch.int64"])
         tensors["tie"] = tensors["torch.float16"]
     into["tie"] = into["torch.float16"]
     expected = average(iter(clone(sources, device="cpu")), weights=weights)

@@ -37,7 +37,8 @@ def odd_buffers():
         w=param(3),
         mask=torch.full((3, 3), -torch.inf).triu(1),
         positions=torch.arange(4).expand(2, 4),
-        flags=torch.rand(5) > 0.5,
+        flags=torch.arange(5) % 2 > 0,
+        flag=torch.rand(()) > 0.5,
         empty=torch.zeros(0, 3),
         scalar=torch.randn(()),
     )

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from fastclone import CloneError, Snapshot, average, clone, clones, frozen
 from tests.inplace.models import each_kind, mean, normed, state
 from tests.support.updates import Counted, Holder, assert_same, refused, tied, train, values
-from tests.update.test_outside_state import QUANTIZED
+from tests.write.test_outside_state import QUANTIZED
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:fastclone")
 
@@ -34,6 +34,10 @@ def of(*tensors):
 @pytest.mark.parametrize("weights", [[5, 0, 2], [-1, 3, 2]], ids=["zero", "negative"])
 def test_the_mean_of_each_kind_of_model(make, weights, offer, either_path):
     models = [make() for _ in range(3)]
+    for model in models:
+        # Extra state has no mean, and so must be equal.
+        if isinstance(model, Counted):
+            model.history = [1]
     before = [state(model) for model in models]
     expected = mean(before, weights)
     sources = [models[0], Snapshot(models[1]), models[2].state_dict()]
@@ -275,21 +279,96 @@ def test_what_all_share_is_not_written():
 
 
 @pytest.mark.parametrize("form", [lambda m: m, nn.Module.state_dict])
-@pytest.mark.parametrize("length", [2, 3])
-def test_extra_state_that_is_a_tensor_comes_from_the_first(form, length, offer):
+@pytest.mark.parametrize("other", [torch.ones(2), torch.zeros(3), None, [0, 0]])
+def test_extra_state_must_be_equal_or_skipped(form, other, offer):
     a, b = Counted(), Counted()
-    a.history, b.history = torch.zeros(2), torch.ones(length)
-    assert average(offer([form(a), form(b)]))["_extra_state"].tolist() == [0, 0]
-    assert average(offer([form(a), form(b)]), into=b).history.tolist() == [0, 0]
+    a.history, b.history = torch.zeros(2), other
+    with refused(b, "_extra_state: .*skip="):
+        average(offer([form(a), form(b)]), into=b)
+    assert average(offer([form(a), form(b)]), skip="_extra_state")["_extra_state"].tolist() == [
+        0,
+        0,
+    ]
+    expected = (a.bias + b.bias) / 2
+    assert average(offer([form(a), form(b)]), into=b, skip="_extra_state").history is other
+    assert_close(b.bias, expected)
+    b.history = torch.zeros(2)
+    assert average(offer([form(a), form(b)]), into=Counted()).history.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_packed_weights_come_from_the_first(kind, offer):
+def test_packed_weights_must_be_equal(kind, offer):
     make, x = QUANTIZED[kind]
     model, loaded = make(), make()
-    loaded.load_state_dict(average(offer([model, clone(model).state_dict()])))
+    twin = clone(model)
+    with pytest.raises(CloneError, match="has no mean.*skip="):
+        average(offer([model, loaded]))
+    loaded.load_state_dict(average(offer([model, twin.state_dict()])))
     assert_same(loaded(x), model(x))
-    assert_same(average(offer([model.state_dict(), clone(model)]), into=make())(x), model(x))
+    assert_same(average(offer([model.state_dict(), twin]), into=make())(x), model(x))
+
+
+def coded(codes, scale):
+    return Holder(codes=nn.Parameter(torch.tensor(codes, dtype=torch.int8), False), scale=scale)
+
+
+@pytest.mark.parametrize("weights", [None, [1, 0], [0, 1]])
+def test_integer_codes_are_not_taken_from_one_source(weights, offer):
+    a, b = coded([1, 2], torch.ones(())), coded([3, 4], torch.zeros(()))
+    with refused(a, "codes: .*skip="):
+        average(offer([a, b]), weights=weights, into=a)
+    b.codes.copy_(a.codes)
+    assert average(offer([a, b]))["scale"] == 0.5
+
+
+@pytest.mark.parametrize("make", [torch.tensor, int, lambda n: torch.tensor([n > 1])])
+@pytest.mark.parametrize(("weights", "leader"), [([0, 1, 1], 1), ([0, 0, 2], 2), ([-1, 3, 0], 0)])
+def test_a_single_integer_comes_from_the_first_source_that_has_weight(make, weights, leader, offer):
+    sources = [{"w": torch.ones(2), "steps": make(n + 1)} for n in range(3)]
+    assert average(offer(sources), weights=weights)["steps"] == sources[leader]["steps"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_none_in_one_source_is_refused_in_either_order(order, offer):
+    with pytest.raises(CloneError, match="w: "):
+        average(offer(of(None, torch.ones(2))[::order]))
+    assert average(offer(of(None, None))) == {"w": None}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("weights", [None, [0.3, 0, 1, 7, 0.01], [0, 2, -0.7, 1, -0.2]], ids=str)
+def test_a_list_and_a_generator_give_the_same_bits(dtype, weights, either_path):
+    sources = [{"w": torch.randn(5001).to(dtype), "b": torch.randn(3)} for _ in range(5)]
+    for make in (lambda: None, lambda: {"w": torch.zeros(5001), "b": torch.zeros(3).half()}):
+        results = (average(form(sources), weights=weights, into=make()) for form in (list, iter))
+        assert_same(*results)
+
+
+@pytest.mark.parametrize("skip", ["3", "3.*", nn.Tanh, lambda path, _: path.startswith("3")])
+@pytest.mark.parametrize("form", [lambda m: m, Snapshot])
+def test_what_is_skipped_stays_in_into_or_comes_from_the_first(skip, form, offer):
+    models = [normed() for _ in range(3)]
+    for width, model in enumerate(models, 1):
+        model[3] = nn.Tanh()
+        model[3].head = nn.Linear(6, width)
+    bodies = mean([state(model[:3]) for model in models[:2]], [1, 1])
+    heads = [{k: v for k, v in state(model).items() if k[0] == "3"} for model in models]
+    sources = list(map(form, models[:2]))
+    assert_close(dict(average(offer(sources), skip=skip)), bodies | heads[0])
+    assert_close(state(average(offer(sources), skip=skip, into=models[2])), bodies | heads[2])
+
+
+def test_clients_may_send_only_what_they_train(offer):
+    server = normed()
+    server[0].requires_grad_(False)
+    clients = [{k: v for k, v in state(normed()).items() if k[0] != "0"} for _ in range(2)]
+    expected = state(server) | mean(clients, [1, 1])
+    assert_close(state(average(offer(clients), into=server, skip=frozen)), expected)
+
+
+def test_a_parameter_whose_name_ends_like_extra_state(offer):
+    a, b = (Holder(init_extra_state=nn.Parameter(torch.full((2,), n))) for n in (1.0, 3.0))
+    assert average(offer([a, b]))["init_extra_state"].tolist() == [2, 2]
 
 
 def test_meta_and_lazy_models(offer):

@@ -53,8 +53,11 @@ def test_non_persistent_buffers_come_from_a_module_and_may_be_missing_from_a_sta
     assert_same(copy_into(target, source.state_dict()), {"w": source.w, "cache": cache})
     assert_same(copy_into(target, source), source)
     assert_same(copy_into(target, {"w": source.w, "cache": cache}).cache, cache)
-    with refused(target, "cache: missing"):
-        copy_into(target, Holder(w=param(2)))
+    assert_same(copy_into(target, Holder(w=param(2))).cache, cache)
+
+
+def test_a_number_may_come_in_a_box_as_for_torch(given):
+    assert copy_into(Holder(w=torch.zeros(())), given(Holder(w=torch.ones(1)))).w.tolist() == 1
 
 
 @pytest.mark.parametrize("shape", ["repeated", "cyclic"])
@@ -131,7 +134,7 @@ def test_unknown_keys_are_listed_in_their_order():
     ("ours", "theirs", "complaint"),
     [
         (lambda: torch.zeros(3), lambda: torch.ones(1), "shape"),
-        (lambda: torch.zeros(()), lambda: torch.ones(1), "shape"),
+        (lambda: torch.zeros(()), lambda: torch.ones(1, 1), "shape"),
         (lambda: torch.zeros(0, 2), lambda: torch.ones(0, 3), "shape"),
         (lambda: torch.zeros(3), lambda: None, "missing"),
         (lambda: None, lambda: torch.ones(3), "not in the target"),
@@ -161,8 +164,8 @@ def test_a_freed_storage(side, left):
 def test_meta_and_lazy_targets(given):
     with pytest.raises(CloneError, match="meta device in the target"):
         copy_into(nn.Linear(2, 2, device="meta"), given(nn.Linear(2, 2)))
-    with pytest.raises(CloneError, match="not yet initialised in the target"):
-        copy_into(nn.LazyLinear(2), given(nn.Linear(2, 2)))
+    source = nn.Linear(2, 2)
+    assert_same(copy_into(nn.LazyLinear(2), given(source)), source)
     assert copy_into(nn.Linear(2, 2, device="meta"), nn.Linear(2, 2, device="meta")).bias.is_meta
     assert copy_into(nn.LazyLinear(2), nn.LazyLinear(2)).has_uninitialized_params()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastclone import clone, ema_update
+from fastclone import ema_update
 from tests.support.updates import (
     Counted,
     Holder,
@@ -15,6 +15,7 @@ from tests.support.updates import (
     normed,
     param,
     peak_bytes,
+    refused,
     values,
 )
 
@@ -55,7 +56,6 @@ def test_zero_is_an_exact_copy_and_one_changes_nothing(either_path):
     assert_same(average(old, new, 1), old)
 
 
-@pytest.mark.filterwarnings("ignore:fastclone")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_equal_values_stay_unchanged(dtype, either_path):
     limits = torch.finfo(dtype)
@@ -83,36 +83,20 @@ def test_a_float32_average_of_a_bfloat16_model_moves(either_path):
     torch.testing.assert_close(target.weight, expected, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "decay", "count"),
-    [
-        (torch.bfloat16, 0.999, 1),
-        (torch.float16, 0.999, 1),
-        (torch.bfloat16, 0.9, 0),
-        (torch.float16, 0.99, 0),
-        (torch.bfloat16, 1, 0),
-    ],
-)
-def test_a_stuck_average_gets_one_warning(dtype, decay, count, given):
-    target, source = nn.Linear(2, 2, dtype=dtype), given(nn.Linear(2, 2))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            ema_update(target, source, decay=decay)
-    assert [(w.filename, "float32" in str(w.message)) for w in caught] == [(__file__, True)] * count
+def test_a_parameter_with_no_mean_must_be_equal_or_skipped(given):
+    def coded(*codes):
+        return Holder(codes=nn.Parameter(torch.tensor(codes, dtype=torch.int8), False), w=param(2))
 
-
-def test_half_precision_that_is_only_copied_gets_no_warning(given, recwarn):
-    target, source = (Holder(w=param(2), b=torch.randn(2).bfloat16()) for _ in range(2))
-    ema_update(target, given(source), decay=0.9999)
-    assert not recwarn
-
-
-@pytest.mark.parametrize("requires_grad", [None, False])
-def test_half_precision_that_is_shared_gets_no_warning(requires_grad, recwarn):
-    source = Holder(base=param(2, dtype=torch.bfloat16), adapter=param(2))
-    ema_update(clone(source, share="base", requires_grad=requires_grad), source, decay=0.9999)
-    assert not recwarn
+    target = coded(1, 2)
+    with refused(target, "codes: .*skip="):
+        ema_update(target, given(coded(3, 4)), decay=0.5)
+    with refused(target, "codes: .*skip="):
+        ema_update(target.state_dict(), given(coded(3, 4)), decay=0.5)
+    for source, skip in ((coded(1, 2), None), (coded(3, 4), "codes")):
+        expected = blend(target.w, source.w, 0.5)
+        ema_update(target, given(source), decay=0.5, skip=skip)
+        torch.testing.assert_close((target.codes.tolist(), target.w), ([1, 2], expected))
+    assert ema_update(target, given(coded(3, 4)), decay=0).codes.tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(

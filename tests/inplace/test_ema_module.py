@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
-from fastclone import EMA, Snapshot, audit, clone, copy_into, frozen
+from fastclone import EMA, CloneError, Snapshot, audit, clone, copy_into, frozen
 from tests.inplace.models import each_kind, mean, normed, state
 from tests.support import cases
 from tests.support.updates import (
@@ -24,7 +24,7 @@ from tests.support.updates import (
     train,
     values,
 )
-from tests.update.test_outside_state import QUANTIZED
+from tests.write.test_outside_state import QUANTIZED
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:fastclone")
 
@@ -261,14 +261,68 @@ def test_applied_copies_nothing_that_hangs_on_a_parameter():
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_packed_weights_follow_the_model(kind):
+def test_packed_weights_are_copied_once_and_must_then_stay_equal(kind):
     make, x = QUANTIZED[kind]
     model, other = make(), make()
     ema, before = EMA(model, decay=0.5), model(x)
-    ema.update(model), ema.update(other)
+    ema.update(other), ema.update(other)
+    with pytest.raises(CloneError, match="cannot be averaged.*skip="):
+        ema.update(model)
     with ema.applied(model):
         assert_same(model(x), other(x))
     assert_same(model(x), before)
+    assert ema.n_averaged == 2
+
+
+def test_only_every_nth_call_averages():
+    model, seen = Holder(w=param(1)), []
+    ema = EMA(model, decay=lambda count: seen.append(count) or 0.5, update_every=3)
+    history = []
+    for value in range(1, 8):
+        nn.init.constant_(model.w, value)
+        ema.update(model)
+        history.append(ema.module.w.item())
+    assert (history, seen, ema.n_averaged) == ([1, 1, 1, 2.5, 2.5, 2.5, 4.75], [3, 6], 7)
+
+
+@pytest.mark.parametrize("skip", ["3", "module.3", "3.*", frozen])
+def test_what_is_skipped_is_never_updated_and_never_applied(skip):
+    model = normed()
+    model[3].requires_grad_(False)
+    start = values(model[3])
+    ema = averaged(nn.DataParallel(model), skip=skip)
+    nn.init.normal_(model[3].weight)
+    ema.update(model)
+    assert_same(ema.module[3], start)
+    own = values(model)
+    with ema.applied(model):
+        assert_same(model[3].weight, own["3.weight"])
+        assert_same(model[0], ema.module[0])
+    assert_same(model, own)
+
+
+def test_a_layer_that_was_skipped_as_frozen_is_averaged_once_it_is_not():
+    model = normed()
+    model[0].requires_grad_(False)
+    ema = averaged(model, skip=frozen)
+    before = ema.module[0].weight.clone()
+    ema.update(move(model.requires_grad_(True)))
+    assert_close(ema.module[0].weight, before.lerp(model[0].weight, 0.3))
+
+
+@pytest.mark.parametrize("share", [frozen, "0"])
+def test_a_shared_layer_that_is_unfrozen_is_not_passed_over(share):
+    model = normed()
+    model[0].requires_grad_(False)
+    ema = averaged(model, share=share)
+    model.requires_grad_(True)
+    with refused(ema, r"'0\.weight'.*Make a new EMA"):
+        ema.update(model)
+    new = EMA(model, decay=0.7)
+    new.load_state_dict(ema.state_dict())
+    before = new.module[0].weight.clone()
+    new.update(move(model))
+    assert_close(new.module[0].weight, before.lerp(model[0].weight, 0.3))
 
 
 @pytest.mark.slow
@@ -334,6 +388,9 @@ def test_an_update_has_no_temporary_near_the_size_of_the_model():
         ({"decay": 1.5}, ValueError),
         ({"decay": "0.9"}, TypeError),
         ({"buffers": True}, ValueError),
+        ({"update_every": 0}, ValueError),
+        ({"update_every": 1.5}, TypeError),
+        ({"skip": "nothing"}, ValueError),
         ({"dtype": torch.int8}, ValueError),
         ({"share": "nothing"}, ValueError),
     ],

@@ -165,10 +165,12 @@ def test_peft_adapters_over_a_shared_base():
 
 
 @pytest.mark.slow
-def test_torchao_weights_are_copied_even_by_an_average():
+def test_torchao_weights_are_copied_but_not_averaged():
     quantization = pytest.importorskip("torchao.quantization")
     x, sides = torch.randn(2, 32), [nn.Sequential(nn.Linear(32, 32, bias=False)) for _ in range(3)]
     for side in sides:
         quantization.quantize_(side, quantization.Int8WeightOnlyConfig())
     assert_same(copy_into(sides[0], sides[2])(x), sides[2](x))
-    assert_same(ema_update(sides[1], sides[2], decay=0.5)(x), sides[2](x))
+    assert_same(ema_update(sides[0], sides[2], decay=0.5)(x), sides[2](x))
+    with pytest.raises(fastclone.CloneError, match=r"0\.weight: .*skip="):
+        ema_update(sides[1], sides[2], decay=0.5)

@@ -17,7 +17,7 @@ from tests.support.updates import (
     tied,
     values,
 )
-from tests.update.test_outside_state import QUANTIZED, calibrated, prepared
+from tests.write.test_outside_state import QUANTIZED, calibrated, prepared
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:fastclone")
 
@@ -118,13 +118,13 @@ def test_what_is_skipped_or_shared_stays():
     assert_same(a, before), assert_same(b, other)
 
 
-def test_caches_of_different_lengths():
+def test_caches_of_different_lengths_stay():
     a, b = sides = [nn.Linear(2, 2) for _ in range(2)]
     for side, length in zip(sides, (2, 5), strict=True):
         side.register_buffer("table", torch.arange(length), persistent=False)
         side.length = length
     with swap(a, b):
-        assert [(len(side.table), side.length) for side in sides] == [(5, 5), (2, 2)]
+        assert [(len(side.table), side.length) for side in sides] == [(2, 2), (5, 5)]
     assert [(len(side.table), side.length) for side in sides] == [(2, 2), (5, 5)]
 
 

@@ -1,8 +1,6 @@
 """State dicts, tensors, iterables and groups on either side of `copy_into` and `ema_update`."""
 
-import copy
 import types
-import warnings
 
 import pytest
 import torch
@@ -193,16 +191,6 @@ def test_a_checkpoint_with_an_optimizers_state():
 def test_what_cannot_be_a_target(bad):
     with pytest.raises(TypeError, match="target"):
         ema_update(bad, [torch.ones(1)], decay=0.5)
-
-
-@pytest.mark.parametrize("form", [nn.Module.state_dict, nn.Module.parameters])
-def test_a_stuck_target_of_any_form_gets_one_warning(form):
-    target = nn.Linear(2, 2).bfloat16()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for decay in (0.998, 0.999):
-            ema_update(form(target), copy.deepcopy(target), decay=decay)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("make", [slices, columns])

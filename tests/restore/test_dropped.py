@@ -162,13 +162,14 @@ def test_another_loader_reads_the_saved_values_of_the_models_tensors():
             return {"tensor": self.tensor}
 
         def load_state_dict(self, state):
-            self.read = state["tensor"].clone()
+            read.append(state["tensor"].clone())
 
-    model = nn.Linear(2, 2).requires_grad_(False)
+    model, read = nn.Linear(2, 2).requires_grad_(False), []
     run, saved = (model, Reader(model.bias)), model.bias.clone()
     snapshot = Snapshot(run)
     model.bias.add_(1)
-    assert torch.equal(snapshot.restore(run)[1].read, saved)
+    snapshot.restore(run)
+    assert_same(read, [saved])
 
 
 class Table:
@@ -200,17 +201,14 @@ def test_what_was_dropped_from_a_schedulers_callable_keeps_its_live_value(bind):
     assert snapshot.restore(run)[2].factor(1) == 0.25
 
 
-def test_a_dropped_value_that_cannot_be_kept_is_refused():
-    model, optimizer, scheduler = run = run_of()
+def test_a_dropped_attribute_of_a_tensor_keeps_its_live_value():
+    _, _, scheduler = run = run_of()
     scale = scheduler.scale = torch.ones(2)
     scale.note = [1]
     snapshot = Snapshot(run, drop="*.note")
-    train(model, optimizer, 1, scheduler)
-    before = values(model)
-    with pytest.raises(CloneError, match=r"2\.scale: what was dropped"):
-        snapshot.restore(run)
-    assert scheduler.scale is scale
-    assert_same(values(model), before)
+    scale.mul_(2).note.append(2)
+    snapshot.restore(run)
+    assert scheduler.scale is scale and (scale.tolist(), scale.note) == ([1, 1], [1, 2])
 
 
 def test_state_cannot_be_paired_without_the_groups():

@@ -319,5 +319,5 @@ def test_an_optimizers_state_dict_is_checked_before_any_loader_runs():
 
 
 def test_what_cannot_be_restored_in_place():
-    with pytest.raises(CloneError, match="a set cannot be restored"):
-        Snapshot({1}).restore({2})
+    with pytest.raises(CloneError, match="this bytearray cannot be restored"):
+        Snapshot(bytearray(1)).restore(bytearray(2))

@@ -9,6 +9,7 @@
 #include "contest.h"
 #include "expect.h"
 #include "instructions.h"
+#include "rounding.h"
 
 namespace every_loop {
 
@@ -76,30 +77,43 @@ Math multiply_add(Math a, Math b, Math c) {
   return fuses ? std::fma(a, b, c) : a * b + c;
 }
 
+template <typename Math>
+Math lerp(Math a, Math b, double weight) {
+  const Math w = static_cast<Math>(weight);
+  if (!std::isfinite(a + b)) return a + b;
+  return weight < 0.5 ? multiply_add(w, b - a, a) : multiply_add(w - 1, b - a, b);
+}
+
 template <typename To, typename From = To>
 void compare_blend(double weight) {
   using Math = at::opmath_type<To>;
-  compare<To, From>([&](auto span) { fastclone::blend_span(span, weight, Target::kUsed); },
-                    [&](To& to, From from) {
-                      const Math a = to, b = from, w = static_cast<Math>(weight);
-                      to = !std::isfinite(a + b) ? a + b
-                           : weight < 0.5        ? multiply_add(w, b - a, a)
-                                                 : multiply_add(w - 1, b - a, b);
-                    });
+  uint32_t counter = 0;
+  const auto loop = [&](auto span) {
+    fastclone::blend_span(span, weight, Target::kUsed);
+    counter = 0;
+  };
+  compare<To, From>(loop, [&](To& to, From from) {
+    const Math value = lerp<Math>(to, from, weight);
+    if constexpr (sizeof(To) == 2) {
+      fastclone::round_into(to, value, fastclone::noise_of(counter++));
+    } else {
+      to = value;
+    }
+  });
 }
 
 // Of the source and of ones.
 template <typename To, typename From>
 void compare_mean() {
-  const double weights[] = {0.25, 0.75};
+  const fastclone::MeanSteps recipe{{1, 0.75}, 2, 1, 0};
   const auto loop = [&](fastclone::Span span) {
     std::vector<From> ones(span.count, From(1));
     const char* sources[] = {span.from, reinterpret_cast<const char*>(ones.data())};
-    fastclone::mean_span({span.to, sources, weights, span.count, kType<To>, kType<From>},
+    fastclone::mean_span({span.to, sources, recipe, span.count, kType<To>, kType<From>},
                          Target::kUsed);
   };
   compare<To, From>(loop, [](To& to, From from) {
-    to = static_cast<at::opmath_type<To>>(0.25 * static_cast<double>(from) + 0.75);
+    to = static_cast<at::opmath_type<To>>(lerp<at::opmath_type<From>>(from, 1, 0.75));
   });
 }
 
@@ -117,6 +131,7 @@ void check_candidates() {
     compare_blend<float>(weight), compare_blend<double>(weight);
     compare_blend<at::Half>(weight), compare_blend<at::BFloat16>(weight);
     compare_blend<float, at::BFloat16>(weight);
+    compare_blend<at::Half, float>(weight), compare_blend<at::BFloat16, float>(weight);
   }
   fastclone::force_loop(-1);
   compare_mean<float, float>(), compare_mean<double, double>();

@@ -100,7 +100,8 @@ void update(const Tensors& targets, const Tensors& sources, size_t changed, Chan
 
 void write_mean(const Tensors& targets, const Tensors& a, const Tensors& b) {
   const auto first = items(a), second = items(b);
-  const fastclone::Mean mean(targets.size(), items(targets), {first, second}, {0.25, 0.75});
+  const fastclone::Mean mean(targets.size(), items(targets), {first, second}, {{1, 0.75}, 2, 1, 0},
+                             0);
   EXPECT(mean.is_simple());
   mean.run();
 }

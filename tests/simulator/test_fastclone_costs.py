@@ -11,7 +11,7 @@ from bench import lookalikes, models
 from fastclone import EMA, Snapshot, average, clone, copy_into, ema_update, swap
 from tests import simulator
 
-pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:fastclone.*decay")]
+pytestmark = pytest.mark.simulated
 
 MIB = 1 << 20
 # How often a scratch buffer is filled for each type, and the pinned buffer in all.
@@ -25,14 +25,14 @@ def resnet():
 
 
 def transformer(layers=4, width=256):
-    """In bfloat16, with a tie, norms and a mask in float32, a layer in float16, and integers."""
+    """In bfloat16, with a tie, norms and a mask in float32, a layer in float16, and a counter."""
     model = lookalikes.llama((1 << 18) // width, width, 2 * width, layers, 4, None, True).bfloat16()
     for module in model.modules():
         if isinstance(module, nn.RMSNorm):
             module.float()
     model[1][0].half()
     model.register_buffer("mask", torch.empty(8, 8))
-    model.register_buffer("positions", torch.arange(8))
+    model.register_buffer("steps", torch.tensor(8))
     return model
 
 
@@ -86,10 +86,18 @@ def test_deepcopy(pair):
 @pytest.mark.parametrize("buffers", ["copy", "average"])
 @pytest.mark.parametrize("decay", [0.5, 0.999])
 def test_ema_update(pair, decay, buffers):
+    pair = clone(pair, dtype=torch.float32)
     counts = counted(ema_update, *pair, decay=decay, buffers=buffers)
     assert_fused(counts, 3 * len(types_in(pair[0])))
     assert counts.allocations == 0
-    assert counts.bytes_moved <= 7 * models.nbytes(pair[0])
+    assert counts.bytes_moved <= 5 * models.nbytes(pair[0])
+
+
+def test_stochastic_rounding_never_waits_and_allocates_first(few_and_many):
+    few, many = (counted(ema_update, *pair, decay=0.9) for pair in few_and_many)
+    assert few.waits == many.waits == 0
+    assert few.allocations == many.allocations == 4
+    assert many.launches <= 1.2 * few.launches
 
 
 def test_an_ema(pair):
@@ -200,7 +208,7 @@ def test_the_buffers_stop_growing():
 
 
 ON_ONE_DEVICE = {
-    "ema_update": lambda a, b: counted(ema_update, a, b, decay=0.9),
+    "ema_update": lambda a, b: counted(ema_update, clone(a, dtype=torch.float32), b, decay=0.9),
     "EMA.update": lambda a, b: counted(started_ema(a).update, b),
     "EMA.applied": lambda a, b: counted(apply, started_ema(a), b),
     "copy_into": lambda a, b: counted(copy_into, a, b),
@@ -240,8 +248,9 @@ def test_waits_do_not_grow_with_the_tensors(few_and_many, call, pin):
         (swap, None),
         (lambda a, b: average([a, b], into=a), None),
         (functools.partial(ema_update, decay=0.5), torch.float32),
+        (functools.partial(ema_update, decay=0.5), None),
     ],
-    ids=["swap", "average", "ema_update"],
+    ids=["swap", "average", "ema_update", "16-bit ema_update"],
 )
 def test_no_room_for_a_scratch_buffer_changes_nothing(call, dtype):
     source = models.materialize(transformer, "cuda")

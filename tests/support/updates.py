@@ -71,6 +71,14 @@ def assert_same(actual, expected):
     torch.testing.assert_close(*sides, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_rounded(actual, exact):
+    """Each 16-bit value is the exact one, or one of its two neighbours in that type."""
+    nearest = exact.to(actual.dtype)
+    beyond = torch.where(exact > nearest, torch.inf, -torch.inf).to(actual.dtype)
+    other = nearest.where(exact == nearest, nearest.nextafter(beyond))
+    assert_same(actual, other.where(actual == other, nearest))
+
+
 def blend(old, new, decay):
     wide = torch.complex128 if old.is_complex() else torch.float64
     return (decay * old.to(wide) + (1 - decay) * new.to(old.dtype).to(wide)).to(old.dtype).detach()

@@ -78,17 +78,11 @@ def was_constructed(attributes: dict[str, Any]) -> bool:
     return "defaults" in attributes and any(map(is_hook_table, attributes))
 
 
-def has_torchs_loader(obj: Any) -> bool:
-    """Whether it is an optimizer that takes a state dict as it is, with no chance to adapt it."""
-    return (
-        getattr(type(obj), "load_state_dict", None) is Optimizer.load_state_dict
-        and not obj._optimizer_load_state_dict_pre_hooks
-    )
-
-
-def is_state_dict(obj: Any) -> bool:
-    """Whether it has the form of an optimizer's, which wrappers such as accelerate's pass on."""
-    return isinstance(obj, dict) and "param_groups" in obj and isinstance(obj.get("state"), dict)
+def has_torchs_loader(optimizer: Any) -> bool:
+    """Whether it takes a state dict as it is, with no code of anyone else's."""
+    tables = ("pre", "post")
+    hooks = (vars(optimizer).get(f"_optimizer_load_state_dict_{when}_hooks") for when in tables)
+    return type(optimizer).load_state_dict is Optimizer.load_state_dict and not any(hooks)
 
 
 @interface.fixed_tensors.register("torch.optim.Optimizer")

@@ -1,0 +1,172 @@
+"""The parts of a snapshot that have no counterpart in the target, and so are copied into it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _graph
+from .._graph import closures, is_a, overlap
+from .._internals import autograd, memory
+from .._pipeline.tensors import storage_ids
+from .._write.listing import Source
+from .._write.plan import Pairs
+
+
+class Fresh:
+    """Stands for a saved object until the walk is over, which may yet find it a counterpart."""
+
+    def __init__(self, saved: Any, live: Any, scope: Any, key: Any) -> None:
+        self.saved, self.live, self.scope, self.key = saved, live, scope, key
+
+
+class Rebuilt:
+    """Stands for a tuple. The live one stays if it has these very items."""
+
+    def __init__(self, saved: tuple[Any, ...], items: list[Any], live: Any) -> None:
+        self.saved, self.items, self.live = saved, items, live
+
+    def is_unchanged(self) -> bool:
+        return (
+            self.live is not None
+            and len(self.items) == len(self.live)
+            and all(
+                item is held or (type(item) is Rebuilt and item.is_unchanged())
+                for item, held in zip(self.items, self.live, strict=True)
+            )
+        )
+
+
+class FreshParts:
+    def __init__(self, links: dict[int, Any], source: Source) -> None:
+        self._links, self._source = links, source
+        self._wanted: list[Fresh] = []
+        self._containers: list[tuple[Any, Any]] = []
+
+    def of(self, saved: Any, live: Any, scope: Any, key: Any) -> Fresh:
+        self._wanted.append(Fresh(saved, live, scope, key))
+        if type(saved) in (dict, list, set, OrderedDict):
+            self._containers.append((saved, scope._replace(is_group=False)))
+        return self._wanted[-1]
+
+    def take_containers(self) -> list[tuple[Any, Any]]:
+        containers, self._containers = self._containers, []
+        return containers
+
+    def copy_all(self, written: list[Pairs]) -> Callable[[Any], Any]:
+        """Makes the copies, in one batch. Returns what gives the object that a stand-in is for."""
+        links = self._links
+        for fresh in self._wanted:
+            if is_a(fresh.saved, closures.CAPTURING) and _holds_the_same(
+                fresh.live, fresh.saved, links
+            ):
+                links.setdefault(id(fresh.saved), fresh.live)
+        wanted = {id(f.saved): f for f in self._wanted if id(f.saved) not in links}
+        made = _views_of_written([f for f in wanted.values() if is_a(f.saved, Tensor)], written)
+        if parts := [fresh.saved for key, fresh in wanted.items() if key not in made]:
+            known = links | made
+            reached = _graph.reach([parts], lambda obj: () if id(obj) in known else _held_by(obj))
+            stand_ins = {id(obj): known[id(obj)] for obj in reached if id(obj) in known}
+            copies = self._source.copy_out(parts, stand_ins=stand_ins)
+            for part, copy in zip(parts, copies, strict=True):
+                fresh = wanted[id(part)]
+                is_new_tensor = is_a(copy, Tensor) and copy is not part
+                with memory.ordinary_tensors():
+                    suit = fresh.scope.suit if is_new_tensor else None
+                    made[id(part)] = suit(fresh.key, copy) if suit else copy
+
+        def final(value: Any) -> Any:
+            if type(value) is Fresh:
+                return made[id(value.saved)] if id(value.saved) in made else links[id(value.saved)]
+            if type(value) is not Rebuilt:
+                return value
+            value.items = list(map(final, value.items))
+            return (
+                value.live if value.is_unchanged() else _graph.tuple_like(value.saved, value.items)
+            )
+
+        return final
+
+
+def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
+    """Whether a live callable is what the saved one would be, around the live objects."""
+    pending, seen = [(live, saved)], set()
+    for new, old in pending:
+        if links.get(id(old), old) is new or (id(new), id(old)) in seen:
+            continue
+        seen.add((id(new), id(old)))
+        if not _graph.is_like(new, old):
+            return False
+        if closures.is_holder(old):
+            ours, theirs = ([held for _, held in closures.captures(side)] for side in (new, old))
+            is_other_method = is_a(old, closures.METHODS) and new.__name__ != old.__name__
+            if len(ours) != len(theirs) or is_other_method:
+                return False
+            pending += zip(ours, theirs, strict=True)
+        elif not (_graph.is_value(old) and old == new):
+            return False
+    return True
+
+
+def _held_by(obj: Any) -> list[Any]:
+    is_callable = is_a(obj, closures.CAPTURING)
+    return [held for _, held in closures.captures(obj)] if is_callable else _graph.values_of(obj)
+
+
+def _views_of_written(tensors: list[Fresh], written: list[Pairs]) -> dict[int, Any]:
+    """By `id`, for each view of a tensor that is restored in place, that view of the live one."""
+    if not tensors:
+        return {}
+    sides = [(t, s) for pairs in written for t, s in zip(pairs.targets, pairs.sources, strict=True)]
+    sides = [(t, s) for t, s in sides if is_a(s, Tensor)]
+    by_storage: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    storages = storage_ids([fresh.saved for fresh in tensors])
+    wanted = set(storages) - {0}
+    for pair, storage in zip(sides, storage_ids([saved for _, saved in sides]), strict=True):
+        if storage in wanted:
+            by_storage.setdefault(storage, []).append(pair)
+    views = {}
+    for fresh, storage in zip(tensors, storages, strict=True):
+        for live, saved in by_storage.get(storage, ()):
+            if (view := _view_like(fresh, saved, live)) is not None:
+                views[id(fresh.saved)] = view
+                break
+    return views
+
+
+def _view_like(fresh: Fresh, saved: Tensor, live: Tensor) -> Tensor | None:
+    """The part of `live` that the fresh tensor is of `saved`, if it is one."""
+    part, held = fresh.saved, fresh.live
+    offset = memory.offset_within(saved, part)
+    if offset is None or not memory.is_strided(live) or live.stride() != saved.stride():
+        return None
+    with torch.inference_mode(False), torch.enable_grad():
+        whole = memory.as_plain(live) if autograd.is_leaf(part) else live
+        view = whole.as_strided(part.shape, part.stride(), live.storage_offset() + offset)
+    if is_a(held, Tensor) and memory.is_strided(held) and memory.is_same_view(held, view):
+        return held  # type: ignore[no-any-return]
+    return memory.as_class(type(part), view, part.requires_grad) if autograd.is_leaf(part) else view
+
+
+def fits(live: Any, saved: Any) -> bool:
+    """Whether a tensor or an array can be made into the saved one by writing its elements."""
+    if not _graph.is_like(live, saved):
+        return False
+    if overlap.is_array(saved):
+        is_alike = (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        return bool(is_alike and live.flags.writeable and not live.dtype.hasobject)
+    if nn.parameter.is_lazy(live) or live.is_nested or live.shape != saved.shape:
+        return False
+    is_other_sort = (live.layout, live.is_meta) != (saved.layout, saved.is_meta) or (
+        live.dtype != saved.dtype and not (live.is_floating_point() and saved.is_floating_point())
+    )
+    if is_other_sort or (live.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    if memory.is_strided(live) and (0 in live.stride() or memory.is_freed(live)):
+        return live.stride() == saved.stride() and not memory.is_freed(live)
+    # A history would lead a backward pass into the steps that are being undone.
+    return autograd.is_leaf(live)

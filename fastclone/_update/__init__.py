@@ -1,1 +1,0 @@
-"""Writing into tensors that exist: list both sides, pair them, check everything, then write."""

@@ -1,0 +1,192 @@
+"""Sets aside what other people's code may change, so that a failed write can be undone."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Container, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _graph
+from .._graph import closures, interface, is_a, modules
+from .._internals import autograd, classes, handles, memory, torch_nn
+from .._pipeline.batch import Request, copy_batch
+from . import tables
+from .operation import COPY
+from .ties import is_same_view
+from .writes import Writes
+
+_FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT, *torch_nn.HOOK_TABLES)
+
+
+class Structure:
+    """Which tensors, children, attributes and hooks some modules have. It copies no data."""
+
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
+        self._modules = list(parts)
+        self._classes = list(map(type, self._modules))
+        self._attributes = [vars(module).copy() for module in self._modules]
+        # By `id`, the contents of the registries and the tables of hooks that have any.
+        self._filled: dict[int, Any] = {}
+        # By `id`, each tensor with its class and another tensor over its memory.
+        self._memory: dict[int, tuple[Tensor, type, Tensor]] = {}
+        for field in _FIELDS:
+            found = filter(None, map(operator.methodcaller("get", field), self._attributes))
+            filled = {id(t): tables.contents_of(t) for t in found if is_a(t, tables.MUTABLE)}
+            self._filled |= filled
+            if field in torch_nn.REGISTRIES[:2]:
+                self.note_memory(
+                    t for own in filled.values() for t in own.values() if t is not None
+                )
+        # parametrize keeps each tensor's property on a class that it has made for the module.
+        made = filter(torch_nn.is_parametrized, set(self._classes))
+        self._class_bodies = {cls: dict(vars(cls)) for cls in made}
+
+    def note_memory(self, tensors: Iterable[Tensor]) -> None:
+        with memory.unobserved():
+            self._memory.update((id(t), (t, type(t), Tensor.detach(t))) for t in tensors)
+
+    def roll_back(
+        self, only_changed: bool = False, keeps: Callable[[Any], Any] = lambda _: ()
+    ) -> None:
+        """`keeps` names a module's attributes that stay as they are now, as `training` does."""
+        for module, cls, old in zip(self._modules, self._classes, self._attributes, strict=True):
+            if only_changed and self._is_intact(module, cls, old):
+                continue
+            now = vars(module)
+            tables.refill(now, old | {n: now[n] for n in ("training", *keeps(module)) if n in now})
+            if type(module) is not cls:
+                module.__class__ = cls
+            for name, member in self._class_bodies.get(cls, {}).items():
+                if name not in vars(cls):
+                    setattr(cls, name, member)
+            for table in (old[field] for field in _FIELDS if is_a(old.get(field), tables.MUTABLE)):
+                if table or id(table) in self._filled:
+                    tables.refill(table, self._filled.get(id(table), {}))
+        for tensor, cls, alias in self._memory.values():
+            # Its `.data` may have been assigned, or it was lazy.
+            if memory.is_strided(alias) and not is_same_view(memory.as_plain(tensor), alias):
+                with memory.unobserved():
+                    memory.replace_data(tensor, alias)
+            if type(tensor) is not cls:
+                tensor.__class__ = cls
+
+    def _is_intact(self, module: Any, cls: type, old: dict[str, Any]) -> bool:
+        """Whether it has the same class and children, and saves tensors of the same shapes."""
+        if type(module) is not cls or interface.registries.find(cls):
+            return type(module) is cls
+        before = [self._filled.get(id(old[field]), {}) for field in torch_nn.REGISTRIES]
+        unsaved = {*self._filled.get(id(old[torch_nn.NON_PERSISTENT]), ())}
+        unsaved.update(vars(module)[torch_nn.NON_PERSISTENT])
+        *now, children = modules.registries(module)
+        with memory.unobserved():
+            return tables.holds(children, before[2]) and all(
+                {n: self._memory[id(t)][2].shape for n, t in _saved(then, unsaved)}
+                == {n: t.shape for n, t in _saved(table, unsaved)}
+                for then, table in zip(before, now, strict=False)
+            )
+
+
+def _saved(registry: dict[str, Any], unsaved: Container[str]) -> list[tuple[str, Tensor]]:
+    return [(n, t) for n, t in registry.items() if t is not None and n not in unsaved]
+
+
+class Backup:
+    """All that some objects hold, and the values of some more tensors.
+
+    It passes over callables, and over what a copy hook leaves out, such as a module's trainer.
+    """
+
+    def __init__(
+        self, roots: Collection[Any], more: Iterable[Tensor] = (), untouched: Container[int] = ()
+    ) -> None:
+        """The tensors with an `id` among the `untouched` are sure to keep their values."""
+        self._undo: list[Callable[[], object]] = []
+        found = list(_graph.reach([*roots, *more], self._note_and_follow))
+        self._structure = Structure(obj for obj in found if is_a(obj, nn.Module))
+        self._tensors = [obj for obj in found if is_a(obj, Tensor)]
+        self._structure.note_memory(self._tensors)
+        self._versions = list(map(autograd.version_of, self._tensors))
+        self._written = [_writable_view(t) for t in self._tensors if id(t) not in untouched]
+        self._written = [view for view in self._written if view is not None]
+        with memory.ordinary_tensors():
+            self._values = _copies_of(self._written)
+
+    def _note_and_follow(self, obj: Any) -> Iterable[Any]:
+        cls = type(obj)
+        if issubclass(cls, nn.Module):
+            return _held_by_module(obj)
+        if issubclass(cls, Tensor):
+            own = {} if memory.is_wrapper(obj) else _graph.attributes(obj)
+            return [own] if own else ()
+        if access := interface.inner_state.find(cls):
+            state, set_state = access(obj)
+            self._undo.append(functools.partial(set_state, obj, state))
+            return ()
+        if issubclass(cls, (tuple, frozenset)):
+            return list(obj)
+        if closures.is_holder(obj) or handles.is_opaque(cls) or interface.stays.find(cls):
+            return ()
+        own, slots = _graph.attributes(obj), list(_graph.slots(obj))
+        for table in (own, obj) if issubclass(cls, tables.MUTABLE) else (own,):
+            self._undo.append(functools.partial(tables.refill, table, tables.contents_of(table)))
+        self._undo += (functools.partial(slot.__set__, obj, value) for slot, value in slots)
+        if narrow := interface.changed_by_loader.find(cls):
+            shallow, parts = narrow(obj)
+            self._undo += (functools.partial(tables.refill, t, t.copy()) for t in shallow)
+            return parts
+        return modules.kept_values(obj)
+
+    def roll_back(self, keeps_left_out: bool = False) -> None:
+        """Autograd is told too that nothing has changed."""
+        self._structure.roll_back(keeps=modules.left_out if keeps_left_out else lambda _: ())
+        for undo in self._undo:
+            undo()
+        with torch.inference_mode():
+            Writes(self._written, self._values, 0, COPY).run()
+        for tensor, version in zip(self._tensors, self._versions, strict=True):
+            if version is not None:
+                autograd.set_version(tensor, version)
+
+
+def _held_by_module(module: Any) -> Iterable[Any]:
+    own = vars(module)
+    if _may_hold_less(type(module)):
+        fields = {id(own.get(name)) for name in torch_nn.MODULE_FIELDS}
+        return [value for value in modules.kept_values(module) if id(value) not in fields]
+    held = [own[name] for name in own.keys() - torch_nn.MODULE_FIELDS]
+    for field in torch_nn.REGISTRIES:
+        held += own[field].values()
+    return held
+
+
+@classes.per_class
+def _may_hold_less(cls: type) -> bool:
+    """Than its attributes and its registries show."""
+    return not _graph.is_ordinary_module(cls) or classes.has_foreign_hook(cls, "__getstate__")
+
+
+def _writable_view(tensor: Tensor) -> Any:
+    """A view with each of its elements once. None if it has no values."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return None
+    if not memory.is_strided(tensor):
+        return tensor
+    view = memory.as_plain(tensor)
+    if 0 in view.stride():
+        sizes = [min(n, 1) if s == 0 else n for n, s in zip(view.shape, view.stride(), strict=True)]
+        view = view.as_strided(sizes, view.stride())
+    return None if memory.is_freed(view) else view
+
+
+def _copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    is_plain = [type(t) is Tensor and memory.is_strided(t) for t in tensors]
+    plain = (t for t, ordinary in zip(tensors, is_plain, strict=True) if ordinary)
+    copies = iter(copy_batch([Request(t, None, None, Tensor, False) for t in plain], None))
+    return [
+        next(copies) if ordinary else tensor.detach().clone()
+        for tensor, ordinary in zip(tensors, is_plain, strict=True)
+    ]

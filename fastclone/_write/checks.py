@@ -1,0 +1,266 @@
+"""Finds, before the first write, every reason why a pair of tensors could not be written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _graph, _native
+from .._errors import Refusal
+from .._graph import interface, is_a, modules, overlap
+from .._internals import composite, memory, torch_nn
+from . import operators
+from .operators import same_values
+from .ties import Write, is_same_view, untangle
+
+# A name, and what is wrong with it.
+Problem = tuple[str, str]
+
+OFFLOADED = (
+    "offloaded: a hook fetches it for each forward pass, and a meta tensor stands in its place. "
+    "Load the weights first, or leave it out with skip="
+)
+NO_MEAN = "it differs, but cannot be averaged, as it is not made of floats. Leave it out with skip="
+
+# Every back end converts between these, and averages the floats among them.
+_COMMON_TYPES = frozenset(
+    getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
+) | {torch.bfloat16, torch.float64}
+
+
+class Verdict(NamedTuple):
+    # These can be done in any order.
+    writes: list[Write]
+    # Targets that change through a write to another tensor, which autograd does not see.
+    also_changed: list[Tensor]
+    problems: list[Problem]
+    # Every name that has a part in a problem.
+    unwritable: set[str]
+
+
+def check(
+    pairs: list[Write], spared: Iterable[tuple[object, str]], weight: float = 1.0, step: int = 0
+) -> Verdict:
+    """`spared` names the tensors that must not change, besides the sources."""
+    writes: list[Write] = []
+    problems: list[Problem] = []
+    also_changed: list[Tensor] = []
+    read: list[tuple[object, str]] = []
+    for name, target, source, changes in pairs:
+        try:
+            shards = interface.shards.find(type(target)) or interface.shards.find(type(source))
+            if shards and target is not source:
+                _check(target, source)
+                also_changed.append(target)
+                target, source = shards(target, source)
+            writes += _writes(Write(name, target, source, changes), weight)
+        except Refusal as error:
+            problems.append((name, str(error)))
+        read.append((source, name))
+    problems += _forbidden_overlaps(writes, read, spared)
+    unwritable = {name for name, _ in problems}
+
+    tangled: dict[int, Tensor] = {}
+    untangled: list[Write] = []
+    for overlapping in overlap.groups(((w.target, w) for w in writes), overlap.footprint):
+        group = [write for _, write in overlapping]
+        tangled.update((id(write), write.target) for write in group)
+        try:
+            untangled += untangle(group, weight, step)
+        except Refusal as error:
+            problems.append((group[0].name, str(error)))
+            unwritable.update(write.name for write in group)
+    writes = [write for write in writes if id(write) not in tangled] + untangled
+    # Only now: an average that stays put still overrules a copy into the same memory.
+    writes = [write for write in writes if not (write.changes and weight == 0)]
+    return Verdict(writes, [*also_changed, *tangled.values()], problems, unwritable)
+
+
+def check_exchange(pairs: list[Write], spared: list[tuple[object, str]]) -> Verdict:
+    """Writes that are marked as changes are exchanges. The others go one way."""
+    there = check([pair._replace(changes=False) for pair in pairs], spared)
+    for name, a, b, _ in pairs:
+        if isinstance(b, Tensor) and a.dtype != b.dtype:
+            there.problems.append((name, type_complaint(a, b)))
+            there.unwritable.add(name)
+    if there.problems:
+        return there
+    back = check([Write(name, b, a, False) for name, a, b, changes in pairs if changes], spared)
+    returns = {write.name: write for write in back.writes}
+    exchanges = {
+        write.name: write._replace(changes=True)
+        for write in there.writes
+        if write.name in returns and _are_opposite(write, returns[write.name])
+    }
+    # The rest are tied in other ways on the two sides, so their old values must be set aside.
+    rest = (write for write in there.writes + back.writes if write.name not in exchanges)
+    writes = [*exchanges.values(), *(w._replace(source=w.source.clone()) for w in rest)]
+    return back._replace(writes=writes, also_changed=there.also_changed + back.also_changed)
+
+
+def _are_opposite(a: Write, b: Write) -> bool:
+    return is_same_view(a.target, b.source) and is_same_view(a.source, b.target)
+
+
+def shape_complaint(ours: list[Any], theirs: list[Any]) -> str:
+    target, source = (", ".join(str(tuple(s)) for s in side) or "none" for side in (ours, theirs))
+    return f"shape {target} in the target, but {source} in the source"
+
+
+def type_complaint(a: Tensor, b: Tensor) -> str:
+    return (
+        f"{a.dtype} against {b.dtype}, and a swap never rounds. Convert one side with .to() first"
+    )
+
+
+def _forbidden_overlaps(
+    writes: list[Write], read: list[tuple[object, str]], spared: Iterable[tuple[object, str]]
+) -> Iterator[Problem]:
+    sources = overlap.Atlas(read)
+    skipped = overlap.Atlas((tensor, (tensor, name)) for tensor, name in spared)
+    for name, target, _, _ in writes:
+        if (other := sources.find(target)) is not None:
+            yield name, f"lies in the memory of the source's {other!r}"
+        elif found := skipped.find(target):
+            neighbour: Any = found[0]
+            # Two views with gaps, such as columns of one matrix, only seem to overlap.
+            if overlap.fills_its_extent(target) or overlap.fills_its_extent(neighbour):
+                yield name, f"shares memory with {found[1]!r}, which is skipped"
+
+
+def _writes(write: Write, weight: float) -> Iterator[Write]:
+    """The write as it will be done, unless there is nothing to do."""
+    name, target, source, changes = write
+    if target is source or (nn.parameter.is_lazy(target) and nn.parameter.is_lazy(source)):
+        return
+    if is_a(source, Tensor) and not any(map(nn.parameter.is_lazy, (target, source))):
+        # `load_state_dict` takes this for a number too, as old versions of torch saved one.
+        is_boxed = memory.is_strided(source) and target.dim() == 0 and source.shape == (1,)
+        source = source[0] if is_boxed and not memory.is_freed(source) else source
+    _check(target, source)
+    if target.is_meta or target.numel() == 0:
+        return
+    changes = changes and composite.holds_floats(target)
+    if is_same_view(target, source):
+        return
+    if not {target.dtype, source.dtype} <= _COMMON_TYPES and not (
+        target.is_quantized or source.is_quantized
+    ):
+        kinds = ((tensor.dtype, tensor.device) for tensor in (target, source))
+        _rehearse_types(*kinds, changes)
+    if not (memory.is_strided(target) and memory.is_strided(source)):
+        _rehearse(target.clone, source, weight if changes else 1)
+    elif not memory.is_dense(target):
+        target, source = each_element_once(target, source)
+    yield Write(name, target, source, changes)
+
+
+def is_same_tensor(a: Any, b: Any) -> bool:
+    """Whether a write from one to the other has nothing to do."""
+    if a is b or not (is_a(a, Tensor) and is_a(b, Tensor)):
+        return a is b
+    if nn.parameter.is_lazy(a) or nn.parameter.is_lazy(b):
+        return False
+    shards = interface.shards.find(type(a)) if type(a) is type(b) else None
+    try:
+        return is_same_view(*(shards(a, b) if shards else (a, b)))
+    except Refusal:
+        return False
+
+
+def _check(target: Tensor, source: object) -> None:
+    if not isinstance(source, Tensor):
+        raise Refusal(f"the source has a {type(source).__qualname__}, not a tensor")
+    for side, tensor in (("target", target), ("source", source)):
+        if nn.parameter.is_lazy(tensor):
+            raise Refusal(f"not yet initialised in the {side}: run it once first")
+        if memory.is_freed(tensor):
+            raise Refusal(f"its storage was freed or shrunk in the {side}")
+    if not (target.is_nested or source.is_nested) and target.shape != source.shape:
+        raise Refusal(shape_complaint([target.shape], [source.shape]))
+    check_nothing_is_lost(target, source)
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise Refusal("made under inference_mode, and so can be written only there")
+
+
+def check_nothing_is_lost(target: Tensor, source: Tensor) -> None:
+    """torch writes such a pair with only a warning, or none."""
+    if target.is_meta != source.is_meta:
+        side = "target" if target.is_meta else "source"
+        raise Refusal(
+            f"on the meta device in the {side}, where it has no data. Load its weights first, or "
+            "leave it out with skip="
+        )
+    if source.is_complex() and not target.is_complex():
+        raise Refusal(f"{source.dtype} does not fit in {target.dtype}")
+
+
+def _rehearse(make_target: Any, source: Tensor, weight: float) -> None:
+    """Only trying tells what a sparse or quantized tensor, or a subclass, supports."""
+    try:
+        if weight == 1:
+            operators.copy([make_target()], [source])
+        else:
+            operators.prepare_lerp([make_target()], [source], weight)()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        raise Refusal(f"cannot be written ({first_line}); skip= leaves it out") from error
+
+
+@functools.cache
+def _rehearse_types(
+    ours: tuple[torch.dtype, torch.device], theirs: tuple[torch.dtype, torch.device], averages: bool
+) -> None:
+    """Likewise for what a device can do with a rare type. Only a success is remembered."""
+    if ours[0] != theirs[0] and (memory.is_packed(ours[0]) or memory.is_packed(theirs[0])):
+        raise Refusal(f"torch cannot convert {theirs[0]} to {ours[0]}; skip= leaves it out")
+    target, source = (torch.empty(1, dtype=dtype, device=at) for dtype, at in (ours, theirs))
+    _rehearse(lambda: target, source, 0.5 if averages else 1)
+
+
+def each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    for dim, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            first = source.narrow(dim, 0, 1)
+            # A saved and loaded state dict may have spelled the repeats out.
+            if source.stride(dim) != 0 and not same_values(first.expand_as(source), source):
+                raise Refusal("expanded in the target, but not in the source")
+            target, source = target.narrow(dim, 0, 1), first
+    reach = 0
+    for stride, size in sorted(zip(target.stride(), target.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise Refusal("its elements overlap in the target")
+        reach += stride * (size - 1)
+    return target, source
+
+
+def offloaded(roots: Iterable[Any]) -> set[int]:
+    """The `id` of each meta tensor in these modules for which a hook may fetch the real one."""
+    everything = _graph.reach(roots, _children)
+    fetching = filter(torch_nn.runs_code_before_forward, everything)
+    tables = (t for m in _graph.reach(fetching, _children) for t in modules.registries(m)[:2])
+    return {id(t) for table in tables for _, t in table.items() if t is not None and t.is_meta}
+
+
+def _children(module: Any) -> list[Any]:
+    return [child for _, child in modules.registries(module)[2].items()]
+
+
+def unreadable(tensors: Mapping[str, Any], module: nn.Module) -> list[Problem]:
+    """Those of a module's tensors that its own saver or loader must not be let loose on."""
+    core = _native.load()
+    if core and all(core.storage_ids(list(tensors.values()))):
+        return []
+    away = offloaded([module]) if any(tensor.is_meta for tensor in tensors.values()) else set()
+    return [
+        (name, OFFLOADED if id(tensor) in away else "its storage was freed or shrunk")
+        for name, tensor in tensors.items()
+        if id(tensor) in away or memory.is_freed(tensor)
+    ]

@@ -1,0 +1,150 @@
+"""In-place writes through torch's operators, for whatever the native core does not take."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internals import fused, memory
+from .lerp import NO_SCRATCH, Lerp, Scratch, wide_type
+
+# Averaging goes through flat buckets. Each is this fraction of the work, within these numbers of
+# elements: large enough to need few launches, small enough that its scratch does not matter.
+_BUCKETS = 64
+_SMALLEST_BUCKET = 1 << 16
+_LARGEST_BUCKET = 1 << 23
+_LARGEST_SWAPPED = 1 << 19
+
+_Pairs = list[tuple[Tensor, Tensor]]
+
+
+@torch.no_grad()
+def copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target.dtype == source.dtype:
+            target, source = memory.as_bits(target), memory.as_bits(source)
+        # A lazy tensor cannot be copied into any other kind.
+        target.copy_(
+            source.to(target.device) if memory.is_functional(source) else source, non_blocking
+        )
+
+
+@torch.no_grad()
+def prepare_lerp(
+    targets: list[Tensor], sources: list[Tensor], weight: float, step: int = 0
+) -> Callable[[], None]:
+    """Allocates the scratch, and returns what moves each target `weight` of the way."""
+    groups: dict[Any, _Pairs] = defaultdict(list)
+    lone: _Pairs = []
+    for target, source in zip(targets, sources, strict=True):
+        can_fuse = memory.is_strided(target) and not (target.is_conj() or target.is_neg())
+        is_grouped = can_fuse and memory.is_strided(source)
+        (groups[target.device, target.dtype] if is_grouped else lone).append((target, source))
+    lerp = Lerp(weight, step)
+    work = [(Scratch.of(_capacity(pairs), *kind), pairs) for kind, pairs in groups.items()]
+
+    @torch.no_grad()
+    def run() -> None:
+        for scratch, pairs in work:
+            for bucket in _buckets(pairs):
+                olds, news = (list(side) for side in zip(*bucket, strict=True))
+                _lerp_bucket(olds, news, lerp, scratch)
+        for target, source in lone:
+            _lerp_alone(target, source, lerp)
+
+    return run
+
+
+def _lerp_bucket(olds: list[Tensor], news: list[Tensor], lerp: Lerp, scratch: Scratch) -> None:
+    scratch = scratch.first(sum(old.numel() for old in olds))
+    fused.copy_all(fused.split_like(scratch.old, olds), olds)
+    fused.copy_all(fused.split_like(scratch.new, olds), news)
+    result = lerp(scratch.old, scratch.new, olds[0].dtype, scratch)
+    fused.copy_all(olds, fused.split_like(result, olds))
+
+
+def _lerp_alone(target: Tensor, source: Tensor, lerp: Lerp) -> None:
+    wide = wide_type(target.dtype)
+    old, new = (side.to(target.device, wide, copy=True) for side in (target, source))
+    if target.layout == torch.strided:
+        target.copy_(lerp(old, new, target.dtype, NO_SCRATCH))
+        return
+    # Compressed layouts have no subtraction, and are copied only onto the same elements.
+    result = old.add(new.add(old, alpha=-1), alpha=lerp.weight)
+    result = result.coalesce() if result.is_sparse else result
+    result.values().copy_(lerp.rounded(result.values().clone(), target.dtype, NO_SCRATCH))
+    if not result.is_sparse and result.values().shape != target.values().shape:
+        target.add_(result.to(target.dtype))
+    target.copy_(result.to(target.dtype))
+
+
+@torch.no_grad()
+def exchange(ours: list[Tensor], theirs: list[Tensor]) -> None:
+    """If it fails, what it has exchanged so far is put back."""
+    done: _Pairs = []
+    try:
+        for pair in zip(ours, theirs, strict=True):
+            a, b = map(memory.as_bits, pair)
+            are_strided = memory.is_strided(a) and memory.is_strided(b)
+            for left, right in _pieces(a, b, _LARGEST_SWAPPED) if are_strided else [(a, b)]:
+                _exchange_one(left, right)
+                done.append((left, right))
+    except BaseException:
+        for left, right in reversed(done):
+            _exchange_one(left, right)
+        raise
+
+
+def _exchange_one(left: Tensor, right: Tensor) -> None:
+    kept = left.clone()
+    try:
+        copy([left, right], [right, kept])
+    except BaseException:
+        copy([left], [kept])
+        raise
+
+
+def _capacity(pairs: _Pairs) -> int:
+    total = sum(target.numel() for target, _ in pairs)
+    return min(max(total // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET, total)
+
+
+def _buckets(pairs: _Pairs) -> Iterator[_Pairs]:
+    most = _capacity(pairs)
+    bucket: _Pairs = []
+    filled = 0
+    for target, source in pairs:
+        if not target.is_contiguous():
+            # In memory order, a channels-last target still fuses with the rest.
+            order = memory.dims_in_memory_order(target)
+            target, source = target.permute(order), source.permute(order)
+        for piece in _pieces(target, source, most):
+            if filled + piece[0].numel() > most:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append(piece)
+            filled += piece[0].numel()
+    if bucket:
+        yield bucket
+
+
+def _pieces(target: Tensor, source: Tensor, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+    if target.numel() <= most:
+        yield target, source
+        return
+    dim = next(dim for dim, size in enumerate(target.shape) if size > 1)
+    rows = max(1, most // (target.numel() // target.shape[dim]))
+    for halves in zip(target.split(rows, dim), source.split(rows, dim), strict=True):  # type: ignore[no-untyped-call]
+        yield from _pieces(halves[0], halves[1], most)
+
+
+def same_values(target: Tensor, source: Tensor) -> bool:
+    """Whether copying `source` would leave `target` as it is. It waits for the device."""
+    if target.layout != torch.strided:
+        target, source = target.to_dense(), source.to_dense()
+    a, b = memory.as_bits(target), memory.as_bits(source.to(target.device, target.dtype))
+    return bool(((a == b) | ((a != a) & (b != b))).all())

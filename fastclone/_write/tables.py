@@ -1,0 +1,59 @@
+"""Reads and refills the builtin containers, past any methods that a subclass overrides."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Collection
+from typing import Any
+
+MUTABLE = (OrderedDict, dict, list, deque, set)
+
+
+def _base_of(container: Any) -> Any:
+    cls = type(container)
+    return cls if cls in MUTABLE else next(base for base in MUTABLE if issubclass(cls, base))
+
+
+def contents_of(container: Any) -> Any:
+    """A dict of its entries, or a list of its items."""
+    base = _base_of(container)
+    if type(container) is dict:
+        return container.copy()
+    return dict(base.items(container)) if issubclass(base, dict) else list(base.__iter__(container))
+
+
+def holds(container: Any, contents: Any) -> bool:
+    """Whether it has the very same objects, in the same order."""
+    now = contents_of(container)
+    if type(now) is dict:
+        return _are_same_keys(now, contents) and all(
+            map(operator.is_, now.values(), contents.values())
+        )
+    if isinstance(container, set):
+        return set(map(id, now)) == set(map(id, contents))
+    return len(now) == len(contents) and all(map(operator.is_, now, contents))
+
+
+def _are_same_keys(ours: Collection[Any], theirs: Collection[Any]) -> bool:
+    """In the same order. Tensors are keys too, and `==` would compare their elements."""
+    return len(ours) == len(theirs) and (
+        all(map(operator.is_, ours, theirs))
+        or all(a is b or (hash(a) == hash(b) and a == b) for a, b in zip(ours, theirs, strict=True))
+    )
+
+
+def refill(container: Any, contents: Any) -> None:
+    """One that is unchanged is not written."""
+    if holds(container, contents):
+        return
+    base = _base_of(container)
+    if not issubclass(base, dict):
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, contents)
+        return
+    # It is emptied only to get the order right, since another thread may be reading it.
+    if not _are_same_keys(list(base.__iter__(container)), contents):
+        base.clear(container)
+    for key, value in contents.items():
+        base.__setitem__(container, key, value)

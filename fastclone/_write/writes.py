@@ -1,0 +1,92 @@
+"""Writes pairs of tensors in place: in one native call, and by torch's operators otherwise."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._internals import autograd, memory
+from . import operators
+from .operation import Operation
+
+# By the `id` of a 16-bit target's storage, the count of its updates. The storage outlasts the
+# tensors that `state_dict()` and `.data` make anew for each call.
+_updates: dict[int, tuple[Iterator[int], Any]] = {}
+
+
+def with_step(operation: Operation, averaged: Iterable[Tensor]) -> Operation:
+    """With a counter for stochastic rounding, if it has none and one of these targets needs one."""
+    if not operation.averages or operation.step is not None:
+        return operation
+    narrow = (t for t in averaged if t.itemsize < 4 or t.dtype is torch.complex32)
+    if (target := next(filter(autograd.can_train, narrow), None)) is None:
+        return operation
+    owner = target.untyped_storage() if memory.is_strided(target) else target
+    if (key := id(owner)) not in _updates:
+        _updates[key] = itertools.count(), weakref.ref(owner, lambda _: _updates.pop(key, None))
+    return operation._replace(step=next(_updates[key][0]))
+
+
+class Writes:
+    """Run it before anything can change the tensors."""
+
+    def __init__(
+        self, targets: list[Tensor], sources: list[Tensor], changed: int, operation: Operation
+    ) -> None:
+        """The operation applies to the first `changed` pairs, and the rest are copied."""
+        self.targets, self.sources, self.operation = targets, sources, operation
+        self.changed = changed if operation.averages or operation.swaps else 0
+        core, weight = _native.usable_core(), None if operation.swaps else operation.weight
+        self._native = native = core and core.Update(targets, sources, self.changed, weight)
+        everything = range(len(targets))
+        # The pairs that need a closer look, and those that are left to torch's operators.
+        self.doubtful: Sequence[int] = native.doubtful if native else everything
+        self.leftovers: Sequence[int] = native.leftovers if native else everything
+        # The other pairs that were to be averaged, but hold no floats.
+        self.unaveraged: Sequence[int] = native.unaveraged if native else ()
+
+    def part(self, is_wanted: Sequence[bool]) -> Writes:
+        """Some of the pairs, planned anew."""
+        sides = [list(itertools.compress(s, is_wanted)) for s in (self.targets, self.sources)]
+        return Writes(sides[0], sides[1], sum(is_wanted[: self.changed]), self.operation)
+
+    def run(self) -> None:
+        # An open autocast block keeps its casts of the old values.
+        torch.clear_autocast_cache()
+        if not self.leftovers:
+            return self._run_natively(self._step(()))
+        changed = [at for at in self.leftovers if at < self.changed]
+        step, (ours, theirs) = self._step(changed), self._sides(changed)
+        if self.operation.swaps:
+            operators.exchange(ours, theirs)
+            try:
+                self._run_natively(step)
+            except BaseException:
+                operators.exchange(ours, theirs)
+                raise
+        else:
+            # All scratch comes first, so that running out of memory changes nothing.
+            lerp = operators.prepare_lerp(ours, theirs, self.operation.weight, step)
+            self._run_natively(step)
+            lerp()
+        operators.copy(*self._sides(self.leftovers[len(changed) :]), self.operation.non_blocking)
+
+    def _run_natively(self, step: int) -> None:
+        if self._native and self.targets:
+            self._native.run(self.operation.non_blocking, step)
+
+    def _sides(self, chosen: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        return [self.targets[at] for at in chosen], [self.sources[at] for at in chosen]
+
+    def _step(self, changed_by_operators: Sequence[int]) -> int:
+        first = self._native.first_rounded if self._native else None
+        chosen = changed_by_operators if first is None else [first]
+        if not chosen:
+            return 0
+        return with_step(self.operation, map(self.targets.__getitem__, chosen)).step or 0
