@@ -78,8 +78,10 @@ def check_average(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
     """Each spoiled target has taken exactly one step of `DECAY` towards its source."""
     for target, source in zip(targets, sources, strict=True):
         source = source.to(target.device)
-        error = source.detach().mul(1 - DECAY).add_(DECAY * _SPOILED).sub_(target.detach())
-        require(error.abs_().max() < 1e-6, "the average differs")
+        error = source.detach().float().mul(1 - DECAY).add_(DECAY * _SPOILED).sub_(target.detach())
+        # A 16-bit target may be rounded either way.
+        tolerance = max(1e-6, torch.finfo(target.dtype).eps)
+        require(error.abs_().max() < tolerance, "the average differs")
         require(not same_bits(target.detach(), source.detach()), "the source was written")
 
 

@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch):
     [
         (["plain"], 6),
         (["clone"], 23 if find_spec("peft") else 22),
-        (["inplace"], 14),
+        (["inplace"], 16),
         (["averaging"], 6),
         (["snapshot"], 5),
         (["accelerator", "--only", "7B"], 1),

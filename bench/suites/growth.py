@@ -1,5 +1,6 @@
-"""Time and memory as models grow, in modules, bytes, views of one storage and selectors."""
+"""Time and memory as models grow, in modules, bytes, views of one storage, selectors and groups."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -35,6 +36,9 @@ def rows(config: Config) -> Iterator[Row]:
         ("share, paths", partial(_selecting, "share", "{}.0.weight")),
         ("drop, globs", partial(_selecting, "drop", "{}.*.weight")),
         ("skip, globs", partial(_selecting, "skip", "{}.0.w*")),
+        ("restore, an optimizer for each layer", _optimizers),
+        ("copy_into, lists of layers with skip", _lists_with_skip),
+        ("copy_into, nested lists", _nested_lists),
     ):
         yield Row(name, partial(_tenfold, case, config))
 
@@ -84,6 +88,41 @@ def _selecting(option: str, pattern: str, count: int) -> Contender:
             require(torch.equal(new.bias, old.bias), "a bias differs")
 
     return Contender(partial(call, model, **selector), check)
+
+
+def _optimizers(count: int) -> Contender:
+    model = models.slabs(count, 4)
+    expected = copy.deepcopy(model)
+    group = model, [torch.optim.SGD(layer.parameters()) for layer in model.children()]
+    return Contender(
+        partial(fastclone.Snapshot(group).restore, group),
+        lambda _: check_copy(expected, model),
+        lambda: spoil(model.parameters()),
+    )
+
+
+def _lists_with_skip(count: int) -> Contender:
+    target, source = models.slabs(count, 4), models.slabs(count, 4)
+    lists = list(target.children()), list(source.children())
+    expected = copy.deepcopy(source)
+    spoil([next(expected.parameters())])
+    return Contender(
+        partial(fastclone.copy_into, *lists, skip="0.weight"),
+        lambda _: check_copy(expected, target),
+        lambda: spoil(target.parameters()),
+    )
+
+
+def _nested_lists(count: int) -> Contender:
+    target, source = models.slabs(count, 4), models.slabs(count, 4)
+    nested: list[Any] = [[], []]
+    for layers in zip(target.children(), source.children(), strict=True):
+        nested = [[layer, inner] for layer, inner in zip(layers, nested, strict=True)]
+    return Contender(
+        partial(fastclone.copy_into, *nested),
+        lambda _: check_copy(source, target),
+        lambda: spoil(target.parameters()),
+    )
 
 
 def _measure(skeleton: Skeleton, sizes: Mapping[str, int], config: Config) -> Outcome:

@@ -26,9 +26,11 @@ def rows(config: Config) -> Iterator[Row]:
     yield row("ema_update", models.MANY, ema_of_module, LERP, 3)
     yield row("copy_into", models.LLAMA, from_module, LOAD, 1.5)
     yield row("ema_update", models.BERT, ema_of_module, LERP, 1)
+    yield row("ema_update in bf16", models.BERT, _ema_in_bfloat16, LERP, 0.8)
     yield row("ema_update", models.MLP, ema_of_module, LERP, 1)
     for call, case, idiom, bound in (
         ("copy_into from a state dict", _from_state_dict, LOAD, 10),
+        ("copy_into, one layer with a load hook", _with_hooked_layer, LOAD, 10),
         ('copy_into(skip="7")', _skipping, "load_state_dict of a filtered dict", 10),
         ("copy_into a state dict", _into_state_dict, "`_foreach_copy_`", 1),
         ("ema_update(skip=frozen)", _ema_of_trained, LERP, 1),
@@ -77,6 +79,21 @@ def _from_state_dict(target: nn.Module, source: nn.Module) -> Any:
     return ours, partial(target.load_state_dict, state), *_copying(target, source)
 
 
+def _with_hooked_layer(target: Any, source: Any) -> Any:
+    def fold(layer: Any, _: object) -> None:
+        layer.folded = 2 * layer.weight.detach()
+
+    layer = target[7][0]
+    layer.register_load_state_dict_post_hook(fold)
+    ours, idiom, check_weights, prepare = from_module(target, source)
+
+    def check() -> None:
+        check_weights()
+        require(torch.equal(vars(layer).pop("folded"), 2 * layer.weight), "the hook did not run")
+
+    return ours, idiom, check, prepare
+
+
 def restoring(target: nn.Module, source: nn.Module) -> Any:
     ours = partial(fastclone.Snapshot(source).restore, target)
     return ours, partial(target.load_state_dict, source.state_dict()), *_copying(target, source)
@@ -117,6 +134,10 @@ def ema_of_module(target: nn.Module, source: nn.Module) -> Any:
         lambda: lerp(target.parameters(), source.parameters()),
         *_averaging(target.parameters(), source.parameters()),
     )
+
+
+def _ema_in_bfloat16(target: nn.Module, source: nn.Module) -> Any:
+    return ema_of_module(target.bfloat16(), copy.deepcopy(source).bfloat16())
 
 
 def _ema_of_trained(target: Any, source: nn.Module) -> Any:

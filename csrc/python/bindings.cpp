@@ -5,23 +5,19 @@
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <atomic>
 #include <system_error>
 
-#include "../mean.h"
 #include "../overlap.h"
-#include "../prefetch.h"
 #include "../snapshot.h"
 #include "../update.h"
+#include "binding_helpers.h"
 #include "bridge.h"
 #include "shortcuts.h"
 #include "walker.h"
+#include "write_bindings.h"
 
 namespace fastclone::python {
 namespace {
-
-// Batches and updates run so far.
-std::atomic<size_t> native_calls{0};
 
 // torch 2.10 and later can wrap a tensor as a subclass at once.
 template <typename Tensor>
@@ -49,22 +45,10 @@ bool has_observing_function_mode() {
          !type.is(py::module_::import("torch.utils._device").attr("DeviceContext"));
 }
 
-Ref own(py::handle object) { return Ref::borrow(object.ptr()); }
-
-py::object to_python(Ref object) { return py::reinterpret_steal<py::object>(object.release()); }
-
-py::object to_list(std::vector<Ref> objects) { return to_python(list_of(std::move(objects))); }
-
 PyObject* optional_dict(py::handle memo) {
   if (memo.is_none()) return nullptr;
   if (!PyDict_Check(memo.ptr())) throw py::type_error("memo must be a dict");
   return memo.ptr();
-}
-
-// What is not exactly a Tensor or a Parameter comes out undefined, and so not plain.
-const at::Tensor& exact_tensor(py::handle object) {
-  static const at::Tensor undefined;
-  return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : undefined;
 }
 
 // Described in fastclone/_pipeline/batch.py.
@@ -84,23 +68,6 @@ struct Request {
 
   py::tuple fields;
 };
-
-template <typename Work>
-auto without_gil_if(bool is_slow, Work work) {
-  // Taking the GIL back can mean waiting out another thread's whole turn.
-  if (!is_slow) return work();
-  PyThreadState* state = PyEval_SaveThread();
-  std::optional<decltype(work())> result;
-  std::exception_ptr failure;
-  try {
-    result.emplace(work());
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  park_at_exit([&] { return PyEval_RestoreThread(state), true; });
-  if (failure) std::rethrow_exception(failure);
-  return std::move(*result);
-}
 
 py::object copy_tensors(const py::list& asked, const py::object& allocate) {
   CpuAllocator allocator;
@@ -132,54 +99,6 @@ py::object map_sealed(const SealedTensors& sealed, const std::vector<Layout>& la
   return to_list(std::move(copies));
 }
 
-// A list's items, as a TensorAt wants them.
-struct Items {
-  const at::Tensor& operator()(size_t i) const {
-    const Py_ssize_t ahead = i + 2 * kLookAhead;
-    if (ahead < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, ahead), 0);
-    return exact_tensor(PyList_GET_ITEM(list, i));
-  }
-  PyObject* list;
-};
-
-Items items_of(py::handle list, size_t count) {
-  if (!PyList_Check(list.ptr()) || py::len(list) != count)
-    throw py::value_error("every target needs one source");
-  return {list.ptr()};
-}
-
-Update plan_update(const py::list& targets, const py::list& sources, size_t changed,
-                   std::optional<double> weight) {
-  const size_t count = targets.size();
-  const Change change = weight ? Change{*weight} : Change::swap();
-  return Update(count, items_of(targets, count), items_of(sources, count), changed, change);
-}
-
-void run_update(Update& plan, bool non_blocking, uint64_t step) {
-  ++native_calls;
-  plan.bump_versions();
-  if (plan.first_rounded()) plan.set_step(step);
-  without_gil_if(plan.is_slow(), [&] { return plan.run(non_blocking), true; });
-}
-
-Mean plan_mean(const py::list& targets, const py::list& sources, std::vector<double> steps,
-               size_t positives, std::pair<double, double> totals, size_t leader) {
-  if (positives == 0 || positives > steps.size() || steps.size() > sources.size() ||
-      leader >= steps.size())
-    throw py::value_error("the steps do not fit the sources");
-  std::vector<Items> lists;
-  for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
-  return Mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
-              {std::move(steps), positives, totals.first, totals.second}, leader);
-}
-
-void run_mean(const Mean& mean) {
-  if (!mean.is_simple()) throw py::value_error("this mean needs a closer look");
-  ++native_calls;
-  mean.bump_versions();
-  without_gil_if(mean.is_slow(), [&] { return mean.run(), true; });
-}
-
 py::object empty_like(const py::list& tensors) {
   if (!std::all_of(tensors.begin(), tensors.end(),
                    [](py::handle t) { return is_readable(exact_tensor(t)); }))
@@ -193,18 +112,6 @@ py::object empty_like(const py::list& tensors) {
   }
   batch.allocate();
   return to_list(std::move(made));
-}
-
-bool have_same_shapes(const py::list& a, const py::list& b) {
-  const size_t count = a.size();
-  const Items ours = items_of(a, count), theirs = items_of(b, count);
-  for (size_t i = 0; i < count; ++i) {
-    prefetch_after(i, count, ours);
-    prefetch_after(i, count, theirs);
-    const at::Tensor &one = ours(i), &other = theirs(i);
-    if (!is_plain(one) || !is_plain(other) || one.sizes() != other.sizes()) return false;
-  }
-  return true;
 }
 
 // Nothing if there is no telling where its memory lies.
@@ -259,16 +166,6 @@ void bind_graph(py::module_& module) {
       .def("offer", [](Walker& walker, const py::list& sources,
                        const py::list& copies) { walker.offer(sources.ptr(), copies.ptr()); })
       .def("close", &Walker::close);
-  module.def("pair_by_position", [](py::handle target, py::handle source, py::handle rules,
-                                    long target_roles, long source_roles, py::handle ignored) {
-    return to_python(pair_by_position(target.ptr(), source.ptr(), ModuleRules(rules.ptr()),
-                                      {target_roles, source_roles},
-                                      ignored.is_none() ? nullptr : ignored.ptr()));
-  });
-  module.def(
-      "list_by_name", [](py::handle root, const py::str& path, py::handle rules, long roles) {
-        return to_python(list_by_name(root.ptr(), path.ptr(), ModuleRules(rules.ptr()), roles));
-      });
   module.def("places_in_tree", [](const py::tuple& place, const py::tuple& rules) {
     const auto at = [&](size_t i) { return rules[i].ptr(); };
     return to_python(
@@ -282,18 +179,6 @@ void bind_graph(py::module_& module) {
 
 void bind_tensors(py::module_& module) {
   module.def("copy_tensors", copy_tensors);
-  py::class_<Update>(module, "Update", py::module_local())
-      .def(py::init(&plan_update), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
-      .def_property_readonly("doubtful", &Update::doubtful)
-      .def_property_readonly("leftovers", &Update::leftovers)
-      .def_property_readonly("unaveraged", &Update::unaveraged)
-      .def_property_readonly("first_rounded", &Update::first_rounded)
-      .def("run", run_update);
-  py::class_<Mean>(module, "Mean", py::module_local())
-      .def(py::init(&plan_mean), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
-      .def_property_readonly("is_simple", &Mean::is_simple)
-      .def_property_readonly("unaveraged", &Mean::unaveraged)
-      .def("run", run_mean);
   module.def("empty_like", empty_like);
   struct Block {
     std::optional<OneCopy> scope;
@@ -306,7 +191,6 @@ void bind_tensors(py::module_& module) {
   module.def("give_back_kept_pages", give_back_kept_pages);
   module.def("chosen_loops", chosen_loops);
   module.def("force_loop", force_loop);
-  module.def("have_same_shapes", have_same_shapes);
   module.def("overlapping", overlapping);
   module.def("storage_ids", [](const py::list& objects) {
     std::vector<size_t> ids;
@@ -405,4 +289,5 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(fastclone::python::set_python_error);
   fastclone::python::bind_graph(module);
   fastclone::python::bind_tensors(module);
+  fastclone::python::bind_writes(module);
 }

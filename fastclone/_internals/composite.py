@@ -22,6 +22,17 @@ def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
 
 
+def paired_inner_tensors(a: Any, b: Any) -> list[tuple[str, Tensor, Tensor]]:
+    """By name, those of two wrappers that differ in nothing but these tensors' values."""
+    if type(a) is not type(b) or not memory.is_wrapper(a) or not (ours := list(inner_tensors(a))):
+        return []
+    if a.dtype != b.dtype or a.__tensor_flatten__() != b.__tensor_flatten__():
+        return []
+    pairs = [(name, part, getattr(b, name)) for name, part in ours if isinstance(part, Tensor)]
+    are_alike = all((x.shape, x.dtype) == (y.shape, y.dtype) for _, x, y in pairs)
+    return pairs if are_alike else []
+
+
 def packed_tensors(state: Any) -> list[Tensor]:
     """Those in a quantized module's packed weights, as it holds them or as it saves them."""
     cls: type = type(state)

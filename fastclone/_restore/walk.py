@@ -209,7 +209,7 @@ class Walk:
         return Rebuilt(saved, items, live if _graph.is_like(live, saved) else None)
 
     def _immutable(self, live: Any, saved: Any, scope: Scope) -> Any:
-        """It stays if it is equal, or if all of its parts stay. Otherwise a copy takes its place."""
+        """It stays if it is equal, or if all of its parts stay. Otherwise a copy replaces it."""
         if not (dataclasses.is_dataclass(saved) or closures.is_holder(saved)):
             return live if _is_same_value(live, saved) else self.fresh.of(saved, live, scope, None)
         self.link(live, saved)

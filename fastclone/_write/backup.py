@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _graph
 from .._graph import closures, interface, is_a, modules
-from .._internals import autograd, classes, handles, memory, torch_nn
+from .._internals import autograd, classes, composite, handles, memory, torch_nn
 from .._pipeline.batch import Request, copy_batch
 from . import tables
 from .operation import COPY
@@ -120,7 +120,9 @@ class Backup:
         if issubclass(cls, nn.Module):
             return _held_by_module(obj)
         if issubclass(cls, Tensor):
-            own = {} if memory.is_wrapper(obj) else _graph.attributes(obj)
+            if memory.is_wrapper(obj):
+                return [part for _, part in composite.inner_tensors(obj)]
+            own = _graph.attributes(obj)
             return [own] if own else ()
         if access := interface.inner_state.find(cls):
             state, set_state = access(obj)
@@ -170,8 +172,10 @@ def _may_hold_less(cls: type) -> bool:
 
 
 def _writable_view(tensor: Tensor) -> Any:
-    """A view with each of its elements once. None if it has no values."""
+    """A view with each of its elements once. None if it has no values of its own."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return None
+    if memory.is_wrapper(tensor) and any(composite.inner_tensors(tensor)):
         return None
     if not memory.is_strided(tensor):
         return tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from .._graph import is_a
 from .._internals import loading, memory, wrappers
-from . import checks
+from . import checks, equality
 from .checks import is_same_tensor
 from .listing import DictListing, Listing, ModuleListing, Source
 from .loads import Load
@@ -112,7 +113,7 @@ class ByName:
             inside = ModuleListing(module, path, Role.SAVES | Role.LOADS)
             inside.loaders = inside.loaders or [(path, module)]
             load = Load(plan, keys, inside, theirs, entries, ignored)
-            if load.shared and load.shared >= names:
+            if load.has_nothing_to_do():
                 continue
             self.loads.append(load)
             plan.guarded.append(module)
@@ -133,7 +134,7 @@ def _fit_state_dict(keys: Keys, ours: ModuleListing, theirs: DictListing) -> Non
         places = {_place_of(own.values[n]): n for n in omitted if nearest(n, loaders) is None}
         renamed = ((key, places.get(_place_of(own.saved[key]))) for key in own.saved)
         theirs.rename({key: name for key, name in renamed if name and key not in own.values})
-    _explain_unloadable(keys, own, ours)
+    _note_made_keys(keys, own, ours, theirs)
     ours.note_upgraders(theirs.values.keys() ^ ours.values.keys())
 
 
@@ -143,12 +144,14 @@ def _place_of(value: Any) -> object:
     return id(value)
 
 
-def _explain_unloadable(keys: Keys, saver: Listing, ours: Listing) -> None:
+def _note_made_keys(keys: Keys, saver: Listing, ours: Listing, theirs: Listing) -> None:
+    def is_saved_alike(name: str) -> bool:
+        own = ours.as_saved.saved if isinstance(ours, ModuleListing) else ours.saved
+        return name in own and equality.are_equal(own[name], theirs.saved.get(name))
+
     for name, path in _made_by_savers(saver):
         if type(ours.modules.get(path)) is type(saver.modules[path]):
-            keys.reasons[name] = (
-                "its module saves this state, but cannot load it; skip= leaves it out"
-            )
+            keys.made_by_savers[name] = functools.partial(is_saved_alike, name)
 
 
 def _made_by_savers(listing: Listing) -> Iterator[tuple[str, str]]:
@@ -164,7 +167,7 @@ def _excuse_what_savers_did(
     """A key that a hook has made needs no taker, if all of the source's tensors find a place."""
     omitted = theirs.values.keys() - theirs.saved.keys()
     has_places = all(name in ours.values or name in left_alone for name in omitted)
-    _explain_unloadable(keys, theirs, ours)
+    _note_made_keys(keys, theirs, ours, theirs)
     for name, path in _made_by_savers(theirs):
         module = theirs.modules[path]
         if not loading.saves_more_than_tensors(module):

@@ -44,7 +44,11 @@ class Verdict(NamedTuple):
 
 
 def check(
-    pairs: list[Write], spared: Iterable[tuple[object, str]], weight: float = 1.0, step: int = 0
+    pairs: list[Write],
+    spared: Iterable[tuple[object, str]],
+    weight: float = 1.0,
+    step: int = 0,
+    spares_sources: bool = True,
 ) -> Verdict:
     """`spared` names the tensors that must not change, besides the sources."""
     writes: list[Write] = []
@@ -58,11 +62,13 @@ def check(
                 _check(target, source)
                 also_changed.append(target)
                 target, source = shards(target, source)
-            writes += _writes(Write(name, target, source, changes), weight)
+            parts = list(_writes(Write(name, target, source, changes), weight))
+            also_changed += [target] if parts and memory.is_wrapper(target) else []
+            writes += parts
         except Refusal as error:
             problems.append((name, str(error)))
         read.append((source, name))
-    problems += _forbidden_overlaps(writes, read, spared)
+    problems += _forbidden_overlaps(writes, read if spares_sources else [], spared)
     unwritable = {name for name, _ in problems}
 
     tangled: dict[int, Tensor] = {}
@@ -147,6 +153,11 @@ def _writes(write: Write, weight: float) -> Iterator[Write]:
         return
     changes = changes and composite.holds_floats(target)
     if is_same_view(target, source):
+        return
+    # A quantized wrapper's own `copy_` may write into a dequantized temporary, and so do nothing.
+    if not changes and (inner := composite.paired_inner_tensors(target, source)):
+        for part, ours, theirs in inner:
+            yield from _writes(Write(f"{name}.{part}", ours, theirs, False), weight)
         return
     if not {target.dtype, source.dtype} <= _COMMON_TYPES and not (
         target.is_quantized or source.is_quantized

@@ -250,13 +250,12 @@ class DictListing(Listing):
         self, saved: Mapping[Any, Any], other: Listing | None, dropped: Collection[str] = ()
     ) -> None:
         super().__init__(saved)
-        self.values = dict(saved)
+        self.values = self.saved = dict(saved)
         self.metadata = loading.metadata_of(saved) or {}
         # The key of each entry that has another name now.
         self.keys: dict[str, Any] = {}
         if other is None or not self.values.keys() <= other.saved.keys():
             self._match_keys(other)
-        self.saved = self.values
         if dropped:
             self.dropped = {n for n in self.values if str(self.keys.get(n, n)) in dropped}
 
@@ -295,14 +294,17 @@ class DictListing(Listing):
     def rename(self, names: dict[Any, str]) -> None:
         """No entry displaces another: the one that would is left to be reported."""
         renamed: dict[str, Any] = {}
+        saved: dict[str, Any] = {}
         for old, value in self.values.items():
             name = names.get(old, old)
             if name in renamed or (name in self.values and names.get(name, name) == name):
                 name = old
             renamed[name] = value
+            if old in self.saved:
+                saved[name] = value
             if name != old:
                 self.keys[name] = self.keys.pop(old, old)
-        self.values = self.saved = renamed
+        self.values, self.saved = renamed, renamed if self.saved is self.values else saved
 
 
 class TensorListing(Listing):

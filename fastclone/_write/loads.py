@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._graph import is_a, overlap
 from .._internals import autograd, composite, loading, memory, wrappers
-from . import checks
+from . import checks, equality
 from .checks import is_same_tensor
 from .copies import values_cloned
 from .listing import Listing, ModuleListing, TensorListing
@@ -66,6 +66,8 @@ class Load:
         self.exact: dict[str, Tensor] = {}
         # The averaged tensors as they were, if the source's can be known only by loading them.
         self.before: dict[str, Tensor] = {}
+        # What the source's saver has made of those of the `exact` tensors that it changes.
+        self.as_saved: dict[str, Any] = {}
         self._reloads = False
         self._is_copied = any(loading.sees_entries(module) for _, module in ours.loaders)
         self._is_copied |= not ours.path and loading.takes_over_loading(wrappers.unwrap(ours.root))
@@ -78,6 +80,15 @@ class Load:
         if not self._has_entries:
             self._reloads = True
             self.exact.update({} if operation.averages else self.omitted)
+
+    def has_nothing_to_do(self) -> bool:
+        """Whether all of its tensors are shared or skipped, and it has the rest of the state."""
+        tensors = self.ours.values
+        if not tensors or len(self.shared | self.skipped) < len(tensors):
+            return False
+        others = self.state.keys() - tensors.keys()
+        own = self.ours.run_savers().saved if others else {}
+        return all(n in own and equality.are_equal(own[n], self.state[n]) for n in others)
 
     def _aliased(self, names: Set[str]) -> list[str]:
         ours, theirs = self.ours.values, self._theirs.values
@@ -129,6 +140,7 @@ class Load:
             is_changed = name in values and not is_same_tensor(saved.get(name), values[name])
             if is_changed and name not in left_alone and _fits(tensor, values[name]):
                 self.exact[name] = values[name]
+                self.as_saved.update({name: saved[name]} if name in saved else {})
 
     def _complain(self, name: str, what: str) -> None:
         self.plan.problems.append((joined(self.keys.path, name), what))
@@ -178,7 +190,15 @@ class Load:
         before = {name: old for name, old in self.before.items() if _fits(old, loaded.get(name))}
         self._write(before, loaded, self.plan.operation)
         exact = {n: t for n, t in (before | self.exact).items() if _fits(t, loaded.get(n))}
+        as_loaded = values_cloned({name: loaded[name] for name in self.as_saved.keys() & exact})
         self._write({name: loaded[name] for name in exact}, exact, COPY)
+        if as_loaded:
+            # If the module now saves other values than the source did, its saver and loader do
+            # more than round: they may move a running statistic into a parameter.
+            now = ModuleListing(root, path, Role.SAVES).run_savers().saved
+            moved = [n for n in as_loaded if not equality.are_equal(now.get(n), self.as_saved[n])]
+            exact.update((name, as_loaded[name]) for name in moved)
+            self._write({name: loaded[name] for name in moved}, exact, COPY)
         if self._reloads and not self.plan.problems:
             own = ModuleListing(root, path, Role.SAVES | Role.LOADS).run_savers()
             Loader(self.plan, Keys(self.keys.path), own).load_root(own, values_cloned(own.saved))
@@ -213,7 +233,7 @@ def prepare(plan: Plan, loads: list[Load]) -> None:
     wanted = {(n, *key): v for n, load in enumerate(loads) for key, v in load.to_copy().items()}
     copies = values_cloned(wanted)
     # In a batch of their own, or they would be tied to the entries that a loader may edit.
-    tables = [table for load in loads for table in (load.exact, load.before)]
+    tables = [table for load in loads for table in (load.exact, load.before, load.as_saved)]
     kept = {(n, name): tensor for n, table in enumerate(tables) for name, tensor in table.items()}
     for (n, name), copy in values_cloned(kept).items():
         tables[n][name] = copy
@@ -235,15 +255,18 @@ def prepare(plan: Plan, loads: list[Load]) -> None:
 def _check_ties(plan: Plan, loads: list[Load]) -> None:
     """A loader would write the second of two values for one tie over the first."""
     loaded = [tensor for load in loads for tensor in load.ours.values.values()]
-    planned = [target for pairs in plan.all_pairs() for target in pairs.targets]
-    tied = set(map(id, overlap.suspects(loaded + planned)))
+    planned, swaps = plan.all_pairs(), plan.operation.swaps
+    if swaps:
+        exchanged = plan.weights + plan.buffers
+        planned += (some._replace(targets=some.sources, sources=some.targets) for some in exchanged)
+    tied = set(map(id, overlap.suspects(loaded + [t for some in planned for t in some.targets])))
     if tied.isdisjoint(map(id, loaded)):
         return
     writes = [write for load in loads for write in load.direct_writes(tied)]
-    for pairs in plan.all_pairs():
+    for pairs in planned:
         if not pairs.is_optional and not tied.isdisjoint(map(id, pairs.targets)):
             rows = zip(pairs.names(), pairs.targets, pairs.sources, strict=True)
             writes += (Write(*row, False) for row in rows if id(row[1]) in tied)
-    strided = [write for write in writes if memory.is_strided(write.target)]
+    strided = [w for w in writes if memory.is_strided(w.target) and not w.target.is_meta]
     with torch.no_grad():
-        plan.problems += checks.check([w for w in strided if not w.target.is_meta], []).problems
+        plan.problems += checks.check(strided, [], spares_sources=not swaps).problems

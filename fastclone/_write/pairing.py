@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, MutableMapping, Set
+from collections.abc import Callable, Iterable, MutableMapping, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,8 @@ from .names import joined
 from .operation import Verb
 from .plan import Pairs, Plan
 
+_UNLOADABLE = "it differs, and its module saves this state but cannot load it; skip= leaves it out"
+
 
 class Keys:
     """The names of one member that do not match. Its loaders and hooks may edit the two lists."""
@@ -28,12 +30,16 @@ class Keys:
         self.unexpected: list[str] = []
         # The names that are no problem, even if they end up in a list.
         self.excused: set[str] = set()
-        # By name, why a key may be unexpected.
-        self.reasons: dict[str, str] = {}
+        # For each key that a saver has made: whether the target saves the same value for it.
+        self.made_by_savers: dict[str, Callable[[], bool]] = {}
 
     def problems(self) -> list[Problem]:
         found = [(name, "missing from the source") for name in self.missing]
-        found += ((name, self.reasons.get(name, "not in the target")) for name in self.unexpected)
+        for name in itertools.filterfalse(self.excused.__contains__, self.unexpected):
+            if name not in self.made_by_savers:
+                found.append((name, "not in the target"))
+            elif not self.made_by_savers[name]():
+                found.append((name, _UNLOADABLE))
         return [(joined(self.path, name), what) for name, what in found if name not in self.excused]
 
 

@@ -301,7 +301,7 @@ def test_packed_weights_must_be_equal(kind, offer):
     make, x = QUANTIZED[kind]
     model, loaded = make(), make()
     twin = clone(model)
-    with pytest.raises(CloneError, match="has no mean.*skip="):
+    with pytest.raises(CloneError, match=r"has no mean.*skip="):
         average(offer([model, loaded]))
     loaded.load_state_dict(average(offer([model, twin.state_dict()])))
     assert_same(loaded(x), model(x))

@@ -266,7 +266,7 @@ def test_packed_weights_are_copied_once_and_must_then_stay_equal(kind):
     model, other = make(), make()
     ema, before = EMA(model, decay=0.5), model(x)
     ema.update(other), ema.update(other)
-    with pytest.raises(CloneError, match="cannot be averaged.*skip="):
+    with pytest.raises(CloneError, match=r"cannot be averaged.*skip="):
         ema.update(model)
     with ema.applied(model):
         assert_same(model(x), other(x))

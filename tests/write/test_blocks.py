@@ -1,4 +1,4 @@
-"""No weight is lost by `applied`, `swap` or `EMA.update`, whatever interrupts or changes a block."""
+"""`applied`, `swap` and `EMA.update` lose no weight, whatever interrupts or changes a block."""
 
 import contextlib
 import itertools

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from fastclone import EMA, CloneError, Snapshot, average, clone, copy_into, ema_update, swap
+from fastclone import EMA, CloneError, Snapshot, average, clone, copy_into, ema_update, frozen, swap
 from tests.support.loaders import DRESSES, Folding, Layer, fold
 from tests.support.updates import Counted, Holder, assert_same, param, refused, tensors, values
 
@@ -357,3 +357,123 @@ def test_a_snapshots_saver_runs_on_a_copy():
     snapshot, expected = Snapshot(source), clone(source).state_dict()
     for _ in range(2):
         assert_same(copy_into(nn.Linear(3, 3), snapshot).bias, expected["bias"])
+
+
+class Calibrating(nn.Module):
+    """Until it is loaded it uses a running statistic, which it saves as its parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.is_calibrating = nn.Parameter(torch.ones(())), True
+        self.register_buffer("running", torch.rand(()))
+
+    def forward(self, x):
+        return x * (self.running if self.is_calibrating else self.scale)
+
+    def _save_to_state_dict(self, state, prefix, _):
+        state[f"{prefix}scale"] = (self.running if self.is_calibrating else self.scale).detach()
+
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.scale.data.copy_(state[f"{prefix}scale"])
+        self.is_calibrating = False
+
+
+class Int8(torch.Tensor):
+    """Each operator works on a dequantized temporary, so `copy_` does nothing."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, codes, scale):
+        self = torch.Tensor._make_wrapper_subclass(cls, codes.shape)
+        self.codes, self.scale = codes, scale
+        return self
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Int8(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        if operator is torch.ops.aten.detach.default:
+            return cls(args[0].codes, args[0].scale)
+        plain = (a.codes * a.scale if isinstance(a, cls) else a for a in args)
+        return operator(*plain, **kwargs or {})
+
+
+class Int8Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", Int8(torch.randint(99, (3,)).char(), torch.rand(())))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+class SavedFlat(Int8Layer):
+    def _save_to_state_dict(self, state, prefix, _):
+        state.update({f"{prefix}codes": self.weight.codes, f"{prefix}scale": self.weight.scale})
+
+    def _load_from_state_dict(self, state, prefix, *_):
+        assert f"{prefix}weight" not in state
+        self.weight = Int8(state[f"{prefix}codes"], state[f"{prefix}scale"])
+
+
+@each_write
+@pytest.mark.parametrize("make", [Calibrating, Int8Layer, SavedFlat])
+def test_the_ways_of_quantization_libraries(write, make):
+    target, source = around(make()), around(make())
+    own, expected = target(X), source(X)
+    with write(target, source):
+        assert_same(target(X), expected)
+    assert_same(source(X), expected)
+    if write in (swap, applied):
+        assert_same(target(X), own)
+
+
+class SavesItsTable(Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(3.0)
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}table"] = self.table
+
+
+@each_write
+def test_state_that_cannot_be_loaded_passes_if_the_target_has_it(write):
+    target, source = around(SavesItsTable()), around(SavesItsTable())
+    expected = source(X)
+    with write(target, source):
+        assert_same(target(X), expected)
+    source[1].table += 1
+    with pytest.raises(CloneError, match="cannot load it"):
+        copy_into(target, source)
+
+
+def test_the_loader_of_a_shared_base_is_not_run_for_state_that_is_equal():
+    class NeverLoads(SavesItsTable):
+        def _load_from_state_dict(self, *_):
+            raise NotImplementedError
+
+    model = around(NeverLoads().requires_grad_(False))
+    ema = EMA(model, decay=0.5, share=frozen)
+    nn.init.zeros_(model[0].bias)
+    ema.update(model)
+    with ema.applied(model):
+        assert not ema.module[0].bias.any()
+    model[1].table += 1
+    with pytest.raises(NotImplementedError):
+        ema.update(model)
+
+
+def test_a_swap_of_layers_that_load_and_are_tied():
+    a, b = sides = [around(Folding()) for _ in range(2)]
+    for side in sides:
+        side[0].weight = side[1].weight
+    before = a(X), b(X)
+    swap(a, b)
+    assert_same((b(X), a(X)), before)

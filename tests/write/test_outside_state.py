@@ -50,7 +50,7 @@ def test_state_that_cannot_be_loaded_is_not_passed_over(given):
     class SavesOnly(nn.Linear):
         def _save_to_state_dict(self, destination, prefix, keep_vars):
             super()._save_to_state_dict(destination, prefix, keep_vars)
-            destination[f"{prefix}scale"] = torch.ones(1)
+            destination[f"{prefix}scale"] = torch.tensor(id(self))
 
     target, source = SavesOnly(2, 2), SavesOnly(2, 2)
     with refused(target, "scale: .*cannot load"):

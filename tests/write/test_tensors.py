@@ -145,7 +145,7 @@ def test_a_subclass_that_cannot_be_written_is_found_first():
             return super().__torch_dispatch__(func, types, args, kwargs)
 
     target = Holder(first=torch.zeros(2), t=Sealed(torch.zeros(2), torch.zeros(2)))
-    source = Holder(first=torch.ones(2), t=Sealed(torch.ones(2), torch.ones(2)))
+    source = Holder(first=torch.ones(2), t=torch.ones(2))
     with refused(Holder(first=target.first), "t: cannot be written .sealed"):
         copy_into(target, source)
 

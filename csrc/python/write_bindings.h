@@ -1,0 +1,98 @@
+// The in-place calls of the Python module.
+#pragma once
+
+#include "../mean.h"
+#include "../prefetch.h"
+#include "../update.h"
+#include "binding_helpers.h"
+#include "shortcuts.h"
+
+namespace fastclone::python {
+
+// A list's items, as a TensorAt wants them.
+struct Items {
+  const at::Tensor& operator()(size_t i) const {
+    const Py_ssize_t ahead = i + 2 * kLookAhead;
+    if (ahead < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, ahead), 0);
+    return exact_tensor(PyList_GET_ITEM(list, i));
+  }
+  PyObject* list;
+};
+
+inline Items items_of(py::handle list, size_t count) {
+  if (!PyList_Check(list.ptr()) || py::len(list) != count)
+    throw py::value_error("every target needs one source");
+  return {list.ptr()};
+}
+
+inline Update plan_update(const py::list& targets, const py::list& sources, size_t changed,
+                          std::optional<double> weight) {
+  const size_t count = targets.size();
+  const Change change = weight ? Change{*weight} : Change::swap();
+  return Update(count, items_of(targets, count), items_of(sources, count), changed, change);
+}
+
+inline void run_update(Update& plan, bool non_blocking, uint64_t step) {
+  ++native_calls;
+  plan.bump_versions();
+  if (plan.first_rounded()) plan.set_step(step);
+  without_gil_if(plan.is_slow(), [&] { return plan.run(non_blocking), true; });
+}
+
+inline Mean plan_mean(const py::list& targets, const py::list& sources, std::vector<double> steps,
+                      size_t positives, std::pair<double, double> totals, size_t leader) {
+  if (positives == 0 || positives > steps.size() || steps.size() > sources.size() ||
+      leader >= steps.size())
+    throw py::value_error("the steps do not fit the sources");
+  std::vector<Items> lists;
+  for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
+  return Mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
+              {std::move(steps), positives, totals.first, totals.second}, leader);
+}
+
+inline void run_mean(const Mean& mean) {
+  if (!mean.is_simple()) throw py::value_error("this mean needs a closer look");
+  ++native_calls;
+  mean.bump_versions();
+  without_gil_if(mean.is_slow(), [&] { return mean.run(), true; });
+}
+
+inline bool have_same_shapes(const py::list& a, const py::list& b) {
+  const size_t count = a.size();
+  const Items ours = items_of(a, count), theirs = items_of(b, count);
+  for (size_t i = 0; i < count; ++i) {
+    prefetch_after(i, count, ours);
+    prefetch_after(i, count, theirs);
+    const at::Tensor &one = ours(i), &other = theirs(i);
+    if (!is_plain(one) || !is_plain(other) || one.sizes() != other.sizes()) return false;
+  }
+  return true;
+}
+
+inline void bind_writes(py::module_& module) {
+  py::class_<Update>(module, "Update", py::module_local())
+      .def(py::init(&plan_update), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def_property_readonly("doubtful", &Update::doubtful)
+      .def_property_readonly("leftovers", &Update::leftovers)
+      .def_property_readonly("unaveraged", &Update::unaveraged)
+      .def_property_readonly("first_rounded", &Update::first_rounded)
+      .def("run", run_update);
+  py::class_<Mean>(module, "Mean", py::module_local())
+      .def(py::init(&plan_mean), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def_property_readonly("is_simple", &Mean::is_simple)
+      .def_property_readonly("unaveraged", &Mean::unaveraged)
+      .def("run", run_mean);
+  module.def("have_same_shapes", have_same_shapes);
+  module.def("pair_by_position", [](py::handle target, py::handle source, py::handle rules,
+                                    long target_roles, long source_roles, py::handle ignored) {
+    return to_python(pair_by_position(target.ptr(), source.ptr(), ModuleRules(rules.ptr()),
+                                      {target_roles, source_roles},
+                                      ignored.is_none() ? nullptr : ignored.ptr()));
+  });
+  module.def(
+      "list_by_name", [](py::handle root, const py::str& path, py::handle rules, long roles) {
+        return to_python(list_by_name(root.ptr(), path.ptr(), ModuleRules(rules.ptr()), roles));
+      });
+}
+
+}  // namespace fastclone::python
