@@ -17,6 +17,8 @@ inline void prefetch(const void* start, size_t nbytes, ptrdiff_t offset = 0) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(start) + offset;
   for (size_t done = 0; done <= nbytes; done += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + done));
+    // GCC takes a function that only prefetches for one with no effect, and drops calls to it.
+    asm volatile("");
   }
 }
 

@@ -61,11 +61,11 @@ bool materialise(const at::Tensor& tensor) {
 }
 
 void Ties::add_source(size_t pair, bool is_written) {
-  extents_.push_back({range_of(sources_(pair)), pair, true, is_written});
+  extents_.push_back({range_of(sources_(pair)), static_cast<uint32_t>(pair), true, is_written});
 }
 
 void Ties::add_target(size_t pair) {
-  extents_.push_back({range_of(targets_(pair)), pair, false, true});
+  extents_.push_back({range_of(targets_(pair)), static_cast<uint32_t>(pair), false, true});
 }
 
 const at::Tensor& Ties::tensor_of(const Extent& extent) const {

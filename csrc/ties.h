@@ -54,7 +54,7 @@ class Ties {
  private:
   struct Extent {
     Range range;
-    size_t pair;
+    uint32_t pair;
     bool is_source, is_written;
   };
 

@@ -158,6 +158,17 @@ def pair_by_position(
 def storage_ids(tensors: list[Tensor], /) -> list[int]:
     """0 for what is not an exact, ordinary tensor that lies inside its storage."""
 
+def are_distinct(objects: list[Any], /) -> bool:
+    """Whether no object is in it twice."""
+
+def link_all(
+    links: dict[int, Any], taken: dict[int, Any], live: list[Any], saved: list[Any], /
+) -> bool:
+    """Files each live object in `links` under its saved one's `id`, and the reverse in `taken`.
+
+    False, with none filed, unless they go one with one and agree with the entries so far.
+    """
+
 def have_same_shapes(a: list[Any], b: list[Any], /) -> bool:
     """Pair by pair. False too if any is not an exact, ordinary tensor."""
 

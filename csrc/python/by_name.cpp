@@ -27,13 +27,14 @@ class Lister {
     checked(PyDict_SetItem(found.modules, path, module));
 
     const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
+    prefetch_parts(attributes);
     for (const Role role : {kSaves, kLoads}) {
       if (wanted_ & role && (class_role & role || roles_.instance_has(role, attributes)))
         (role == kSaves ? found.savers : found.loaders).push_back(Ref::borrow(path));
     }
     Ref prefix = PyUnicode_GET_LENGTH(path) == 0 ? Ref::borrow(path) : Ref();
-    const auto each = [&](PyObject* field, auto take) {
-      const Ref registry = lookup(attributes, field);
+    const auto each = [&](size_t kind, auto take) {
+      const Ref registry = Ref::borrow(roles_.registry(kind, attributes));
       if (!registry || !PyDict_CheckExact(registry.get())) return false;
       for (Entry entry(registry); entry.next();) {
         const Ref name = Ref::borrow(entry.key), held = Ref::borrow(entry.value);
@@ -58,9 +59,7 @@ class Lister {
       return child == Py_None || add(child, name);
     };
     above_.push_back(module);
-    const auto& fields = rules_.registries;
-    const bool is_ordinary =
-        each(fields[0], add_parameter) && each(fields[1], add_buffer) && each(fields[2], add_child);
+    const bool is_ordinary = each(0, add_parameter) && each(1, add_buffer) && each(2, add_child);
     above_.pop_back();
     return is_ordinary;
   }
@@ -68,6 +67,23 @@ class Lister {
   Listing found;
 
  private:
+  // Asks for all that will be read next at once, so that the waits for memory overlap.
+  void prefetch_parts(PyObject* attributes) {
+    prefetch_entries(attributes);
+    for (const Role role : {kSaves, kLoads}) {
+      for (size_t which = 0; which < 2 && wanted_ & role; ++which)
+        prefetch(roles_.hook_table(role, which, attributes), kCacheLine / 2);
+    }
+    std::array<Borrowed, 3> registries;
+    for (size_t kind = 0; kind < 3; ++kind)
+      prefetch(registries[kind] = roles_.registry(kind, attributes), kCacheLine / 2);
+    for (PyObject* registry : registries) prefetch_entries(registry);
+    for (PyObject* registry : registries) {
+      if (!registry || !PyDict_Check(registry)) continue;
+      for (Entry entry(registry); entry.next();) prefetch_instance(entry.value);
+    }
+  }
+
   static bool enter(PyObject* dict, PyObject* name, PyObject* tensor) {
     return tensor == Py_None || checked(PyDict_SetItem(dict, name, tensor)) == 0;
   }

@@ -24,19 +24,6 @@ struct Sides {
   std::array<std::vector<Ref>, 2> lists;
 };
 
-// Since Python 3.11 an instance's dict is found through the words before it.
-void prefetch_instance(PyObject* object) {
-  prefetch(object, kCacheLine, -ptrdiff_t{kCacheLine / 2});
-}
-
-// Its first entries. They follow the hash table, which grows with the dict.
-void prefetch_entries(PyObject* object) {
-  if (!object || !PyDict_Check(object) || PyDict_GET_SIZE(object) == 0) return;
-  const auto* dict = reinterpret_cast<PyDictObject*>(object);
-  prefetch(dict->ma_keys, (PyDict_GET_SIZE(object) > 8 ? 5 : 2) * kCacheLine);
-  if (dict->ma_values) prefetch(dict->ma_values, 2 * kCacheLine);
-}
-
 bool is_same_name(PyObject* a, PyObject* b) {
   return a == b ||
          (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_Compare(a, b) == 0);
@@ -66,10 +53,9 @@ class PairingWalk {
     Sides parameters, buffers;
     const Ref others = Ref::steal(PyList_New(0));
     list_depth_first(parameters, buffers, others);
-    const bool are_parameters_ordinary = inspect(parameters);
-    const bool are_ordinary = inspect(buffers) && are_parameters_ordinary;
+    if (ignored_) compare(parameters), compare(buffers);
     return tuple_of(parameters.release(), buffers.release(), others, caching_.release(),
-                    managers_.release(), Ref::borrow(are_ordinary ? Py_True : Py_False),
+                    managers_.release(), Ref::borrow(are_ordinary_ ? Py_True : Py_False),
                     modules_.release(), differing_.release(), list_of(std::move(with_gradients_)));
   }
 
@@ -120,17 +106,20 @@ class PairingWalk {
     for (size_t next = 0; next < std::min(kGroup, queue_.size()); ++next) {
       for (PyObject* module : queue_[next]) prefetch_instance(module);
     }
+    for (const Visit& visit : group) {
+      for (PyObject* module : visit.modules) prefetch(existing_dict(module), kCacheLine / 2);
+    }
     for (Visit& visit : group) admit(visit);
     for (Visit& visit : group) glimpse(visit);
-    if (std::any_of(group.begin(), group.end(), has_hooks)) {
-      for (Visit& visit : group) visit.is_left = visit.is_left || takes_part(visit);
-      // Python code may have run, so what was borrowed is stale.
-      for (Visit& visit : group) glimpse(visit);
-    }
     for (const Visit& visit : group) {
       for (const Glimpse& registries : visit.registries) {
         for (PyObject* registry : registries) prefetch_entries(registry);
       }
+    }
+    if (std::any_of(group.begin(), group.end(), has_hooks)) {
+      for (Visit& visit : group) visit.is_left = visit.is_left || takes_part(visit);
+      // Python code may have run, so what was borrowed is stale.
+      for (Visit& visit : group) glimpse(visit);
     }
     for (auto& found : found_) found.clear();
     for (Visit& visit : group) pair_registries(visit);
@@ -151,19 +140,19 @@ class PairingWalk {
     }
   }
 
-  void glimpse(Visit& visit) const {
+  void glimpse(Visit& visit) {
     visit.registries = {}, visit.hooks = {};
     for (size_t side = 0; side < 2 && !visit.is_left; ++side) {
       PyObject* attributes = visit.attributes[side];
       for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
-        visit.registries[kind][side] = peek(attributes, rules_.registries[kind]);
+        visit.registries[kind][side] = roles_.registry(kind, attributes);
         prefetch(visit.registries[kind][side], kCacheLine / 2);
       }
       for (const Role role : {kSaves, kLoads}) {
         if (!(wanted_[side] & role)) continue;
         for (size_t n = 0; n < 2; ++n) {
           Borrowed& table = visit.hooks[side][2 * (role == kLoads) + n];
-          table = peek(attributes, rules_.attributes_for(role)[n]);
+          table = roles_.hook_table(role, n, attributes);
           prefetch(table, 0, offsetof(PyDictObject, ma_used));
         }
         visit.is_left |= roles_.replaces_a_method(role, attributes);
@@ -254,8 +243,12 @@ class PairingWalk {
       for (; next[kind] < visit.ends[kind]; ++next[kind]) {
         const Part& part = found_[kind][next[kind]];
         Pair held{Ref::borrow(part.objects[0]), Ref::borrow(part.objects[1])};
-        kind == kChildren ? meet(std::move(held), index, Ref::borrow(part.name))
-                          : tensors_[kind].push_back(std::move(held));
+        if (kind == kChildren) {
+          meet(std::move(held), index, Ref::borrow(part.name));
+        } else {
+          are_ordinary_ = are_ordinary_ && is_ordinary(held[0]) && is_ordinary(held[1]);
+          tensors_[kind].push_back(std::move(held));
+        }
       }
     }
     nodes_[index].ends = {tensors_[kParameters].size(), tensors_[kBuffers].size(), nodes_.size()};
@@ -308,9 +301,8 @@ class PairingWalk {
     return list_of(std::move(names));
   }
 
-  // Whether all are exact tensors that nothing refuses. For a restore, notes what hangs on them.
-  bool inspect(const Sides& sides) {
-    bool are_ordinary = true;
+  // For a restore, notes the tensors whose gradients or attributes may differ.
+  void compare(const Sides& sides) {
     const size_t count = sides.lists[0].size();
     for (size_t i = 0; i < count; ++i) {
       const size_t near = i + 2 * kLookAhead, far = i + 4 * kLookAhead;
@@ -318,13 +310,12 @@ class PairingWalk {
         if (far < count) prefetch(side[far].get(), kCacheLine);
         if (near < count && is_exact_tensor(side[near]))
           prefetch(unwrap(side[near]).unsafeGetTensorImpl());
-        if (ignored_ && i + kLookAhead < count && is_exact_tensor(side[i + kLookAhead]))
+        if (i + kLookAhead < count && is_exact_tensor(side[i + kLookAhead]))
           prefetch(unwrap(side[i + kLookAhead]).unsafeGetTensorImpl()->autograd_meta(), kCacheLine);
       }
       const Ref &target = sides.lists[0][i], &source = sides.lists[1][i];
+      if (target.get() == source.get()) continue;
       const bool is_pair_ordinary = is_ordinary(target) && is_ordinary(source);
-      are_ordinary &= is_pair_ordinary;
-      if (!ignored_ || target.get() == source.get()) continue;
       if (!is_pair_ordinary || has_gradient(source) || !unwrap(target).is_leaf() ||
           !are_alike(existing_dict(target), existing_dict(source))) {
         differing_.add({target, source});
@@ -332,7 +323,6 @@ class PairingWalk {
         with_gradients_.push_back(target);
       }
     }
-    return are_ordinary;
   }
 
   static bool has_gradient(PyObject* tensor) {
@@ -362,6 +352,8 @@ class PairingWalk {
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
 
   std::array<std::vector<Pair>, 2> tensors_;
+  // Whether all are exact tensors that nothing refuses.
+  bool are_ordinary_ = true;
   Sides caching_, managers_, modules_, differing_;
   std::vector<Ref> with_gradients_;
 };

@@ -6,6 +6,7 @@
 
 #include <mutex>
 
+#include "../prefetch.h"
 #include "ref.h"
 
 namespace fastclone::python {
@@ -101,6 +102,36 @@ inline Borrowed peek(PyObject* dict, PyObject* key) {
 
 inline Ref lookup(PyObject* dict, PyObject* key) { return Ref::borrow(peek(dict, key)); }
 
+// Looks one interned name up in many dicts that mostly have it at the same position, as modules
+// have their fields. Reading that position takes a third of the time of a hash lookup.
+class UsualPlace {
+ public:
+  explicit UsualPlace(PyObject* name) : name_(name) {}
+
+  Borrowed in(PyObject* dict) {
+    if constexpr (kHasGil) {
+      PyObject *key, *value;
+      Py_ssize_t next = position_;
+      if (PyDict_Next(dict, &next, &key, &value) && key == name_) return borrowed(value);
+      // Without a limit, dicts that all differ would each be searched through.
+      if (searches_left_ > 0) --searches_left_, search(dict);
+    }
+    return peek(dict, name_);
+  }
+
+ private:
+  void search(PyObject* dict) {
+    PyObject* key;
+    for (Py_ssize_t at = 0, next = 0; PyDict_Next(dict, &next, &key, nullptr); at = next) {
+      if (key == name_) position_ = at;
+    }
+  }
+
+  PyObject* name_;
+  Py_ssize_t position_ = 0;
+  int searches_left_ = 4;
+};
+
 // As `dict.setdefault`.
 inline Ref set_default(PyObject* dict, PyObject* key, PyObject* otherwise) {
 #ifdef Py_GIL_DISABLED
@@ -121,6 +152,19 @@ inline Borrowed existing_dict(PyObject* object) {
 #else
   return slot ? *slot : nullptr;
 #endif
+}
+
+// Since Python 3.11 an instance's dict is found through the words before it.
+inline void prefetch_instance(PyObject* object) {
+  prefetch(object, kCacheLine, -ptrdiff_t{kCacheLine / 2});
+}
+
+// Its first entries. They follow the hash table, which grows with the dict.
+inline void prefetch_entries(PyObject* object) {
+  if (!object || !PyDict_Check(object) || PyDict_GET_SIZE(object) == 0) return;
+  const auto* dict = reinterpret_cast<PyDictObject*>(object);
+  prefetch(dict->ma_keys, (PyDict_GET_SIZE(object) > 8 ? 5 : 2) * kCacheLine);
+  if (dict->ma_values) prefetch(dict->ma_values, 3 * kCacheLine, -ptrdiff_t{kCacheLine / 2});
 }
 
 inline bool has_attributes(PyObject* object) {

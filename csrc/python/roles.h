@@ -42,7 +42,18 @@ struct ModuleRules {
 // Remembers Python's answers for the length of one walk. Its methods may run Python code.
 class Roles {
  public:
-  explicit Roles(const ModuleRules& rules) : rules_(rules) {}
+  explicit Roles(const ModuleRules& rules) : rules_(rules) {
+    for (PyObject* name : rules.registries) registries_.emplace_back(name);
+    for (const Role role : {kSaves, kLoads}) {
+      for (PyObject* name : rules.attributes_for(role).first(2)) hook_tables_.emplace_back(name);
+    }
+  }
+
+  // These two find a field among a module's attributes, and run no Python code.
+  Borrowed registry(size_t kind, PyObject* attributes) { return registries_[kind].in(attributes); }
+  Borrowed hook_table(Role role, size_t which, PyObject* attributes) {
+    return hook_tables_[2 * (role == kLoads) + which].in(attributes);
+  }
 
   long of_class(PyObject* module) {
     auto* cls = reinterpret_cast<PyObject*>(Py_TYPE(module));
@@ -54,10 +65,9 @@ class Roles {
 
   // Whether a module with these attributes has hooks or methods of its own for the role.
   bool instance_has(Role role, PyObject* attributes) {
-    const auto names = rules_.attributes_for(role);
-    for (PyObject* name : names.first(2)) {
-      const Ref table = lookup(attributes, name);
-      if (!table || !PyDict_Check(table.get())) continue;
+    for (size_t which = 0; which < 2; ++which) {
+      const Ref table = Ref::borrow(hook_table(role, which, attributes));
+      if (!table || !PyDict_Check(table.get()) || PyDict_GET_SIZE(table.get()) == 0) continue;
       for (Entry entry(table); entry.next();) {
         if (!is_inert(Ref::borrow(entry.value))) return true;
       }
@@ -87,6 +97,7 @@ class Roles {
   }
 
   const ModuleRules& rules_;
+  std::vector<UsualPlace> registries_, hook_tables_;
   ska::flat_hash_map<const PyObject*, long> classes_;
   ska::flat_hash_map<const PyObject*, bool> hooks_;
 };

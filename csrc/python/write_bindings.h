@@ -69,6 +69,34 @@ inline bool have_same_shapes(const py::list& a, const py::list& b) {
   return true;
 }
 
+inline bool are_distinct(const py::list& objects) {
+  ska::flat_hash_set<PyObject*> seen(2 * objects.size());
+  return std::all_of(objects.begin(), objects.end(),
+                     [&](py::handle object) { return seen.insert(object.ptr()).second; });
+}
+
+inline bool link_all(const py::dict& links, const py::dict& taken, const py::list& live,
+                     const py::list& saved) {
+  items_of(saved, live.size());
+  std::vector<std::pair<PyObject*, Ref>> added;
+  added.reserve(2 * live.size());
+  // Whether the table has `value` under the `id` of `key` now.
+  const auto link = [&](PyObject* table, PyObject* key, PyObject* value) {
+    Ref id = Ref::steal(PyLong_FromVoidPtr(key));
+    const Py_ssize_t before = PyDict_GET_SIZE(table);
+    const bool agrees = set_default(table, id, value).get() == value;
+    if (PyDict_GET_SIZE(table) > before) added.emplace_back(table, std::move(id));
+    return agrees;
+  };
+  for (size_t i = 0; i < live.size(); ++i) {
+    PyObject *ours = PyList_GET_ITEM(live.ptr(), i), *theirs = PyList_GET_ITEM(saved.ptr(), i);
+    if (link(links.ptr(), theirs, ours) && link(taken.ptr(), ours, theirs)) continue;
+    for (const auto& [table, id] : added) checked(PyDict_DelItem(table, id));
+    return false;
+  }
+  return true;
+}
+
 inline void bind_writes(py::module_& module) {
   py::class_<Update>(module, "Update", py::module_local())
       .def(py::init(&plan_update), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
@@ -82,6 +110,8 @@ inline void bind_writes(py::module_& module) {
       .def_property_readonly("is_simple", &Mean::is_simple)
       .def_property_readonly("unaveraged", &Mean::unaveraged)
       .def("run", run_mean);
+  module.def("are_distinct", are_distinct);
+  module.def("link_all", link_all);
   module.def("have_same_shapes", have_same_shapes);
   module.def("pair_by_position", [](py::handle target, py::handle source, py::handle rules,
                                     long target_roles, long source_roles, py::handle ignored) {

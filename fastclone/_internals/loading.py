@@ -24,6 +24,7 @@ LOAD_METHODS = ("_load_from_state_dict",)
 _methods_of = operator.attrgetter(
     *SAVE_METHODS, *LOAD_METHODS, "get_extra_state", "set_extra_state"
 )
+_PLAIN_METHODS = _methods_of(nn.Module)
 
 # The loaders and hooks in these files only upgrade old checkpoints.
 _UPGRADERS = frozenset(
@@ -71,7 +72,7 @@ def hooks_of(module: Any, tables: Collection[str]) -> list[Any]:
 
 def has_plain_methods(cls: type) -> bool:
     """A quick test for a module class that neither saves nor loads for itself."""
-    return bool(_methods_of(cls) == _methods_of(nn.Module))
+    return bool(_methods_of(cls) == _PLAIN_METHODS)
 
 
 def class_saves(cls: type) -> bool:
@@ -166,7 +167,8 @@ def with_metadata(values: Mapping[str, Any], metadata: Metadata | None) -> dict[
     if metadata is None:
         return dict(values)
     result: Any = OrderedDict(values)
-    result._metadata = OrderedDict((path, dict(own)) for path, own in metadata.items())
+    # `load_state_dict(assign=True)` writes into the entries.
+    result._metadata = dict(zip(metadata, map(dict, metadata.values()), strict=True))
     return result  # type: ignore[no-any-return]
 
 

@@ -47,6 +47,9 @@ class FreshParts:
         self._wanted: list[Fresh] = []
         self._containers: list[tuple[Any, Any]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._wanted)
+
     def of(self, saved: Any, live: Any, scope: Any, key: Any) -> Fresh:
         self._wanted.append(Fresh(saved, live, scope, key))
         if type(saved) in (dict, list, set, OrderedDict):

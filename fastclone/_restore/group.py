@@ -29,13 +29,12 @@ _GROUP = Scope(is_group=True)
 
 
 def restore(target: Any, contents: Contents) -> None:
-    plan = Plan()
+    plan = Plan(all_ordinary=True)
     add_restore(plan, "", target, contents)
     plan.run()
 
 
 def add_restore(plan: Plan, path: str, target: Any, contents: Contents) -> None:
-    plan.all_ordinary = False
     walk, source = Walk(plan, path, contents, _enter), contents.source
     with torch.no_grad():
         _member(walk, target, source.value, None, "", False)

@@ -60,10 +60,16 @@ def _pair_by_position(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scop
     targets, sources = (found.parameters[side] + found.buffers[side] for side in (0, 1))
     if not found.modules[0] or (not found.all_ordinary and modules.may_refuse_any(targets)):
         return False
-    if not walk.link_all(found.modules[0] + targets, found.modules[1] + sources):
+    parts = found.modules[0] + targets, found.modules[1] + sources
+    # Links take a third of the time. With no ties and nothing left to pair, none would be read.
+    is_all = walk.is_at_its_root() and not (found.others or found.caching[0] or found.differing[0])
+    if not (is_all and all(map(core.are_distinct, parts))) and not core.link_all(
+        walk.links, walk.taken, *parts
+    ):
         return False
-    walk.write(targets, sources)
-    walk.plan.later(_clear_gradients, found.with_gradients)
+    walk.write(targets, sources, found.all_ordinary)
+    if found.with_gradients:
+        walk.plan.later(_clear_gradients, found.with_gradients)
     # Each of these goes through all of its parts, and finds most of them linked.
     for ours, theirs in zip(*found.caching, strict=True):
         walk.others.append((_pair_buffers, ours, theirs, scope))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Container, Mapping
@@ -117,32 +116,17 @@ class Walk:
     def link(self, live: Any, saved: Any) -> None:
         self.links[id(saved)], self.taken[id(live)] = live, saved
 
-    def link_all(self, live: list[Any], saved: list[Any]) -> bool:
-        """False, with none linked, unless they go one with one and agree with the links so far."""
-        keys = list(map(id, saved))
-        links, taken = (
-            dict(zip(keys, live, strict=True)),
-            dict(zip(map(id, live), saved, strict=True)),
-        )
-        if len(links) != len(taken):
-            return False
-        if len(links) < len(keys) and not all(map(operator.is_, map(links.get, keys), live)):
-            return False
-        known = list(filter(self.links.__contains__, links))
-        if sum(map(self.taken.__contains__, taken)) != len(known):
-            return False
-        if any(self.links[key] is not links[key] for key in known):
-            return False
-        self.links |= links
-        self.taken |= taken
-        return True
+    def is_at_its_root(self) -> bool:
+        """Whether the one object in hand is all that it has met."""
+        return len(self.links) == 1 and not (self.modules or self.others or self.fresh)
 
     def _new_pairs(self, among: list[Pairs]) -> Pairs:
         sources: list[Any] = []
         among.append(Pairs([], sources, functools.partial(map, self.path_of, sources)))
         return among[-1]
 
-    def write(self, live: list[Any], saved: list[Any]) -> None:
+    def write(self, live: list[Any], saved: list[Any], all_ordinary: bool = False) -> None:
+        self.plan.all_ordinary &= all_ordinary
         self._writes.targets.extend(live)
         self._writes.sources.extend(saved)
 

@@ -123,7 +123,7 @@ class ByName:
 
 def _fit_state_dict(keys: Keys, ours: ModuleListing, theirs: DictListing) -> None:
     """Where the keys are not the target's names, its own savers and upgraders may explain them."""
-    if theirs.values.keys() == ours.values.keys():
+    if theirs.matches or theirs.values.keys() == ours.values.keys():
         return
     own = ours.as_saved
     if own.saved is not own.values and own.saved.keys() <= theirs.values.keys():

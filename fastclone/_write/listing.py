@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -243,19 +244,42 @@ def refuse_if_hidden(path: str, obj: object) -> None:
         raise CloneError(f"cannot update {where(path, obj)}: {advice[0]}. {advice[1]}", path)
 
 
+def plain_dict(state: Any) -> dict[Any, Any]:
+    """An OrderedDict's own iterator is several times as slow as that of the dict under it."""
+    return dict(dict.items(state) if type(state) is OrderedDict else state)
+
+
 class DictListing(Listing):
     """A state dict, under the names that the `other` side has for its entries."""
 
     def __init__(
-        self, saved: Mapping[Any, Any], other: Listing | None, dropped: Collection[str] = ()
+        self,
+        saved: Mapping[Any, Any],
+        other: Listing | None,
+        dropped: Collection[str] = (),
+        is_source: bool = False,
     ) -> None:
         super().__init__(saved)
-        self.values = self.saved = dict(saved)
+        self.values = self.saved = plain_dict(saved)
         self.metadata = loading.metadata_of(saved) or {}
         # The key of each entry that has another name now.
         self.keys: dict[str, Any] = {}
-        if other is None or not self.values.keys() <= other.saved.keys():
-            self._match_keys(other)
+        # Whether its keys are the other side's names as they stand, in the same order.
+        self.matches = (
+            other is not None
+            and other.saved is other.values
+            and list(self.values) == list(other.values)
+        )
+        if not self.matches:
+            if (
+                is_source
+                and isinstance(other, ModuleListing)
+                and self.values.keys() != other.values.keys()
+            ):
+                # Its own savers show which other keys it knows.
+                other = other.as_saved
+            if other is None or not self.values.keys() <= other.saved.keys():
+                self._match_keys(other)
         if dropped:
             self.dropped = {n for n in self.values if str(self.keys.get(n, n)) in dropped}
 

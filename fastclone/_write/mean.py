@@ -6,7 +6,7 @@ Both take the same steps, so sources in a list and sources from a generator give
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +58,9 @@ class Reader:
         self._is_first = True
         # The first source's keys, with None for values, and the formats of its modules.
         self._first = Listing(None)
+        self._keys: list[str] = []
+        # If so, `dict.values` gives each source's entries in the same order.
+        self.have_same_keys = True
         # The paths that are skipped, the first source's keys under them, and what was dropped.
         self.skipped_paths: set[str] = set()
         self.skipped: set[str] = set()
@@ -75,19 +78,27 @@ class Reader:
         else:
             kind = type(given).__qualname__
             raise TypeError(f"sources must hold modules, state dicts or Snapshots, not {kind}")
+        if listing is not None and self.omitted:
+            saved = {
+                **saved,
+                **{n: listing.values[n] for n in self.omitted & listing.values.keys()},
+            }
         state = self._start(given, saved, listing) if self._is_first else self._respelled(saved)
         if listing is not None:
             raise_if_any([p for p in listing.problems if nearest(p[0], self.skipped_paths) is None])
-            state.update((n, listing.values[n]) for n in self.omitted & listing.values.keys())
         return state
 
     def _respelled(self, saved: Mapping[str, Any]) -> State:
-        if list(saved) == list(self._first.values):
-            return dict(saved)
+        # An OrderedDict's own iterators are several times as slow as those of the dict under it.
+        if type(saved) in (dict, OrderedDict) and list(dict.keys(saved)) == self._keys:  # type: ignore[arg-type]
+            return saved  # type: ignore[return-value]
         listing = DictListing(saved, self._first)
         # It may be the first source that has a wrapper's prefix.
         if not listing.values.keys() <= self._first.values.keys():
             listing.rename(DictListing(self._first.values, listing).keys)
+        if listing.values.keys() == self._first.values.keys():
+            return {key: listing.values[key] for key in self._keys}
+        self.have_same_keys = False
         return listing.values
 
     def _read_module(self, source: Source) -> tuple[Mapping[str, Any], ModuleListing]:
@@ -112,6 +123,7 @@ class Reader:
             self.omitted = listing.values.keys() - DictListing(saved, listing).values.keys()
             state.update((name, listing.values[name]) for name in self.omitted)
         self._first.values = self._first.saved = dict.fromkeys(state)
+        self._keys = list(state)
         self._metadata = loading.metadata_of(saved)
         if self._skip:
             self.skipped = self._skipped_keys(given, state, listing)
@@ -176,8 +188,9 @@ def _problem_with(key: str, first: Any, other: Any) -> str | None:
 def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> Any:
     """Reads each source once, and writes the result once. None if anything needs a closer look."""
     core, first = _native.usable_core(), sources[0]
-    keys = _keys_for_one_pass(sources, reader.skipped)
-    if core is None or keys is None:
+    if core is None or not reader.have_same_keys:
+        return None
+    if (keys := _keys_for_one_pass(sources, reader.skipped)) is None:
         return None
     # As `MeanSteps` in csrc/kernels.h wants them: positive weights, negative ones, then zeros.
     order = sorted(range(len(sources)), key=lambda n: (shares[n] == 0, shares[n] < 0))
@@ -189,7 +202,7 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
     def write(targets: list[Tensor], keys: list[str], prepare: Any = lambda: None) -> bool:
         is_whole = len(keys) == len(first) and keys == list(first)
         rows = (sources[n] for n in order)
-        lists = [list(r.values()) if is_whole else list(map(r.__getitem__, keys)) for r in rows]
+        lists = [list(dict.values(r)) if is_whole else list(map(r.__getitem__, keys)) for r in rows]
         mean = core.Mean(targets, lists, recipe, positives, (*totals.by_sign.values(),), leader)
         unaveraged = ([row[at] for row in lists] for at in mean.unaveraged)
         if not mean.is_simple or not all(equality.are_equal(r[:-1], r[1:]) for r in unaveraged):
@@ -224,14 +237,9 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
 
 
 def _keys_for_one_pass(sources: list[State], skipped: set[str]) -> list[str] | None:
-    """Those of the tensors, if all sources have the same keys and agree in all else."""
+    """Those of the tensors, if the sources agree in all else."""
     first = sources[0]
     keys = list(first)
-    for n, other in enumerate(sources):
-        if list(other) != keys:
-            if other.keys() != first.keys():
-                return None
-            sources[n] = {key: other[key] for key in keys}
     # One search is several times as fast as asking of each key.
     if (
         not skipped

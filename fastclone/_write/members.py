@@ -160,11 +160,7 @@ def listings_of(
         ours = DictListing(target, theirs or DictListing(value, None))
         ours.parameters = _parameters_among(ours.values, theirs)
     if theirs is None:
-        known = ours
-        if isinstance(ours, ModuleListing) and value.keys() != ours.values.keys():
-            # Its own savers show which other keys it knows.
-            known = ours.as_saved
-        theirs = DictListing(value, known, dropped_places.get(id(value), ()))
+        theirs = DictListing(value, ours, dropped_places.get(id(value), ()), is_source=True)
         theirs.dropped |= member.nested
     return ours, theirs
 

@@ -179,9 +179,9 @@ def _pair_states_at_once(walk: Walk, live: Any, saved: Any, groups: list[Any]) -
         return False
     if not all(map(counts_on_host, groups)) and len({t.device for t in (*ours, *live)}) > 1:
         return False
-    if not walk.link_all(tables[0] + ours, tables[1] + theirs):
+    if not core.link_all(walk.links, walk.taken, tables[0] + ours, tables[1] + theirs):
         return False
-    walk.write(ours, theirs)
+    walk.write(ours, theirs, all_ordinary=True)
     return True
 
 
