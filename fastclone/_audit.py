@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from . import _adapters as _adapters
 from . import _graph
-from ._graph import ABSENT, Pair, backrefs, closures, interface, is_a, join, modules, overlap
+from . import _kinds as _kinds
+from ._graph import ABSENT, Pair, backrefs, closures, is_a, join, modules, overlap
+from ._graph.kind import kind_of
 from ._internals import autograd, classes, composite, forks, memory, torch_nn
 from ._internals.dynamo import untraced
 from ._pipeline.index import Inventory
@@ -86,7 +87,7 @@ def audit(source: object, copy: object, *, share: Selector | None = None) -> Rep
         True
     """
     intended = selected_objects(select(source, share, "share"))
-    with memory.unobserved():
+    with memory.no_torch_function():
         return Report(list(dict.fromkeys(_Audit(source, copy, intended).findings())))
 
 
@@ -106,9 +107,9 @@ class _Audit:
         self._in_copy = self._theirs.objects()
         # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
         blocks = _Blocks(ours), _Blocks(self._theirs)
-        suspects = set(map(id, overlap.suspects(blocks[0].memory + blocks[1].memory)))
+        overlapping = set(map(id, overlap.candidates(blocks[0].memory + blocks[1].memory)))
         self._our_blocks, self._their_blocks = (
-            [(block, obj) for block, obj in side if id(block) in suspects] if suspects else []
+            [(block, obj) for block, obj in side if id(block) in overlapping] if overlapping else []
             for side in blocks
         )
         self._ties = backrefs.Source(
@@ -164,18 +165,26 @@ class _Audit:
                 yield tensor, "autograd", "", f"its gradient flows to {self._name(leaf)}"
 
     @forks.cached_property
-    def _intended_memory(self) -> overlap.Atlas[bool]:
+    def _intended_memory(self) -> overlap.MemoryMap[bool]:
         shared = [o for o in self._intended.values() if is_a(o, Tensor) or overlap.is_array(o)]
-        return overlap.Atlas((block, True) for block, _ in _Blocks(Inventory(shared, {})))
+        return overlap.MemoryMap((block, True) for block, _ in _Blocks(Inventory(shared, {})))
 
     def _references(self) -> Iterator[_Tie]:
-        own = (*self._theirs.others_leading_out(self._intended), *self._theirs.annotated.values())
+        own = self._theirs.others_leading_out(self._intended)
         starts = [(obj, "", start) for obj in own for start in _callables_of(obj)]
+        for tensor in self._theirs.annotated.values():
+            hooks = (autograd.post_accumulate_hooks(tensor) or {}).items()
+            starts += ((tensor, f"{autograd.POST_ACCUMULATE_HOOKS}.{n}", hook) for n, hook in hooks)
         starts += backrefs.run_by_shared(self._intended)
-        for obj, rest, start in starts:
-            for part, through in self._ties.routes_from(start)[:1]:
-                how = f" through {through}" if through else ""
-                yield obj, "reference", rest, f"reaches {self._name(part)}{how}"
+        starts = [start for start in starts if id(start[2]) not in self._intended]
+        for at, (route, *_) in self._ties.ties([start for _, _, start in starts]):
+            how = f" through {route.through}" if route.through else ""
+            yield (
+                starts[at][0],
+                "reference",
+                starts[at][1],
+                f"reaches {self._name(route.target)}{how}",
+            )
 
 
 def _instances(objects: Collection[Any], *bases: type) -> Iterator[Any]:
@@ -249,7 +258,9 @@ def _differences(pair: Pair) -> Iterator[Finding]:
     if type(old) is type(new) and is_a(old, nn.Module) and _has_own_class(type(old)):
         yield Finding("shared", pair.path, "its class, which torch edits for one module alone")
     is_activation = is_a(old, Tensor) and not autograd.is_leaf(old)
-    tables = [] if is_activation else [found for found in modules.hook_tables(old) if found[0]]
+    # A post-accumulate hook rightly stays behind with its optimizer.
+    tables = [] if is_activation else modules.hook_tables(old)
+    tables = [found for found in tables if found[0] != autograd.POST_ACCUMULATE_HOOKS]
     theirs = dict(modules.hook_tables(new)) if tables else {}
     for name, before in tables:
         if (count := len(theirs.get(name, ()))) < len(before) and not (
@@ -260,11 +271,9 @@ def _differences(pair: Pair) -> Iterator[Finding]:
 
 
 def _callables_of(obj: Any) -> list[Any]:
-    if closures.is_holder(obj) and not is_a(obj, (tuple, frozenset)):
+    if closures.is_holder(obj) and not is_a(obj, (tuple, frozenset, *_graph.DICT_VIEWS)):
         return [obj]
-    if call := backrefs.call_of(type(obj)):
-        return [call]
-    return list((autograd.post_accumulate_hooks(obj) or {}).values()) if is_a(obj, Tensor) else []
+    return [call] if (call := backrefs.call_of(type(obj))) else []
 
 
 def _missing_members(source: Any, copy: Any) -> Iterator[Finding]:
@@ -295,7 +304,7 @@ def _is_owed(holder: Any, part: Pair) -> bool:
     if issubclass(cls, Tensor):
         return part.is_public and not part.name.startswith(composite.SIZE_CACHES)
     # A wrapper caches the methods of what it hides.
-    if interface.hidden_parts.find(cls) and callable(old) and not is_a(old, nn.Module):
+    if kind_of(cls).hidden_parts and callable(old) and not is_a(old, nn.Module):
         return type(old) is types.FunctionType
     hooks = *classes.STATE_HOOKS, "__setstate__"
     return part.is_public and not classes.has_foreign_hook(cls, *hooks)
@@ -309,20 +318,22 @@ def _untied_views(pairs: list[tuple[str, Any, Any]]) -> Iterator[Finding]:
     ]
     for group in overlap.groups(views):
         first, (first_path, first_copy) = next((v for v in group if is_a(v[0], Tensor)), group[0])
-        if not (is_a(first, Tensor) and is_a(first_copy, Tensor)):
+        if is_a(first, Tensor) != is_a(first_copy, Tensor):
             continue
         for old, (path, new) in group:
             if _has_come_apart(first, first_copy, old, new):
                 yield Finding("untied", path, f"shares memory with {first_path!r} in the source")
 
 
-def _has_come_apart(tensor: Tensor, copy: Tensor, old: Any, new: Any) -> bool:
+def _has_come_apart(tensor: Any, copy: Any, old: Any, new: Any) -> bool:
     """Views of different types cannot stay tied through a cast, nor an array through a move."""
     if is_a(old, Tensor) and is_a(new, Tensor):
         is_uncast = (old.dtype, tensor.dtype) == (new.dtype, copy.dtype)
         could_stay = (tensor.dtype == old.dtype or is_uncast) and new.device == copy.device
         if memory.storage_id(new) == memory.storage_id(copy):
             return False
+    elif not is_a(tensor, Tensor):
+        could_stay = True
     else:
         could_stay = (tensor.dtype, tensor.device) == (copy.dtype, copy.device)
     shifts = {

@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from . import _adapters as _adapters
 from . import _graph
+from . import _kinds as _kinds
 from ._graph import is_a
 from ._internals.dynamo import untraced
 from ._pipeline.index import Index

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from . import _native
 from ._internals import classes, dynamo, forks, stdlib
 from ._internals.dynamo import is_tracing
-from ._protocol import kinds
+from ._protocol import categories
 from ._protocol.copier import CONTAINERS, MISSING, Copier
 
 _T = TypeVar("_T")
@@ -31,11 +31,11 @@ quick_classes: dict[int, object] = {}
 _QUICK = ("enum.Enum", "decimal.Decimal", "fractions.Fraction", "re.Pattern", "numpy.generic")
 
 
-def _classify(cls: type) -> kinds.Kind:
+def _classify(cls: type) -> categories.Category:
     if any(classes.derives_from(cls, name) for name in _QUICK):
         key = id(cls)
         quick_classes[key] = weakref.ref(cls, lambda _: quick_classes.pop(key, None))
-    return kinds.classify(cls)
+    return categories.classify(cls)
 
 
 def _load_and_copy(x: Any, memo: Any) -> Any:
@@ -43,7 +43,7 @@ def _load_and_copy(x: Any, memo: Any) -> Any:
     core = _native.load()
     if core is None:
         return _DECLINED
-    rules = kinds.native_rules(core, _classify)
+    rules = categories.native_rules(core, _classify)
     _native_deepcopy = core.bind_deepcopy(rules, Copier, _DECLINED)
     return _native_deepcopy(x, memo)
 
@@ -127,7 +127,7 @@ def _explain(error: Exception, root: object) -> None:
         return
     with contextlib.suppress(Exception):
         with forks.importing:
-            from . import _adapters, _errors  # noqa: F401
+            from . import _errors, _kinds  # noqa: F401
             from ._pipeline.advice import would_clone
             from ._protocol.error_path import locate
 

@@ -39,6 +39,14 @@ class CloneError(RuntimeError):
         self.path = path
 
 
+class TooDeep(CloneError, RecursionError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "cannot copy this: it is nested too deeply, or a copy hook calls itself without end. "
+            f"To go deeper, raise sys.setrecursionlimit() above {sys.getrecursionlimit():,}."
+        )
+
+
 class Refusal(TypeError):
     """Raised where an object is found to be uncopyable; becomes a CloneError with its path."""
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
-from . import _adapters as _adapters
+from . import _kinds as _kinds
 from ._internals import signals
 from ._internals.dynamo import untraced
 from ._pipeline.options import check_flags

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import inspect
+import types
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -79,15 +79,33 @@ def select(
     for one in others:
         if one is frozen:
             matches += _frozen_places(own)
-        elif not is_a(one, (nn.Module, Tensor)) and (not by_identity[id(one)] or _takes_two(one)):
+        elif not is_a(one, (nn.Module, Tensor)) and not by_identity[id(one)]:
             matches += (place for place in own[1:] if one(place.path, place.value))
         elif not by_identity[id(one)]:
             alike = [place.path for place in own[1:] if type(place.value) is type(one)]
             what = f"{option} names a {type(one).__qualname__} that is not part of this object."
             raise ValueError(what + _suggestion(alike[:3]))
         else:
-            matches += by_identity[id(one)]
+            chosen = _chosen_by(one, own) if type(one) is types.FunctionType else None
+            matches += by_identity[id(one)] if chosen is None else chosen
     return matches
+
+
+def _chosen_by(function: Any, places: list[Place]) -> list[Place] | None:
+    """For a function that the object holds. None if it is no `(path, obj) -> bool` function."""
+    chosen = []
+    for place in places[1:]:
+        try:
+            answer = function(place.path, place.value)
+        except TypeError as error:
+            # With no frame of its own, the function has refused the arguments.
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            return None
+        if type(answer) is not bool:
+            return None
+        chosen += [place] * answer
+    return chosen
 
 
 def _frozen_places(places: list[Place]) -> list[Place]:
@@ -101,16 +119,6 @@ def _is_instance(obj: object, kinds: tuple[type, ...]) -> bool:
     # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
     cls = type(obj)
     return issubclass(cls, kinds) or (issubclass(cls, Tensor) and isinstance(obj, kinds))
-
-
-def _takes_two(function: Any) -> bool:
-    """Tells a stored `(path, obj)` function from a part that is callable, such as a tokenizer."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return False
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return sum(p.kind in positional and p.default is p.empty for p in parameters) == 2
 
 
 def _worth_entering(
@@ -128,7 +136,7 @@ def _worth_entering(
 
 
 def _private_place(root: object, path: str) -> list[Place]:
-    """A path from an error, a warning or `audit` may lead through bookkeeping, to a hook."""
+    """A path from an error or from `audit` may lead through private fields, to a hook."""
     if "*" in path or path.rpartition(".")[2] in torch_nn.MODULE_FIELDS:
         return []
 

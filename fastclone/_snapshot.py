@@ -10,19 +10,19 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _adapters as _adapters
 from . import _graph
-from ._graph import interface, overlap
+from . import _kinds as _kinds
+from ._graph import overlap
+from ._graph.kind import Kind, kind_of
 from ._internals import loading, memory, wrappers
 from ._internals.dynamo import untraced
 from ._internals.handles import Opaque
-from ._pipeline.batch import Request
+from ._pipeline.batch import Request, storage_ids
 from ._pipeline.index import Index
 from ._pipeline.options import Device, Options, checked_device, checked_options
 from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import plain_clone, run_steps
 from ._pipeline.store import Store
-from ._pipeline.tensors import storage_ids
 from ._restore.contents import Contents, Originals, find_dropped
 from ._restore.group import is_record, restore
 from ._select import Selector
@@ -64,7 +64,9 @@ class _Kept:
         is_whole = part is self.template and not stand_ins
         index = self.index if is_whole else None
         with torch.set_grad_enabled(self.grad_mode):
-            (replica,), index = run_steps(part, options, selection, index=index, warns=False)
+            (replica,), index = run_steps(
+                part, options, selection, index=index, checks_callables=False
+            )
         if is_whole:
             self.index = index
         return replica.result
@@ -241,7 +243,7 @@ class Snapshot(Opaque, Generic[_T]):
             for t in (*kept.selection.shared.values(), *kept.selection.aliased.values())
             if isinstance(t, Tensor)
         ]
-        tied = set(map(id, overlap.suspects([*tensors.values(), *shared])))
+        tied = set(map(id, overlap.candidates([*tensors.values(), *shared])))
         with memory.ordinary_tensors():
             for key, tensor in tensors.items():
                 is_strided = memory.is_strided(tensor)
@@ -299,17 +301,21 @@ class Snapshot(Opaque, Generic[_T]):
         return f"<Snapshot {held}>"
 
 
-interface.stays.add(lambda cls: cls is Snapshot)
+class _HeldSnapshot(Kind, of=[lambda cls: cls is Snapshot]):
+    stays = True
 
 
 def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
     def members(obj: Any) -> list[Any]:
         values = _graph.values_of(obj) if is_record(type(obj)) else []
-        kinds = {c for c in set(map(type, values)) if is_record(c) or adapter_of(c)}
+        kinds = {c for c in set(map(type, values)) if is_record(c) or kind_of(c).global_state}
         return [value for value in values if type(value) in kinds] if kinds else []
 
-    adapter_of = interface.global_state.find
-    parts = ((m, find(m)) for m in _graph.reach([group], members) if (find := adapter_of(type(m))))
+    parts = (
+        (m, find(m))
+        for m in _graph.reach([group], members)
+        if (find := kind_of(type(m)).global_state)
+    )
     return {id(member): (part, plain_clone(part)) for member, part in parts if part is not None}
 
 

@@ -15,7 +15,7 @@ from fastclone import _native
 from tests import simulator
 
 # The folders whose tests are mostly of `clone`.
-CLONING = {"adapters", "audit", "clone", "graph", "pipeline", "select"}
+CLONING = {"kinds", "audit", "clone", "graph", "pipeline", "select"}
 
 
 def pytest_addoption(parser):

@@ -66,7 +66,7 @@ def test_only_settle_is_imported_from_the_code_for_user_hooks():
 
 def test_the_layers_know_nothing_of_fsdp_torchscript_or_optimizers():
     names = re.compile(r"fsdp|FSDP|torch\.jit|ScriptModule|DTensor|torch\.optim|Optimizer|LRSched")
-    layers = [path for path in FILES if layer_of(path) != "_adapters"]
+    layers = [path for path in FILES if layer_of(path) != "_kinds"]
     nodes = ((path, node) for path in layers for node in ast.walk(ast.parse(path.read_text())))
     code = ((path, ast.unparse(n)) for path, n in nodes if isinstance(n, (ast.Name, ast.Attribute)))
     assert [(path.name, text) for path, text in code if names.search(text)] == []

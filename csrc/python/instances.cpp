@@ -39,13 +39,13 @@ c10::Storage Walker::copied_storage_of(PyObject* tensor) const {
   return memo_.find_storage(unwrap(tensor).storage());
 }
 
-Ref Walker::copy_tensor(PyObject* tensor, Kind kind, bool unshared) {
+Ref Walker::copy_tensor(PyObject* tensor, Category category, bool unshared) {
   at::Tensor data = unsurveyed_root_ ? tensors_.start(tensor) : tensors_.take(tensor);
   if (!data.defined() && !unsurveyed_root_ && !are_operators_observed()) {
     data = TensorCopies::view(tensor, copied_storage_of(tensor));
   }
   if (!data.defined()) return {};
-  const bool is_base = kind == Kind::kTensor;
+  const bool is_base = category == Category::kTensor;
   if (is_base && !memo_.remember_storage(unwrap(tensor).storage(), data.storage())) return {};
   Ref copy = wrap(std::move(data), Py_TYPE(tensor));
   if (is_base) {

@@ -15,8 +15,9 @@ class Walker;
 // Lasts for one entry into a walker.
 class Nesting {
  public:
-  explicit Nesting(std::weak_ptr<Walker> walker) : walks_(walks()) {
-    if (walks_.count++ == 0) walks_.stack_floor = floor_below(stack_position());
+  // With `goes_deep`, it may use much of a stack whose size is known.
+  Nesting(std::weak_ptr<Walker> walker, bool goes_deep) : walks_(walks()) {
+    if (walks_.count++ == 0) walks_.stack_floor = floor_below(stack_position(), goes_deep);
     outer_ = std::exchange(walks_.innermost, std::move(walker));
   }
   Nesting(const Nesting&) = delete;
@@ -36,6 +37,7 @@ class Nesting {
 
  private:
   static constexpr uintptr_t kStackBudget = 96 << 10;
+  static constexpr uintptr_t kDeepStackBudget = 2 << 20;
   // Of a small stack, for whatever the walker calls.
   static constexpr uintptr_t kStackReserve = 48 << 10;
 
@@ -52,10 +54,11 @@ class Nesting {
     return of_this_thread;
   }
 
-  uintptr_t floor_below(uintptr_t start) const {
+  uintptr_t floor_below(uintptr_t start, bool goes_deep) const {
     // A coroutine library may run us on another stack.
     const uintptr_t end = walks_.stack_end < start ? walks_.stack_end : 0;
-    return std::max(start - kStackBudget, end + kStackReserve);
+    const uintptr_t more = goes_deep && end ? std::min(kDeepStackBudget, (start - end) / 2) : 0;
+    return std::max(start - std::max(kStackBudget, more), end + kStackReserve);
   }
 
   Walks& walks_;

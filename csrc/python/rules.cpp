@@ -8,11 +8,11 @@
 namespace fastclone::python {
 namespace {
 
-constexpr const char* kKindNames[] = {"atom",        "constant",    "list",         "tuple",
-                                      "dict",        "named tuple", "ordered dict", "set",
-                                      "tensor",      "parameter",   "object",       "module",
-                                      "transparent", "special",     "hooked",       "opaque"};
-static_assert(std::size(kKindNames) == static_cast<size_t>(Kind::kOpaque) + 1);
+constexpr const char* kCategoryNames[] = {"atom",        "constant",    "list",         "tuple",
+                                          "dict",        "named tuple", "ordered dict", "set",
+                                          "tensor",      "parameter",   "object",       "module",
+                                          "transparent", "special",     "hooked",       "opaque"};
+static_assert(std::size(kCategoryNames) == static_cast<size_t>(Category::kOpaque) + 1);
 
 // Some classes are made for one module each, and their answers must not pile up.
 constexpr size_t kMostAnswers = 4096;
@@ -48,15 +48,17 @@ Rules::Answer Rules::ask_python(PyTypeObject* type) const {
   const CollectorPause::Break in_python;
   PyObject* cls = reinterpret_cast<PyObject*>(type);
   const Ref name = call(python.classify, cls);
-  for (size_t i = 0; i < std::size(kKindNames); ++i) {
-    if (PyUnicode_Check(name.get()) && PyUnicode_CompareWithASCIIString(name, kKindNames[i]) == 0) {
-      const Kind kind = static_cast<Kind>(i);
-      if (kind != Kind::kModule) return {type, kind};
+  for (size_t i = 0; i < std::size(kCategoryNames); ++i) {
+    if (PyUnicode_Check(name.get()) &&
+        PyUnicode_CompareWithASCIIString(name, kCategoryNames[i]) == 0) {
+      const Category category = static_cast<Category>(i);
+      if (category != Category::kModule) return {type, category};
       const Ref fields = call(python.backfilled_fields, cls);
-      return {type, kind, fields.get() == Py_None ? Ref() : Ref::steal(PySequence_Tuple(fields))};
+      return {type, category,
+              fields.get() == Py_None ? Ref() : Ref::steal(PySequence_Tuple(fields))};
     }
   }
-  PyErr_Format(PyExc_ValueError, "%R is not a kind", name.get());
+  PyErr_Format(PyExc_ValueError, "%R is not a category", name.get());
   throw PythonError();
 }
 
@@ -65,10 +67,10 @@ Rules::Answer* Rules::known(const PyTypeObject* type) {
   return found != answers_.end() && found->second.type == type ? &found->second : nullptr;
 }
 
-std::optional<Kind> Rules::known_kind(const PyTypeObject* type) {
+std::optional<Category> Rules::known_category(const PyTypeObject* type) {
   const std::lock_guard lock(mutex_);
   const Answer* answer = known(type);
-  return answer ? std::optional(answer->kind) : std::nullopt;
+  return answer ? std::optional(answer->category) : std::nullopt;
 }
 
 void Rules::file(unsigned tag, Answer answer) {
@@ -78,26 +80,26 @@ void Rules::file(unsigned tag, Answer answer) {
   std::swap(answers_[tag], answer);
 }
 
-Kind Rules::kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking) {
+Category Rules::category_of(PyTypeObject* type, c10::function_ref<void()> before_asking) {
   PyObject* cls = reinterpret_cast<PyObject*>(type);
   // Looking it up in a table would run its metaclass's code.
-  if (Py_TYPE(cls)->tp_hash != PyType_Type.tp_hash) return Kind::kOpaque;
+  if (Py_TYPE(cls)->tp_hash != PyType_Type.tp_hash) return Category::kOpaque;
   // Any lookup assigns the tag.
   if (type->tp_version_tag == 0) _PyType_Lookup(type, deepcopy_name());
-  Kind kind;
-  if (const std::optional<Kind> remembered = known_kind(type)) {
-    kind = *remembered;
+  Category category;
+  if (const std::optional<Category> remembered = known_category(type)) {
+    category = *remembered;
   } else {
     const unsigned tag = type->tp_version_tag;
     before_asking();
     Answer fresh = ask_python(type);
-    kind = fresh.kind;
+    category = fresh.category;
     if (tag != 0) file(tag, std::move(fresh));
   }
-  if (kind <= Kind::kDict || type == &PyMethod_Type) return kind;
-  if (lookup(python.copy_table, cls)) return Kind::kOpaque;
-  if (!lookup(python.copyreg_table, cls)) return kind;
-  return needs_general_path(kind) ? Kind::kOpaque : Kind::kHooked;
+  if (category <= Category::kDict || type == &PyMethod_Type) return category;
+  if (lookup(python.copy_table, cls)) return Category::kOpaque;
+  if (!lookup(python.copyreg_table, cls)) return category;
+  return needs_general_path(category) ? Category::kOpaque : Category::kHooked;
 }
 
 bool Rules::has_no_own_hooks(PyObject* attributes) {

@@ -17,8 +17,8 @@ namespace fastclone::python {
 // Tables start with room for this many objects, since growing one is slower than filling it.
 constexpr size_t kSmallModel = 16;
 
-// Described in fastclone/_protocol/kinds.py. Up to kDict, the copy tables have no say.
-enum class Kind : uint8_t {
+// Described in fastclone/_protocol/categories.py. Up to kDict, the copy tables have no say.
+enum class Category : uint8_t {
   kAtom,
   kConstant,
   kList,
@@ -38,9 +38,9 @@ enum class Kind : uint8_t {
 };
 
 // Whether the copy protocol alone would copy it wrongly, or slowly, where no shortcut applies.
-inline bool needs_general_path(Kind kind) {
-  return kind == Kind::kTensor || kind == Kind::kParameter || kind == Kind::kSpecial ||
-         kind == Kind::kOpaque;
+inline bool needs_general_path(Category category) {
+  return category == Category::kTensor || category == Category::kParameter ||
+         category == Category::kSpecial || category == Category::kOpaque;
 }
 
 inline bool is_scalar(PyObject* object) {
@@ -66,7 +66,7 @@ enum class Fields {
   kTakenAsTheyAre,  // its __setstate__ would have nothing to add
 };
 
-// The fields of Helpers in fastclone/_protocol/kinds.py.
+// The fields of Helpers in fastclone/_protocol/categories.py.
 struct PythonHelpers {
   explicit PythonHelpers(PyObject* helpers);
   const Ref classify, backfilled_fields, unusual_field, copyreg_table, copy_table;
@@ -77,7 +77,7 @@ class Rules {
  public:
   explicit Rules(PyObject* helpers) : python(helpers) {}
 
-  Kind kind_of(PyTypeObject* type, c10::function_ref<void()> before_asking);
+  Category category_of(PyTypeObject* type, c10::function_ref<void()> before_asking);
 
   // Whether an instance's attributes leave its class's way of copying as it is.
   static bool has_no_own_hooks(PyObject* attributes);
@@ -88,7 +88,7 @@ class Rules {
  private:
   struct Answer {
     const PyTypeObject* type;
-    Kind kind;
+    Category category;
     // Null if the class's __setstate__ may do more than supply these.
     Ref backfilled_fields = {};
     // Instances of one class nearly always have the same names in the same order.
@@ -96,7 +96,7 @@ class Rules {
     std::optional<Fields> last_verdict = {};
   };
   Answer ask_python(PyTypeObject* type) const;
-  std::optional<Kind> known_kind(const PyTypeObject* type);
+  std::optional<Category> known_category(const PyTypeObject* type);
   void file(unsigned tag, Answer answer);
   // The caller holds the mutex.
   Answer* known(const PyTypeObject* type);
@@ -109,21 +109,21 @@ class Rules {
 };
 
 // Spares one walk from consulting the copy tables for every object.
-class RecentKinds {
+class RecentCategories {
  public:
-  explicit RecentKinds(Rules& rules) : rules_(rules) {}
+  explicit RecentCategories(Rules& rules) : rules_(rules) {}
 
-  Kind of(PyObject* object, c10::function_ref<void()> before_asking = [] {}) {
+  Category of(PyObject* object, c10::function_ref<void()> before_asking = [] {}) {
     PyTypeObject* type = Py_TYPE(object);
     const size_t slot = (reinterpret_cast<uintptr_t>(type) * 0x9E3779B97F4A7C15u) >> 58;
     PyObject* cls = reinterpret_cast<PyObject*>(type);
     if (!(filled_ >> slot & 1) || types_[slot] != cls) {
       Borrowed held = borrowed(cls);
-      kinds_[slot] = rules_.kind_of(type, before_asking);
+      categories_[slot] = rules_.category_of(type, before_asking);
       types_[slot] = std::move(held);
       filled_ |= uint64_t{1} << slot;
     }
-    return kinds_[slot];
+    return categories_[slot];
   }
 
   // To be called after any Python code has run.
@@ -134,7 +134,7 @@ class RecentKinds {
   // A bit per slot, so that the slots themselves never need clearing.
   uint64_t filled_ = 0;
   std::array<Borrowed, 64> types_;
-  std::array<Kind, 64> kinds_;
+  std::array<Category, 64> categories_;
 };
 
 }  // namespace fastclone::python

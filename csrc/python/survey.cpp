@@ -10,19 +10,19 @@ class Survey::Scan {
  public:
   Scan(Survey& survey, IsCopied is_copied, bool list_objects)
       : survey_(survey),
-        kinds_(survey.rules_),
+        categories_(survey.rules_),
         is_copied_(is_copied),
         list_objects_(list_objects) {}
 
   Findings run(PyObject* root) {
     meet(root);
     while (!stack_.empty()) {
-      const auto [object, kind] = std::move(stack_.back());
+      const auto [object, category] = std::move(stack_.back());
       stack_.pop_back();
       const size_t before = stack_.size();
       // The root is a list that was made for this scan.
       if (survey_.holder_ && object.get() != root) survey_.holder_ = object;
-      enter(object, kind);
+      enter(object, category);
       std::reverse(stack_.begin() + before, stack_.end());
     }
     return std::move(found_);
@@ -35,16 +35,16 @@ class Survey::Scan {
                                 reinterpret_cast<uintptr_t>(survey_.holder_));
   }
 
-  static bool is_empty(PyObject* object, Kind kind) {
-    switch (kind) {
-      case Kind::kDict:
+  static bool is_empty(PyObject* object, Category category) {
+    switch (category) {
+      case Category::kDict:
         return PyDict_GET_SIZE(object) == 0;
-      case Kind::kOrderedDict:
+      case Category::kOrderedDict:
         return PyDict_GET_SIZE(object) == 0 && !existing_dict(object);
-      case Kind::kSet:
+      case Category::kSet:
         return PySet_GET_SIZE(object) == 0;
-      case Kind::kList:
-      case Kind::kTuple:
+      case Category::kList:
+      case Category::kTuple:
         return Py_SIZE(object) == 0;
       default:
         return false;
@@ -66,15 +66,15 @@ class Survey::Scan {
     if (is_scalar(part)) return;
     const bool has_one_owner = has_only(1, part);
     Ref object = Ref::borrow(part);
-    const Kind kind = kinds_.of(object);
-    if (kind == Kind::kAtom || kind == Kind::kConstant) return;
+    const Category category = categories_.of(object);
+    if (category == Category::kAtom || category == Category::kConstant) return;
     if (list_objects_) found_.objects.push_back(object);
     note_part(object);
-    if (is_empty(object, kind)) return;
-    const bool is_tensor = kind == Kind::kTensor || kind == Kind::kParameter;
+    if (is_empty(object, category)) return;
+    const bool is_tensor = category == Category::kTensor || category == Category::kParameter;
     if ((is_tensor || !has_one_owner) && !is_first_visit(object)) return;
     if (is_copied_(object)) return;
-    stack_.emplace_back(std::move(object), kind);
+    stack_.emplace_back(std::move(object), category);
   }
 
   void meet_items(PyObject* dict) {
@@ -95,33 +95,33 @@ class Survey::Scan {
     meet_items(Ref::borrow(attributes));
   }
 
-  void enter(const Ref& object, Kind kind) {
-    switch (kind) {
-      case Kind::kList:
-      case Kind::kTuple:
-      case Kind::kNamedTuple:
+  void enter(const Ref& object, Category category) {
+    switch (category) {
+      case Category::kList:
+      case Category::kTuple:
+      case Category::kNamedTuple:
         for (Py_ssize_t i = 0; const Borrowed item = item_at(object, i); ++i) meet(item);
         return;
-      case Kind::kSet:
+      case Category::kSet:
         return meet(Ref::steal(PySequence_List(object)));
-      case Kind::kDict:
+      case Category::kDict:
         return meet_items(object);
-      case Kind::kTensor:
-      case Kind::kParameter:
+      case Category::kTensor:
+      case Category::kParameter:
         found_.tensors.push_back(object);
         // deepcopy drops a Parameter's attributes.
         if (const Borrowed attributes = existing_dict(object)) {
-          if (kind == Kind::kTensor || survey_.raw_) meet(attributes);
+          if (category == Category::kTensor || survey_.raw_) meet(attributes);
         }
         return;
-      case Kind::kTransparent:
-      case Kind::kSpecial:
+      case Category::kTransparent:
+      case Category::kSpecial:
         if (survey_.raw_) return found_.stops.push_back(object);
         if (PyMethod_Check(object.get())) return meet(PyMethod_GET_SELF(object.get()));
         [[fallthrough]];
-      case Kind::kOrderedDict:
-      case Kind::kObject:
-      case Kind::kModule: {
+      case Category::kOrderedDict:
+      case Category::kObject:
+      case Category::kModule: {
         const Borrowed attributes = existing_dict(object);
         const bool usual = Rules::has_no_own_hooks(attributes);
         enter_attributes(object, attributes, usual);
@@ -134,10 +134,10 @@ class Survey::Scan {
   }
 
   Survey& survey_;
-  RecentKinds kinds_;
+  RecentCategories categories_;
   IsCopied is_copied_;
   bool list_objects_;
-  c10::SmallVector<std::pair<Ref, Kind>, kSmallModel> stack_;
+  c10::SmallVector<std::pair<Ref, Category>, kSmallModel> stack_;
   Findings found_;
 };
 

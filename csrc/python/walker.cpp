@@ -10,9 +10,10 @@ namespace fastclone::python {
 // One entry from Python.
 class Walker::Visit {
  public:
-  explicit Visit(Walker& walker) : walker_(walker), nesting_(walker.weak_from_this()) {
+  explicit Visit(Walker& walker)
+      : walker_(walker), nesting_(walker.weak_from_this(), !walker.follows_protocol_) {
     outer_floor_ = std::exchange(walker_.stack_floor_, Nesting::stack_floor());
-    walker_.kinds_.forget();
+    walker_.categories_.forget();
   }
   ~Visit() {
     walker_.memo_.forget_unshared();
@@ -35,7 +36,7 @@ Walker::Outside::Outside(Walker& walker) : walker_(walker) {
 
 Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo)
     : rules_(std::move(rules)),
-      kinds_(*rules_),
+      categories_(*rules_),
       survey_(*rules_, /*raw=*/false),
       memo_(memo),
       make_general_(std::move(make_general)) {}
@@ -88,7 +89,7 @@ void Walker::prepare(PyObject* root) {
 
 void Walker::batch_the_rest() {
   PyObject* root = std::exchange(unsurveyed_root_, nullptr);
-  if (kinds_.of(root) == Kind::kHooked) return tensors_.finish();
+  if (categories_.of(root) == Category::kHooked) return tensors_.finish();
   // The way to the tensors that are left leads through objects that the memo already holds.
   std::vector<Ref> tensors = survey_.scan(root, [](PyObject*) { return false; }).tensors;
   std::erase_if(tensors, [&](const Ref& tensor) { return memo_.find(tensor).get(); });
@@ -122,27 +123,27 @@ Ref Walker::hand_over(const char* method, PyObject* object) {
   return call(Ref::steal(PyObject_GetAttrString(general_, method)), object);
 }
 
-inline Kind Walker::kind_of(PyObject* object) {
+inline Category Walker::category_of(PyObject* object) {
   // Classifying runs no copy hook, so the batch stays open. But finalizers and threads may run.
-  return kinds_.of(object, /*before_asking=*/[&] { memo_.secure(); });
+  return categories_.of(object, /*before_asking=*/[&] { memo_.secure(); });
 }
 
 Ref Walker::visit(PyObject* object, bool unshared) {
   // Before 3.14, the standard library lets the memo replace even an atom.
   const bool memo_has_atoms = PY_VERSION_HEX < 0x030E0000 && memo_.dict();
   if (!memo_has_atoms && is_scalar(object)) return Ref::borrow(object);
-  const Kind kind = kind_of(object);
-  const bool is_atom = kind == Kind::kAtom;
+  const Category category = category_of(object);
+  const bool is_atom = category == Category::kAtom;
   if (is_atom ? memo_has_atoms : !unshared || memo_.is_secured()) {
     if (Ref known = memo_.find(object)) return known;
   }
-  if (is_atom || kind == Kind::kConstant) return Ref::borrow(object);
+  if (is_atom || category == Category::kConstant) return Ref::borrow(object);
   if (Nesting::stack_position() < stack_floor_) return hand_over("copy_deep", object);
 
   const size_t calls_before = python_calls_;
-  Ref copy = copy_known(object, kind, unshared);
+  Ref copy = copy_known(object, category, unshared);
   if (!copy) {
-    if (follows_protocol_ && !needs_general_path(kind)) return copy_by_protocol(object);
+    if (follows_protocol_ && !needs_general_path(category)) return copy_by_protocol(object);
     return hand_over("copy_unknown", object);
   }
   // A part's hook may have changed this entry, which then held only until now.
@@ -151,26 +152,26 @@ Ref Walker::visit(PyObject* object, bool unshared) {
 }
 
 // Null for what cannot be copied without asking it how.
-inline Ref Walker::copy_known(PyObject* object, Kind kind, bool unshared) {
-  switch (kind) {
-    case Kind::kList:
+inline Ref Walker::copy_known(PyObject* object, Category category, bool unshared) {
+  switch (category) {
+    case Category::kList:
       return copy_list(object, unshared);
-    case Kind::kTuple:
+    case Category::kTuple:
       return copy_tuple(object);
-    case Kind::kNamedTuple:
+    case Category::kNamedTuple:
       return copy_named_tuple(object);
-    case Kind::kDict:
+    case Category::kDict:
       return copy_dict(object, unshared);
-    case Kind::kOrderedDict:
+    case Category::kOrderedDict:
       return copy_ordered_dict(object, unshared);
-    case Kind::kSet:
+    case Category::kSet:
       return copy_set(object, unshared);
-    case Kind::kTensor:
-    case Kind::kParameter:
-      return follows_protocol_ ? copy_tensor(object, kind, unshared) : take_offer(object);
-    case Kind::kObject:
+    case Category::kTensor:
+    case Category::kParameter:
+      return follows_protocol_ ? copy_tensor(object, category, unshared) : take_offer(object);
+    case Category::kObject:
       return copy_object(object, unshared);
-    case Kind::kModule:
+    case Category::kModule:
       return copy_module(object, unshared);
     default:
       return follows_protocol_ && PyMethod_Check(object) ? copy_method(object) : take_offer(object);

@@ -48,7 +48,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   class Outside {
    public:
     explicit Outside(Walker& walker);
-    ~Outside() { walker_.kinds_.forget(); }
+    ~Outside() { walker_.categories_.forget(); }
 
    private:
     Walker& walker_;
@@ -63,8 +63,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
   // `unshared` is as for Memo::remember.
   Ref visit(PyObject* object, bool unshared = false);
-  Kind kind_of(PyObject* object);
-  Ref copy_known(PyObject* object, Kind kind, bool unshared);
+  Category category_of(PyObject* object);
+  Ref copy_known(PyObject* object, Category category, bool unshared);
   Ref take_offer(PyObject* object);
   Ref hand_over(const char* method, PyObject* object);
   void batch_the_rest();
@@ -79,7 +79,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   void set_item(PyObject* mapping, PyObject* key, PyObject* value);
   Ref next_outside(PyObject* iterator);
 
-  Ref copy_tensor(PyObject* tensor, Kind kind, bool unshared);
+  Ref copy_tensor(PyObject* tensor, Category category, bool unshared);
   c10::Storage copied_storage_of(PyObject* tensor) const;
   Ref copy_object(PyObject* object, bool unshared);
   Ref copy_module(PyObject* module, bool unshared);
@@ -92,7 +92,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   Ref call_with(PyObject* function, PyObject* arguments);
 
   std::shared_ptr<Rules> rules_;
-  RecentKinds kinds_;
+  RecentCategories categories_;
   Survey survey_;
   Memo memo_;
   TensorCopies tensors_;

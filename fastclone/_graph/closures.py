@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
-import sys
 import types
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from torch import Tensor, nn
-
 from .. import _graph
-from .._internals import classes, dynamo, refcounts
-from .objects import is_a
+from .._internals import classes, dynamo
+from . import bytecode
+from .objects import DICT_VIEWS, is_a, viewed_dict
 
 _CACHED = type(functools.lru_cache(len))
 _BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -27,7 +23,7 @@ _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
 # Stored in the source, these are rebuilt only if they hold part of it, and shared otherwise.
 CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, _CACHED)
 # The search for the source also passes through these.
-HOLDERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset)
+HOLDERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset, *DICT_VIEWS)
 
 
 class Rebinder(Protocol):
@@ -38,7 +34,7 @@ class Rebinder(Protocol):
 
 
 def is_holder(obj: object) -> bool:
-    """Whether it is a callable or a tuple, which ties nothing by itself: what it holds may."""
+    """Whether it is a callable, a tuple or a dict's view. Only what it holds can tie a copy."""
     return issubclass(type(obj), HOLDERS)
 
 
@@ -106,50 +102,20 @@ def each_reachable(roots: Iterable[Any], enters: Callable[[Any], bool]) -> Itera
     return itertools.islice(_graph.reach(starts.values(), held), len(starts), None)
 
 
-def private_cells(functions: dict[int, types.FunctionType]) -> set[int]:
-    """The `id` of each `nonlocal` variable that these functions assign and nothing else can see.
+def state_cells(functions: Iterable[types.FunctionType]) -> set[int]:
+    """The `id` of each `nonlocal` variable that these functions both assign and read.
 
-    It is their state, as an attribute would be. One that a running function or an outside
-    closure holds too is outside the source. As a rule, its reference count shows that none does.
+    Such a variable is their state, as an attribute would be. One that they only assign or add to,
+    such as a count of calls, is a log for someone else to read.
     """
-    if not (cells := _graph.by_id(cell for _, _, cell in _assigned(functions.values()))):
-        return set()
-    holders = Counter(id(cell) for f in functions.values() for cell in f.__closure__ or ())
-    # The first has no holder, and so shows how many references the counting itself makes.
-    unheld, *counts = map(sys.getrefcount, [types.CellType(), *cells.values()])
-    # `cells` is one holder more.
-    doubtful = {key for key, n in zip(cells, counts, strict=True) if n > unheld + holders[key] + 1}
-    if not doubtful:
-        return set(cells)
-    # The other holder may be garbage, or a thread that is copying or calling the same source.
-    running = refcounts.variables_of_running_functions()
-    variables = list(_assigned(functions.values()))
-    outside = {id(cell) for name, code, cell in variables if (name, id(code)) in running}
-    if finished := doubtful - outside:
-        own = {*functions, *(id(f.__closure__) for f in functions.values())}
-        outside |= refcounts.cells_in_use(
-            [cells[key] for key in finished],
-            {name for name, _, _ in variables},
-            lambda obj: id(obj) in own or is_a(obj, (nn.Module, Tensor)),
-        )
-    return cells.keys() - (outside & doubtful)
-
-
-def _assigned(
-    functions: Iterable[types.FunctionType],
-) -> Iterator[tuple[str, types.CodeType, types.CellType]]:
-    return (
-        (name, f.__code__, cell)
-        for f in functions
-        if f.__closure__ and classes.is_users(f)
-        for name, cell in zip(f.__code__.co_freevars, f.__closure__, strict=True)
-        if name in _assigned_names(f.__code__)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _assigned_names(code: types.CodeType) -> frozenset[str]:
-    return frozenset(s.argval for s in dis.get_instructions(code) if s.opname == "STORE_DEREF")
+    assigned, read = set[int](), set[int]()
+    for function in functions:
+        if function.__closure__ and classes.is_users(function):
+            code = bytecode.read(function.__code__)
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+            assigned.update(id(cells[name]) for name in code.assigned)
+            read.update(id(cells[name]) for name in code.read)
+    return assigned & read
 
 
 def rebuild(x: Any, binder: Rebinder) -> Any:
@@ -177,9 +143,16 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
         return y
     if issubclass(cls, tuple):
         return _graph.tuple_like(x, [rebind(item) for item in x])
+    if cls in DICT_VIEWS:
+        return view_like(x, rebind(viewed_dict(x)))
     if issubclass(cls, frozenset):
         return frozenset.__new__(cls, [rebind(item) for item in x])
     return _rebuild_weak_reference(x, binder)
+
+
+def view_like(view: Any, mapping: Any) -> Any:
+    """The same sort of view, of another dict. None if that was dropped."""
+    return None if mapping is None else DICT_VIEWS[type(view)](mapping)
 
 
 def bind(function: Any, owner: Any) -> types.MethodType | None:

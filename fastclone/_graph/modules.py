@@ -1,4 +1,4 @@
-"""What any module holds, whether it is an ordinary one or has an adapter."""
+"""What any module holds, whether it is an ordinary one or of a kind of its own."""
 
 from __future__ import annotations
 
@@ -11,39 +11,55 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._internals import autograd, classes, torch_nn
-from . import interface
+from .kind import Kind, copier_of, kind_of
 from .objects import attributes, parts, values_of
 
 _of_attributes = operator.itemgetter(*torch_nn.REGISTRIES)
 
-interface.hook_tables.register("torch.nn.Module")(torch_nn.hook_tables)
-interface.hook_tables.register("torch.Tensor")(autograd.hook_tables)
-# Hooks stay, and so must what removes them.
-interface.stays.add("torch.utils.hooks.RemovableHandle")
+
+class _AnyModule(Kind, of=["torch.nn.Module"]):
+    copies_every_attribute = True
+
+    def hook_tables(self, obj: Any) -> list[tuple[str, Any]]:
+        return torch_nn.hook_tables(obj)
+
+
+class _AnyTensor(Kind, of=["torch.Tensor"]):
+    def hook_tables(self, obj: Any) -> list[tuple[str, Any]]:
+        return autograd.hook_tables(obj)
+
+
+class _HookHandle(Kind, of=["torch.utils.hooks.RemovableHandle"]):
+    """A restore leaves hooks as they are, and so must leave what removes them."""
+
+    stays = True
 
 
 def registries(module: Any) -> tuple[Any, Any, Any]:
     """Its parameters, buffers and submodules, each a mapping by name."""
-    adapter = interface.registries.find(type(module))
-    return adapter(module) if adapter else _of_attributes(vars(module))
+    read = kind_of(type(module)).registries
+    return read(module) if read else _of_attributes(vars(module))
 
 
 def hook_tables(obj: Any) -> list[tuple[str, Any]]:
-    adapter = interface.hook_tables.find(type(obj))
-    return [found for found in adapter(obj) if isinstance(found[1], dict)] if adapter else []
+    return [found for found in kind_of(type(obj)).hook_tables(obj) if isinstance(found[1], dict)]
+
+
+def before_write(module: Any) -> None:
+    if tell := kind_of(type(module)).before_write:
+        tell(module)
 
 
 def real_parameters(holders: Iterable[Any]) -> dict[int, Any]:
     found: dict[int, Any] = {}
     for holder in holders:
-        if adapter := interface.real_parameters.find(type(holder)):
-            found.update(adapter(holder))
+        found.update(kind_of(type(holder)).real_parameters(holder))
     return found
 
 
 def parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
     """A test for parameters. It knows those that a module among `objects` has as plain Tensors."""
-    unusual = (obj for obj in objects if interface.registries.find(type(obj)))
+    unusual = (obj for obj in objects if kind_of(type(obj)).registries)
     known = {id(tensor) for module in unusual for tensor in registries(module)[0].values()}
     return lambda obj: id(obj) in known or torch_nn.is_parameter(obj)
 
@@ -51,10 +67,9 @@ def parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
 def refusal(obj: Any) -> tuple[str, str] | None:
     """Why this module or tensor cannot be copied or written, and what to do instead."""
     if issubclass(type(obj), Tensor):
-        marks = interface.refused_attributes
+        marks = kind_of(Tensor).refused_attributes
         return next((marks[name] for name in marks if name in vars(obj)), None)
-    adapter = interface.refusal.find(type(obj))
-    return adapter(obj) if adapter else None
+    return kind_of(type(obj)).refusal
 
 
 def left_out(obj: Any) -> set[str]:
@@ -63,7 +78,7 @@ def left_out(obj: Any) -> set[str]:
     That takes a call of the hook, so ask only where it matters.
     """
     cls = type(obj)
-    is_obeyed = issubclass(cls, nn.Module) or not interface.copy.find(cls)
+    is_obeyed = issubclass(cls, nn.Module) or not copier_of(cls)
     chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
     if chooses_state and not hasattr(cls, "__deepcopy__"):
         with contextlib.suppress(Exception):
@@ -82,5 +97,5 @@ def kept_values(obj: Any) -> list[Any]:
 
 
 def may_refuse_any(tensors: Collection[Any]) -> bool:
-    marks = interface.refused_attributes
+    marks = kind_of(Tensor).refused_attributes
     return any(any(map(hasattr, tensors, itertools.repeat(name))) for name in marks)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._internals import autograd, classes, handles, torch_nn
-from . import interface
+from .kind import kind_of
 
 _T = TypeVar("_T")
 
@@ -24,6 +25,12 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
     defaultdict: ("default_factory",),
+}
+# Each class of view, and what makes one of a dict.
+DICT_VIEWS: dict[type, Callable[[Any], Any]] = {
+    type(make(cls())): make
+    for cls in (dict, OrderedDict)
+    for make in (cls.keys, cls.values, cls.items, types.MappingProxyType)
 }
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 CONTAINERS = (dict, *_SEQUENCES)
@@ -101,6 +108,8 @@ def parts(obj: Any, with_private: bool = True) -> list[Part]:
     cls = type(obj)
     if cls is tuple or cls is list or cls is dict:
         return _items(obj, with_private)
+    if cls in DICT_VIEWS:
+        return [("mapping", viewed_dict(obj), False)] if with_private else []
     if (shape := _shape_of(cls)) is None:
         return []
     is_module, is_tensor, has_items, has_slots, fields = shape
@@ -114,9 +123,9 @@ def parts(obj: Any, with_private: bool = True) -> list[Part]:
     for name, field in fields:
         found.append((name, field.__get__(obj), True))
     if is_tensor and with_private:
-        hooks = autograd.gradient_hooks(obj)
-        extras = {"grad": autograd.gradient(obj), autograd.GRADIENT_HOOKS: hooks}
-        found += [(name, extra, False) for name, extra in extras.items() if extra is not None]
+        if (gradient := autograd.gradient(obj)) is not None:
+            found.append(("grad", gradient, False))
+        found += [(name, table, False) for name, table in autograd.hook_tables(obj)]
     return found
 
 
@@ -131,10 +140,15 @@ def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]]
     return issubclass(cls, nn.Module), issubclass(cls, Tensor), has_items, _has_slots(cls), fields
 
 
+def viewed_dict(view: Any) -> Any:
+    """The dict behind `keys()`, `values()`, `items()` or a proxy, which none of them shows."""
+    return gc.get_referents(view)[0]
+
+
 def is_ordinary_module(cls: type) -> bool:
     """Whether its instances keep all of their parts in `__dict__`, and in the registries there."""
     is_only_a_module = _shape_of(cls) == (True, False, False, False, [])
-    return is_only_a_module and not interface.hidden_parts.find(cls)
+    return is_only_a_module and not kind_of(cls).hidden_parts
 
 
 def is_empty(obj: Any) -> bool:
@@ -173,7 +187,7 @@ def _module_parts(module: nn.Module, with_private: bool) -> list[Part]:
     """Parameters, buffers and submodules come first, named as `named_parameters` names them."""
     own, found = attributes(module), list[Part]()
     tables = list(map(own.get, torch_nn.REGISTRIES))
-    if adapter := interface.hidden_parts.find(type(module)):
+    if adapter := kind_of(type(module)).hidden_parts:
         hidden, machinery = adapter(module)
         tables.append(hidden)
         own = {name: value for name, value in own.items() if name not in machinery}
@@ -191,10 +205,15 @@ def join(path: str, name: str) -> str:
 
 
 def values_of(obj: Any) -> list[Any]:
-    """Its parts without their names, which take most of the time on plain data."""
+    """Its parts without their names, which take most of the time on plain data.
+
+    Post-accumulate hooks are left out. The optimizers that they hold are not the tensor's parts.
+    """
     if type(obj) is dict:
         return [value for item in obj.items() for value in item]
-    return list(obj) if type(obj) in (list, tuple) else [value for _, value, _ in parts(obj)]
+    if type(obj) in (list, tuple):
+        return list(obj)
+    return [value for name, value, _ in parts(obj) if name != autograd.POST_ACCUMULATE_HOOKS]
 
 
 def named_parts(obj: Any) -> dict[str, Any]:

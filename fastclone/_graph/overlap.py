@@ -56,7 +56,7 @@ def has_memory(obj: Any) -> bool:
     return start < end
 
 
-def suspects(objects: list[Any]) -> list[Any]:
+def candidates(objects: list[Any]) -> list[Any]:
     """Those of some tensors and arrays that may overlap another: a native sieve for the rest."""
     core = _native.load()
     return core.overlapping(objects) if core else objects
@@ -124,7 +124,7 @@ def groups(
         yield group
 
 
-class Atlas(Generic[_Label]):
+class MemoryMap(Generic[_Label]):
     """Labelled objects, to be looked up by overlap."""
 
     def __init__(self, items: Iterable[tuple[Any, _Label]]) -> None:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._internals import classes, torch_nn, wrappers
+from .kind import kind_of
 from .objects import SCALARS, is_a, is_ordinary_module, is_value, parts, registry_of
 
 # An object is searched under this many of its names. Submodules are searched under all of theirs,
 # but references in every direction could give an object more paths than there is time for.
 _MOST_ALIASES = 8
-# Never bookkeeping, whatever its name.
+# These can be selected even in a private field.
 _STATE = (nn.Module, Tensor, torch.ScriptObject)
 # With more patterns than this, trying each on every path takes longer than an index.
 _FEW_PATTERNS = 4
@@ -94,7 +95,7 @@ def places(
             ]
         for part in parts_found:
             _, value, name, holder = part
-            if name in _bookkeeping(type(holder.value)) and not is_a(value, _STATE):
+            if name in _private_fields(type(holder.value)) and not is_a(value, _STATE):
                 continue
             if id(value) not in entries or id(value) not in part.holders:
                 found.append(part)
@@ -109,7 +110,7 @@ def _is_outermost_module(place: Place) -> bool:
 
 
 def _hidden_names(cls: type) -> frozenset[str] | None:
-    return _bookkeeping(cls) if is_ordinary_module(cls) else None
+    return _private_fields(cls) if is_ordinary_module(cls) else None
 
 
 def _is_submodule(place: Place) -> bool:
@@ -118,8 +119,9 @@ def _is_submodule(place: Place) -> bool:
 
 
 @classes.per_class
-def _bookkeeping(cls: type) -> frozenset[str]:
-    return torch_nn.bookkeeping(cls) if issubclass(cls, nn.Module) else frozenset()
+def _private_fields(cls: type) -> frozenset[str]:
+    is_module = issubclass(cls, nn.Module)
+    return kind_of(cls).private_fields | {torch_nn.COMPILED_CALL} if is_module else frozenset()
 
 
 class Patterns:

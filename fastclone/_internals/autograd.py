@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .memory import is_packed, unobserved
+from .memory import is_packed, is_strided, no_torch_function, storage_id
 
 GRADIENT_HOOKS = "_backward_hooks"
 POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
@@ -29,14 +29,14 @@ def is_leaf(tensor: Tensor) -> bool:
 
 
 def is_view(tensor: Tensor) -> bool:
-    with unobserved():
+    with no_torch_function():
         return tensor._base is not None
 
 
 def history(tensor: Tensor) -> Any:
     """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
     try:
-        with unobserved():
+        with no_torch_function():
             return tensor.grad_fn
     except RuntimeError:
         return None
@@ -49,7 +49,7 @@ def last_write_of(tensor: Tensor) -> tuple[int, int]:
 
 def version_of(tensor: Tensor) -> int | None:
     """How often it has been written in place. An inference tensor does not count."""
-    with unobserved():
+    with no_torch_function():
         return None if tensor.is_inference() else tensor._version
 
 
@@ -59,13 +59,13 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 
 def gradient(tensor: Tensor) -> Tensor | None:
-    with unobserved():
+    with no_torch_function():
         return tensor.grad if is_leaf(tensor) else None
 
 
 def can_train(tensor: Tensor) -> bool:
     """Whether its type lets a gradient be computed for it."""
-    with unobserved():
+    with no_torch_function():
         return (tensor.is_floating_point() or tensor.is_complex()) and not is_packed(tensor.dtype)
 
 
@@ -78,9 +78,10 @@ def _leaf_has_own_grad_dtype(leaf: Any) -> bool:
 
 
 def is_bare(tensor: Any) -> bool:
-    """For an exact Tensor or Parameter: whether it has no attribute, hook or gradient state."""
+    """For an exact Tensor or Parameter: whether it is nothing but its data."""
     return (
         not tensor.__dict__
+        and (tensor._base is None or viewed_parameter(tensor) is None)
         and tensor._backward_hooks is None
         and tensor._post_accumulate_grad_hooks is None
         and not (is_leaf(tensor) and (tensor.grad is not None or _leaf_has_own_grad_dtype(tensor)))
@@ -89,17 +90,41 @@ def is_bare(tensor: Any) -> bool:
 
 def gradient_hooks(tensor: Any) -> Any:
     """The table that `register_hook` fills, or None."""
-    with unobserved():
+    with no_torch_function():
         return tensor._backward_hooks
 
 
 def post_accumulate_hooks(tensor: Any) -> Any:
     """The table that `register_post_accumulate_grad_hook` fills, or None."""
-    with unobserved():
+    with no_torch_function():
         return tensor._post_accumulate_grad_hooks
 
 
 def hook_tables(tensor: Tensor) -> list[tuple[str, Any]]:
-    """That of the post-accumulate hooks has no name, as no path leads to it."""
-    tables = (GRADIENT_HOOKS, gradient_hooks(tensor)), ("", post_accumulate_hooks(tensor))
-    return [(name, table) for name, table in tables if table]
+    """Its non-empty hook dicts, as (attribute name, dict) pairs."""
+    with no_torch_function():
+        tables = ((name, getattr(tensor, name)) for name in (GRADIENT_HOOKS, POST_ACCUMULATE_HOOKS))
+        return [(name, table) for name, table in tables if table]
+
+
+def viewed_parameter(tensor: Tensor) -> Tensor | None:
+    """The parameter that a view such as `weight.t()` passes its gradient to, even if frozen now."""
+    with no_torch_function():
+        base = tensor._base
+        is_tracked = isinstance(base, nn.Parameter) and not (base.requires_grad and is_leaf(tensor))
+        return base if is_tracked and base is not None and is_leaf(base) else None
+
+
+def view_like(view: Any, base: Tensor) -> Tensor | None:
+    """The view of `base` that `view` is of its own. None if their layouts or storages differ."""
+    with no_torch_function(), torch.inference_mode(False), torch.enable_grad():
+        old = view._base
+        is_current = all(map(is_strided, (view, old, base))) and storage_id(view) == storage_id(old)
+        if not is_current or (old.shape, old.stride()) != (base.shape, base.stride()):
+            return None
+        if view.dtype != old.dtype or view.is_conj() or view.is_neg():
+            made = view._view_func_unsafe(base)
+        else:
+            offset = view.storage_offset() - old.storage_offset() + base.storage_offset()
+            made = base.as_strided(view.shape, view.stride(), offset)
+        return made if type(view) is Tensor else made.as_subclass(type(view))  # type: ignore[no-any-return]

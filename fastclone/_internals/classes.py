@@ -8,13 +8,14 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 from torch import nn
 
 from .stdlib import REDUCERS
 
 _T = TypeVar("_T")
+_T_co = TypeVar("_T_co", covariant=True)
 
 # The hooks that decide which parts of an object its copy is made from.
 STATE_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
@@ -116,7 +117,12 @@ def loaded_class(name: str) -> object:
     return vars(sys.modules[module]).get(attribute) if sys.modules.get(module) else None
 
 
-def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+class PerClass(Protocol[_T_co]):
+    def __call__(self, cls: type, /) -> _T_co: ...
+    def cache_clear(self) -> None: ...
+
+
+def per_class(function: Callable[[type], _T]) -> PerClass[_T]:
     """Remembers an answer while its class lives. It must not refer to the class, nor change."""
     answers: dict[int, tuple[_T, object]] = {}
 
@@ -129,4 +135,5 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
     def cached(cls: type) -> _T:
         return (answers.get(id(cls)) or remember(cls))[0]
 
-    return cached
+    vars(cached)["cache_clear"] = answers.clear
+    return cached  # type: ignore[return-value]

@@ -13,6 +13,10 @@ from . import classes
 _HANDLES = (
     "logging.Logger",
     "tempfile._TemporaryFileWrapper",
+    "torch._C._profiler._RecordFunctionFast",
+    "torch.autograd.profiler.profile",
+    "torch.autograd.profiler.record_function",
+    "torch.profiler.profiler._KinetoProfile",
     "torch.distributed.ProcessGroup",
     "torch.distributed.device_mesh.DeviceMesh",
     "torch._dynamo.eval_frame._TorchDynamoContext",

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 _C: Any = torch._C
 
 # Lets tensor subclasses and lazy parameters be inspected without running their code.
-unobserved: Any = _C.DisableTorchFunction
+no_torch_function: Any = _C.DisableTorchFunction
 
 # Supplies a CPU storage of so many bytes.
 Allocator = Callable[[int], UntypedStorage]
@@ -45,7 +45,7 @@ def is_functional(tensor: Tensor) -> bool:
 
 def is_strided(tensor: Tensor) -> bool:
     """Whether it is a view of a storage, described in full by its type, shape and strides."""
-    with unobserved():
+    with no_torch_function():
         keys = _C._dispatch_keys(tensor)
         return (
             tensor.layout == torch.strided
@@ -65,7 +65,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def extent_in_storage(tensor: Tensor) -> Extent:
-    with unobserved():
+    with no_torch_function():
         size, first = tensor.element_size(), int(tensor.storage_offset())
         if tensor.numel() == 0:
             return Extent(first * size, first * size)
@@ -80,7 +80,7 @@ def extent_in_memory(tensor: Tensor) -> Extent:
     elif is_functional(tensor) and _C._has_storage(tensor):
         # Its offset and strides say nothing, so it may be any part of its storage. Nor does its
         # device: in torch 2.9, the parts of a lazy tensor's `chunk` claim to be on the CPU.
-        with unobserved():
+        with no_torch_function():
             origin, start, end = _own_range(tensor), 0, min(tensor.numel(), 1)
     else:
         return Extent(0, 0)
@@ -92,7 +92,7 @@ def _origin(tensor: Tensor) -> int:
 
     On MPS an address is a handle, and on lazy back ends it is always 0.
     """
-    with unobserved():
+    with no_torch_function():
         if tensor.is_cpu or tensor.is_cuda or tensor.is_xpu:
             return address_of(tensor)
         return _own_range(tensor)
@@ -103,7 +103,7 @@ def _own_range(tensor: Tensor) -> int:
 
 
 def is_off_host(tensor: Tensor) -> bool:
-    with unobserved():
+    with no_torch_function():
         return not (tensor.is_cpu or tensor.is_meta)
 
 
@@ -112,7 +112,7 @@ def is_freed(tensor: Tensor) -> bool:
     if not is_strided(tensor):
         return False
     start, end = extent_in_storage(tensor)
-    with unobserved():
+    with no_torch_function():
         return start < end and not tensor.is_meta and end > tensor.untyped_storage().nbytes()
 
 
@@ -137,7 +137,7 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill the bytes that they span, each once."""
     if not is_strided(tensor):
         return False
-    with unobserved():
+    with no_torch_function():
         if tensor.is_contiguous():
             return True
         return tensor.permute(dims_in_memory_order(tensor)).is_contiguous()
@@ -227,7 +227,7 @@ def with_signs_of(source: Tensor, view: Tensor) -> Tensor:
 
 def as_plain(tensor: Tensor) -> Tensor:
     """A detached, exact Tensor over the memory of a tensor that is not a wrapper."""
-    with unobserved():
+    with no_torch_function():
         return Tensor.detach(tensor)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +20,8 @@ from .classes import (
 COMPILED_CALL = "_compiled_call_impl"
 
 SUBMODULES = "_modules"
-REGISTRIES = ("_parameters", "_buffers", SUBMODULES)
+BUFFERS = "_buffers"
+REGISTRIES = ("_parameters", BUFFERS, SUBMODULES)
 NON_PERSISTENT = "_non_persistent_buffers_set"
 
 
@@ -89,15 +89,6 @@ def hands_over_its_attributes(cls: type) -> bool:
 def is_parameter(obj: object) -> bool:
     # A tensor subclass counts as a Parameter by a flag that only `isinstance` reads.
     return issubclass(type(obj), Tensor) and isinstance(obj, nn.Parameter)
-
-
-def bookkeeping(cls: type) -> frozenset[str]:
-    """The private names that torch's own code for this class uses, such as `_flat_weights`."""
-    members = (member for base in bases_of(cls) for member in namespace_of(base).values())
-    functions = (
-        f for f in members if type(f) is types.FunctionType and is_torch(defining_module(f))
-    )
-    return frozenset(name for f in functions for name in f.__code__.co_names if name[0] == "_")
 
 
 def is_parametrized(cls: type) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _graph
-from .._graph import closures, interface, modules
+from .._graph import closures, modules
+from .._graph.kind import copier_of
 from .._internals import classes, handles, memory, stdlib
 
 
@@ -27,7 +28,7 @@ def _has_rule(obj: Any) -> bool:
         return not memory.is_freed(obj) and not classes.has_foreign_hook(cls, "__deepcopy__")
     if handles.is_handle(cls) or issubclass(cls, closures.CAPTURING):
         return True
-    return interface.copy.find(cls) is not None or classes.skips_new(cls)
+    return copier_of(cls) is not None or classes.skips_new(cls)
 
 
 def _enters(obj: Any) -> bool:

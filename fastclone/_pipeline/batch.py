@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._graph import overlap
 from .._internals import composite, memory
 from .._internals.memory import Allocator
 
@@ -79,3 +80,20 @@ def _copy_by_operators(request: Request, allocate: Allocator | None) -> Tensor:
     if memory.is_packed(plain.dtype):
         data = data.view(plain.dtype)
     return memory.as_class(request.cls, data, request.requires_grad)
+
+
+def storage_ids(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's storage `id`, or 0 for one that is not a readable view of a storage."""
+    storages = batchable_storages(tensors)
+    if all(storages):
+        return storages
+    return [
+        storage or (memory.storage_id(t) if _is_readable_view(t) else 0)
+        for t, storage in zip(tensors, storages, strict=True)
+    ]
+
+
+def _is_readable_view(tensor: Tensor) -> bool:
+    if memory.is_functional(tensor):
+        return overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
+    return memory.is_strided(tensor) and not memory.is_freed(tensor)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import traceback
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from .. import _graph, _native
 from .._errors import Refusal
-from .._graph import backrefs, closures, interface, is_a
+from .._graph import backrefs, closures, is_a
+from .._graph.kind import copier_of, kind_of
+from .._graph.routes import routes
 from .._internals import autograd, classes, composite, dynamo, handles, memory, stdlib, torch_nn
 from .._protocol.copier import MISSING, Call, Copier, fill_attributes
 from .index import CAPTURING_ATOMS, Index, native_rules
@@ -48,8 +50,6 @@ class Replica:
     cloner: Cloner | None = None
     # Whether a hook has derived anything from a tensor that needs a gradient.
     has_history: bool = False
-    # The paths of the tensors that a hook has attached, and that the options could not reach.
-    out_of_reach: list[str] = dataclasses.field(default_factory=list)
 
 
 class _ByClass(dict[type, Any]):
@@ -71,11 +71,10 @@ class Cloner(Copier):
         super().__init__(walker, memo)
         self.index, self.options = context.index, context.options
         self.selection, self.stage = context.selection, context.stage
-        # Asked before any callable is rebuilt, which would add to the holders of its cells.
-        self._private_cells = self.index.private_cells
+        self._state_cells = self.index.state_cells
         self._table, self._survey = table, Survey(self.index, self.stage)
         self._running_hooks: set[int] = set()
-        self._adapters = _ByClass(interface.copy.find)
+        self._copiers = _ByClass(copier_of)
         self.ran_deepcopy_hook = False
         self._has_users_hook = _ByClass(classes.has_users_hook)
         self._skips_new = _ByClass(classes.skips_new)
@@ -83,6 +82,8 @@ class Cloner(Copier):
         self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
         self.callables: list[tuple[Any, Any]] = []
+        # The `id` of each post-accumulate hook that the copy does not get.
+        self.left_out: set[int] = set()
 
     def hooked(self) -> list[tuple[Any, Any]]:
         """Each object whose class's own hook has run, and what came of it."""
@@ -115,12 +116,14 @@ class Cloner(Copier):
             return self.copy_callable, x
         if handles.is_handle(cls):
             return lambda x: x, x
+        if cls in _graph.DICT_VIEWS:
+            return lambda x: closures.view_like(x, self.copy(_graph.viewed_dict(x))), x
         if issubclass(cls, functools.partial) and self._calls_dropped(x):
             return lambda x: None, x
         if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
             return self.copy_own_namespace, x
-        if (adapter := self._adapters[cls]) is not None:
-            return functools.partial(adapter, self), x
+        if (copier := self._copiers[cls]) is not None:
+            return functools.partial(copier, self), x
         if call := backrefs.call_of(cls):
             self.callables.append((x, call))
         return super().call_for(x)
@@ -129,6 +132,10 @@ class Cloner(Copier):
 
     def find_hook(self, x: Any) -> Any:
         return x.__deepcopy__ if _has(x, "__deepcopy__") else None
+
+    def obeys(self, cls: type, *hooks: str) -> bool:
+        """Whether someone other than torch has defined one of these, so that a kind must run it."""
+        return classes.has_foreign_hook(cls, *hooks)
 
     def call_for_hook(self, x: Any, hook: Callable[[Any], Any]) -> Call:
         return functools.partial(self.run_hook, x), hook
@@ -169,6 +176,8 @@ class Cloner(Copier):
             if recipe[0] is stdlib.CALL_NEW and len(recipe[1]) == 1 and self._skips_new[cls]:
                 return classes.native_new(cls), *recipe[1:]
             return recipe
+        except RecursionError:
+            raise
         except Exception as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             origin = str(frame.f_globals.get("__name__"))
@@ -255,7 +264,7 @@ class Cloner(Copier):
         if is_a(x, functools.partial) and self._calls_dropped(x):
             return None
         held = closures.each_reachable([x], enters=lambda holder: id(holder) not in self.memo)
-        private = self._private_cells
+        private = self._state_cells
         if not any(id(obj) in private or self.is_copied(obj) for obj in itertools.chain([x], held)):
             return x
         y = closures.rebuild(x, self)
@@ -268,6 +277,15 @@ class Cloner(Copier):
     def copy_tensor(self, x: Any) -> Any:
         if (real := self.index.real_parameters.get(id(x))) is not None:
             return self.copy(real)
+        if (parameter := autograd.viewed_parameter(x)) is not None:
+            base = self.base_for(parameter)
+            # Copying the parameter's attributes may have led back here.
+            if id(x) in self.memo:
+                return self.memo[id(x)]
+            if base is not None and (view := autograd.view_like(x, base)) is not None:
+                self.memo[id(x)] = self._table[id(x)] = view
+                self._copy_tensor_attributes(x, view)
+                return view
         if id(x) not in self._table:
             if reason := why_uncopyable(x, self.options):
                 raise Refusal(reason)
@@ -275,11 +293,11 @@ class Cloner(Copier):
         y: Any = self._table.get(id(x))
         if y is None:
             with torch.no_grad():
-                y = interface.copy_wrapper.of(x)(self, x)
+                y = kind_of(type(x)).copy_wrapper(self, x)
             y = self._table[id(x)] = y.requires_grad_(self.stage.requires_grad(x))
         self.memo[id(x)] = y
         self._copy_tensor_attributes(x, y)
-        with memory.unobserved():
+        with memory.no_torch_function():
             grad, is_leaf = self.stage.gradient(x), autograd.is_leaf(x)
             if autograd.has_own_grad_dtype(x):
                 y.grad_dtype = x.grad_dtype
@@ -289,9 +307,36 @@ class Cloner(Copier):
         if is_leaf and (hooks := autograd.gradient_hooks(x)) is not None:
             setattr(y, autograd.GRADIENT_HOOKS, self.copy(hooks))
         if (hooks := autograd.post_accumulate_hooks(x)) is not None:
-            kept = interface.copy_step_hooks.of(x)(self, x, hooks)
-            setattr(y, autograd.POST_ACCUMULATE_HOOKS, kept)
+            setattr(y, autograd.POST_ACCUMULATE_HOOKS, self._copy_step_hooks(hooks))
         return y
+
+    def base_for(self, parameter: Tensor) -> Any:
+        """What a stored view of this parameter is to be a view of. None leaves it detached."""
+        is_known = id(parameter) in self.memo or id(parameter) in self._table
+        return self.copy(parameter) if is_known or self.is_copied(parameter) else None
+
+    def _copy_step_hooks(self, hooks: Any) -> Any:
+        """Keeps each post-accumulate hook, unless it would step an optimizer that is not copied."""
+        # A handle that removes one of them may have had the table copied already.
+        if (kept := self.memo.get(id(hooks))) is None:
+            self.remember(hooks, kept := type(hooks)())
+        for key, hook in hooks.items():
+            if id(hook) not in self.selection.shared and self.steps_outside(hook):
+                kept.pop(key, None)
+                self.left_out.add(id(hook))
+            else:
+                kept[key] = self.rebind(hook)
+                self.callables.append((hook, kept[key]))
+        return kept
+
+    def steps_outside(self, hook: Any) -> bool:
+        def is_end(obj: Any) -> bool:
+            is_copied_module = is_a(obj, nn.Module) and self.is_copied(obj)
+            return is_copied_module or kind_of(type(obj)).steps_tensors
+
+        reached = (route.target for route in routes([hook], is_end))
+        driven = (obj for obj in reached if kind_of(type(obj)).steps_tensors)
+        return any(not self.is_copied(obj) or self.is_dropped(obj) for obj in driven)
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:
         """Copies attributes and slots, except those that a wrapper's copy has made for itself."""
@@ -321,23 +366,32 @@ def _forwards_getstate(x: Any) -> bool:
     )
 
 
-def rebuild(context: Context, replica: Replica, finished: list[Tensor], arrays: list[Any]) -> None:
-    """Copies the graph around the replica's tensors. Those `finished` need no further look."""
+@contextlib.contextmanager
+def rebuilt(
+    context: Context, replica: Replica, finished: list[Tensor], arrays: list[Any]
+) -> Iterator[None]:
+    """Copies the graph around the replica's tensors. Those `finished` need no further look.
+
+    Within the block, the replica's cloner can copy further parts at full speed.
+    """
 
     def make_cloner(walker: Any, memo: dict[Any, Any]) -> Cloner:
         replica.cloner = Cloner(walker, memo, context, replica.tensors)
         return replica.cloner
 
     memo, recorded = context.selection.memo_entries(), autograd.operations_recorded()
-    if core := _native.load():
-        walker = core.Walker(native_rules(core), make_cloner, memo or None)
-        with contextlib.closing(walker):
+    core = _native.load()
+    walker = core and core.Walker(native_rules(core), make_cloner, memo or None)
+    try:
+        if walker:
             walker.offer(finished, [replica.tensors[id(tensor)] for tensor in finished])
             walker.offer(*context.stage.copy_lone(arrays))
             walker.offer(context.index.inert_functions, context.index.inert_functions)
-            replica.result = walker.copy(context.source)
+        replica.result = (walker or make_cloner(None, memo)).copy(context.source)
+        replica.has_history = autograd.operations_recorded() != recorded
+        yield
+    finally:
+        if walker:
+            walker.close()
         if replica.cloner:
             replica.cloner.walker = None
-    else:
-        replica.result = make_cloner(None, memo).copy(context.source)
-    replica.has_history = autograd.operations_recorded() != recorded

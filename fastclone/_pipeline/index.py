@@ -6,6 +6,7 @@ import functools
 import itertools
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph, _native
-from .._graph import backrefs, closures, interface, is_a, modules, overlap
+from .._graph import backrefs, closures, is_a, modules, overlap
+from .._graph.kind import copier_of, kind_of
+from .._graph.routes import routes
 from .._internals import autograd, classes, forks, handles, memory
-from .._protocol import kinds
+from .._protocol import categories
 
 if TYPE_CHECKING:
     from .. import _C
@@ -24,32 +27,29 @@ if TYPE_CHECKING:
 CAPTURING_ATOMS = frozenset({types.FunctionType, types.BuiltinFunctionType, weakref.ref})
 
 
-def classify(cls: type) -> kinds.Kind:
+def classify(cls: type) -> categories.Category:
     """`clone`'s amendments to how the copy protocol treats a class."""
     if cls in CAPTURING_ATOMS:
         return "opaque"
     if handles.is_handle(cls):
         return "constant"
-    kind = kinds.classify(cls)
-    if kind == "object" and backrefs.call_of(cls):
+    category = categories.classify(cls)
+    if category == "object" and backrefs.call_of(cls):
         # The Cloner must see it, for the globals that it names.
-        kind = "transparent"
-    if kind == "module" and classes.has_users_hook(cls):
+        category = "transparent"
+    if category == "module" and classes.has_users_hook(cls):
         # Likewise, to learn that its `__setstate__` has run.
-        kind = "transparent"
-    if kind not in ("opaque", "hooked") and interface.copy.find(cls) is None:
-        return kind
-    copies_every_attribute = (
-        issubclass(cls, (nn.Module, *interface.copied_whole))
-        and not interface.hidden_parts.find(cls)
-        and not classes.has_foreign_hook(cls, *classes.STATE_HOOKS)
-    )
-    return "transparent" if copies_every_attribute else "opaque"
+        category = "transparent"
+    if category not in ("opaque", "hooked") and copier_of(cls) is None:
+        return category
+    kind = kind_of(cls)
+    chooses = kind.hidden_parts or classes.has_foreign_hook(cls, *classes.STATE_HOOKS)
+    return "transparent" if kind.copies_every_attribute and not chooses else "opaque"
 
 
 @functools.cache
 def native_rules(core: Any) -> _C.Rules:
-    return kinds.native_rules(core, classify)
+    return categories.native_rules(core, classify)
 
 
 class Inventory:
@@ -68,7 +68,9 @@ class Inventory:
     ) -> None:
         core = _native.load()
         survey = core.Survey(native_rules(core), True) if core else None
-        self._holders = survey if notes_holders else None
+        self._survey = survey if notes_holders else None
+        # Without the native survey: by a part's `id`, those of its holders.
+        self._holders: dict[int, list[int]] = defaultdict(list)
         self.tensors: list[Tensor] = []
         self.arrays: list[Any] = []
         # If it is to `list_all`: the ends too, and some objects twice.
@@ -89,6 +91,8 @@ class Inventory:
             else:
                 tensors, listed = [], [v for v in values if type(v) not in _graph.SCALARS]
                 stops = [v for v in listed if id(v) not in ends]
+                for value in listed if notes_holders else ():
+                    self._holders[id(value)].append(id(obj))
             self.tensors += tensors
             self.everything += listed if list_all else ()
             arrays, stops = overlap.plain_arrays_apart(stops)
@@ -113,10 +117,21 @@ class Inventory:
 
     def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
         """Tells whether a part may hold one with these `id`s, or anything but plain data."""
-        if self._holders is None:
+        if self._survey is None:
             return lambda _: True
-        holders = set(self._holders.leading_to([*{*keys, *map(id, self.others)}]))
+        holders = self.holders_of([*keys, *map(id, self.others)])
         return lambda obj: id(obj) in holders
+
+    def holders_of(self, keys: Iterable[int]) -> set[int]:
+        """These `id`s, and those of all that holds one at any depth. It needs `notes_holders`."""
+        found = set(keys)
+        if self._survey is not None:
+            return set(self._survey.leading_to(list(found)))
+        pending = list(found)
+        while pending:
+            pending += (latest := set(self._holders[pending.pop()]) - found)
+            found |= latest
+        return found
 
     def objects(self) -> dict[int, Any]:
         return dict(zip(map(id, self.everything), self.everything, strict=True))
@@ -127,7 +142,7 @@ class Index(Inventory):
 
     def __init__(self, root: object, ends: dict[Any, Any]) -> None:
         super().__init__(root, ends, list_all=False)
-        self._root, self._ends = root, ends
+        self.root, self._ends = root, ends
         self.arrays += (o for o in self.others if overlap.is_array(o) and not o.dtype.hasobject)
         storages = (obj for obj in self.others if type(obj) is torch.UntypedStorage)
         self.storage_views = {id(storage): memory.bytes_of(storage) for storage in storages}
@@ -145,8 +160,8 @@ class Index(Inventory):
         self.tensors += [*self.storage_views.values(), *tensors.values()]
 
     @forks.cached_property
-    def private_cells(self) -> set[int]:
-        return closures.private_cells(self._functions)
+    def state_cells(self) -> set[int]:
+        return closures.state_cells(self._functions.values())
 
     def _find_captured(self, held: list[Any]) -> list[Any]:
         """Tensors and arrays that only callables hold, but that come from the source's tensors."""
@@ -159,22 +174,24 @@ class Index(Inventory):
         own = {*map(id, self.tensors), *map(id, self.arrays)} if captured else set()
         if not (captured := [obj for obj in captured if id(obj) not in own]):
             return []
-        tensors = [t for t in overlap.suspects(self.tensors + captured) if id(t) in own]
+        tensors = [t for t in overlap.candidates(self.tensors + captured) if id(t) in own]
         storages = set(map(memory.storage_id, filter(memory.is_strided, tensors)))
-        atlas = overlap.Atlas((tensor, True) for tensor in tensors)
+        memory_map = overlap.MemoryMap((tensor, True) for tensor in tensors)
 
         def is_derived(tensor: Tensor) -> bool:
             is_beside = memory.is_strided(tensor) and memory.storage_id(tensor) in storages
             return is_beside or not own.isdisjoint(map(id, backrefs.leaves_behind(tensor)))
 
         return [
-            obj for obj in captured if atlas.find(obj) or (is_a(obj, Tensor) and is_derived(obj))
+            obj
+            for obj in captured
+            if memory_map.find(obj) or (is_a(obj, Tensor) and is_derived(obj))
         ]
 
     @forks.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        objects = Inventory(self._root, self._ends, modules.kept_values).everything
+        objects = Inventory(self.root, self._ends, modules.kept_values).everything
         shared = set(filter(handles.is_handle, set(map(type, objects))))
         return _graph.by_id(obj for obj in objects if type(obj) not in shared) | self.captured
 
@@ -184,7 +201,7 @@ class Index(Inventory):
         return [
             obj
             for obj in self._leading_out
-            if type(obj) in CAPTURING_ATOMS and not any(backrefs.routes(obj, lambda _: True))
+            if type(obj) in CAPTURING_ATOMS and not any(routes([obj], lambda _: True))
         ]
 
     @forks.cached_property

@@ -35,14 +35,19 @@ class Options(NamedTuple):
         return self.casts(tensor) or self.moves(tensor)
 
     def casts(self, tensor: torch.Tensor) -> bool:
-        with memory.unobserved():
+        with memory.no_torch_function():
             is_float = tensor.is_floating_point() and not memory.is_packed(tensor.dtype)
             is_meant = is_float and (tensor.itemsize == 2 or not self.only_widens)
             is_other = self.dtype not in (None, tensor.dtype)
             return is_meant and is_other and id(tensor) not in self.uncast
 
+    def widens(self, tensor: torch.Tensor) -> bool:
+        """Whether a cast to `dtype` keeps every bit of it."""
+        with memory.no_torch_function():
+            return self.dtype is not None and self.dtype.itemsize > tensor.itemsize
+
     def moves(self, tensor: torch.Tensor) -> bool:
-        with memory.unobserved():
+        with memory.no_torch_function():
             return self.device not in (None, tensor.device)
 
 

@@ -12,6 +12,7 @@ from .._graph import backrefs, is_a, modules, overlap
 from .._graph.paths import Place
 from .._internals import autograd, memory, torch_nn
 from .._select import Selector, contents, select, selected_objects
+from .casts import narrowing_test
 from .index import Index
 from .options import Options
 
@@ -65,9 +66,11 @@ class Selection:
         Other tensors inside what is shared, such as a list of batches, just stay as they are.
         """
         kept = (*self.shared.values(), *self.aliased.values()) if options.converts else ()
-        changed = {id(t) for t in kept if is_a(t, Tensor) and options.changes(t)}
-        if not changed:
+        tensors = [t for t in kept if is_a(t, Tensor) and options.changes(t)]
+        if not tensors:
             return
+        may_narrow = narrowing_test(Index(root, {}))
+        changed = {id(t) for t in tensors if options.moves(t) or options.widens(t) or may_narrow(t)}
         reached = (obj for _, obj in _graph.walk(root, lambda obj: id(obj) not in self.shared))
         modules = (obj for obj in self.shared.values() if is_a(obj, nn.Module))
         weights = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
@@ -106,7 +109,7 @@ def resolve(
 
 def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
     """Aliases each shared parameter that `requires_grad` would change, and unshares its holders."""
-    with memory.unobserved():
+    with memory.no_torch_function():
         tensors = [obj for obj in selection.shared.values() if is_a(obj, Tensor)]
         others = [t for t in tensors if t.requires_grad != requires_grad and autograd.can_train(t)]
     may_hide = not all(map(torch_nn.is_parameter, others))
@@ -115,7 +118,7 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
     if not selection.aliased:
         return
     # A backward pass through a tensor with a history, such as `weight.t()`, would train the source.
-    with memory.unobserved():
+    with memory.no_torch_function():
         derived = {id(t): t for t in tensors if not autograd.is_leaf(t)}
     holders = _holders(selection.shared, selection.aliased) if derived else {}
     released = {id(part) for holder in holders.values() for part in contents(holder)}
@@ -136,6 +139,6 @@ def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]
 def views_within(shared: list[Any], views: list[Any]) -> list[Any]:
     """The tensors and arrays whose every element belongs to some shared tensor."""
     outer = _graph.by_id(obj for obj in shared if is_a(obj, Tensor))
-    suspects = overlap.suspects([*outer.values(), *views]) if outer else []
-    coverage = overlap.Coverage(tensor for tensor in suspects if id(tensor) in outer)
-    return [view for view in suspects if id(view) not in outer and coverage.holds(view)]
+    overlapping = overlap.candidates([*outer.values(), *views]) if outer else []
+    coverage = overlap.Coverage(tensor for tensor in overlapping if id(tensor) in outer)
+    return [view for view in overlapping if id(view) not in outer and coverage.holds(view)]

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from .._errors import CloneError, Refusal, set_note, where
+from .._errors import CloneError, Refusal, TooDeep, set_note, where
 from .._graph import modules
 from .._internals import memory
 from .._protocol.error_path import locate
 from .batch import one_copy
-from .cloner import Context, Replica, rebuild
-from .drop import blame_drops, drop_by_place
+from .cloner import Context, Replica, rebuilt
+from .drop import blame_drops
+from .independence import refuse_if_tied
 from .index import Index
 from .options import Options
 from .share import Selection
 from .survey import Survey
-from .user_hooks.settle import settle
-from .warn import warn
+from .user_hooks.mend import mend
 
 
 def run_steps(
@@ -29,7 +29,7 @@ def run_steps(
     selection: Selection,
     count: int = 1,
     index: Index | None = None,
-    warns: bool = True,
+    checks_callables: bool = True,
 ) -> tuple[list[Replica], Index]:
     """Makes one or more clones. A source that never changes can be given its earlier `index`."""
     grad_mode, replicas = torch.is_grad_enabled(), [Replica() for _ in range(count)]
@@ -45,22 +45,21 @@ def run_steps(
         finished = stage.start(tensors, selection.aliased, [r.tensors for r in replicas])
         for replica in replicas:
             # Hooks run as the caller would have them, so what they derive from weights can train.
-            with torch.set_grad_enabled(grad_mode):
-                # 4. Rebuild the object graph around the tensors.
-                rebuild(context, replica, finished, arrays)
-                # 5. Drop what the memo could not.
-                drop_by_place(context, replica)
-            # 6. Mend what classes' own copy hooks did past these rules.
-            settle(context, replica)
-    # 7. Warn of what still ties the copy to its source.
-    if warns:
-        warn(context, replicas[0])
+            # 4. Rebuild the object graph around the tensors.
+            with torch.set_grad_enabled(grad_mode), rebuilt(context, replica, finished, arrays):
+                # 5. Mend what classes' own copy hooks did, and drop what the memo could not.
+                mend(context, replica)
+    # 6. Refuse a copy that would go on using its source.
+    if checks_callables:
+        refuse_if_tied(context, replicas[0])
     return replicas, index
 
 
 def plain_clone(part: Any, *, stand_ins: dict[int, Any] | None = None) -> Any:
     """`stand_ins` take the places of the objects with their `id`s."""
-    return run_steps(part, Options(), Selection(dict(stand_ins or {})))[0][0].result
+    return run_steps(part, Options(), Selection(dict(stand_ins or {})), checks_callables=False)[0][
+        0
+    ].result
 
 
 def _refuse_hidden_parameters(index: Index) -> None:
@@ -75,8 +74,10 @@ def _naming_the_culprit(source: Any, selection: Selection) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise _clone_error(refusal, source) from refusal.__cause__
-    except (CloneError, RecursionError):
+    except CloneError:
         raise
+    except RecursionError:
+        raise TooDeep() from None
     except Exception as error:
         blamed = None
         with contextlib.suppress(Exception):

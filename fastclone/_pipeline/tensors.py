@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import Refusal
-from .._graph import interface, overlap
+from .._graph.kind import kind_of
 from .._internals import autograd, forks, functional, memory
 from . import ties
-from .batch import Request, batchable_storages
+from .batch import Request, storage_ids
+from .casts import narrowing_test
 from .index import Index
 from .options import Options
 
@@ -53,14 +54,15 @@ class TensorStage:
         return storage_ids([self._joint.get(id(t), t) for t in tensors] if self._joint else tensors)
 
     def span_of(self, array: Any) -> Tensor | None:
-        """The bytes of an array that is to stay tied to a tensor, which no option changes."""
-        if (span := self._joint.get(id(array))) is None:
-            return None
-        tied = self._views[memory.storage_id(span)]
-        return None if any(self.converts(view) for view in tied) else span
+        """The bytes of an array that shares memory with a tensor or another array."""
+        return self._joint.get(id(array))
+
+    def has_views(self, tensor: Tensor) -> bool:
+        """Whether the source has another tensor over its storage."""
+        return self._storage_ids([tensor])[0] in self._views
 
     def copy_lone(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The plain arrays that are tied to no tensor, and copies. A replay buffer has many."""
+        """The plain arrays that are tied to nothing, and copies. A replay buffer has many."""
         joint = self._joint
         lone = [array for array in arrays if id(array) not in joint] if joint else arrays
         return lone, [array.__copy__() for array in lone]
@@ -82,7 +84,7 @@ class TensorStage:
             return
         storages = self._storage_ids(tensors)
         counts = Counter(storages)
-        with memory.unobserved():
+        with memory.no_torch_function():
             without_data = {id(t) for t in tensors if t.is_meta} if self._options.device else ()
         lone, requests, ties = [], [], defaultdict(list)
         special: list[tuple[Request, _Finish]] = []
@@ -122,6 +124,8 @@ class TensorStage:
             return None, None
         stays = self._exempt.get(id(tensor))
         casts = stays is None and options.casts(tensor)
+        if casts and type(tensor) is not nn.Parameter and not options.widens(tensor):
+            casts = self._may_narrow(tensor)
         return options.dtype if casts else None, None if stays else options.device
 
     def requires_grad(self, tensor: Tensor) -> bool:
@@ -131,11 +135,19 @@ class TensorStage:
         return tensor.requires_grad and (type(tensor) is nn.Parameter or autograd.is_leaf(tensor))
 
     @forks.cached_property
+    def _may_narrow(self) -> Callable[[Tensor], bool]:
+        return narrowing_test(self._index)
+
+    @forks.cached_property
     def _exempt(self) -> dict[int, bool]:
         """The tensors that keep their type, and whether each keeps its device too."""
         holders = (*self._index.others, *self._index.annotated.values())
-        adapters = ((interface.fixed_tensors.find(type(obj)), obj) for obj in holders)
-        return {id(t): stays for adapter, obj in adapters if adapter for t, stays in adapter(obj)}
+        fixed = {
+            id(t): stays for obj in holders for t, stays in kind_of(type(obj)).fixed_tensors(obj)
+        }
+        # An array stays on the host, with the tensors over it that no option changes.
+        spans = (self._joint[id(a)] for a in self._index.arrays if id(a) in self._joint)
+        return fixed | dict.fromkeys(map(id, spans), True)
 
     def converts(self, tensor: Tensor) -> bool:
         dtype, device = self.destination(tensor)
@@ -169,7 +181,7 @@ class TensorStage:
 
     def as_leaf(self, source: Tensor, data: Tensor) -> Tensor:
         """A leaf of the source's class over `data`."""
-        with memory.unobserved():
+        with memory.no_torch_function():
             return memory.as_class(type(source), data, self.requires_grad(source))
 
     def alias(self, source: Tensor) -> Tensor:
@@ -200,6 +212,7 @@ class TensorStage:
         groups: dict[Any, list[Tensor]] = defaultdict(list)
         for view in filter(self._can_copy, views):
             dtype, device = self.destination(view)
+            device = device if device is not None and self._options.moves(view) else None
             groups[dtype and memory.as_plain(view).dtype, dtype, device].append(view)
         for (old_dtype, dtype, device), group in groups.items():
             if memory.is_functional(group[0]):
@@ -259,24 +272,7 @@ class TensorStage:
 def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
     if memory.is_freed(tensor):
         return "its storage was freed or shrunk"
-    with memory.unobserved():
+    with memory.no_torch_function():
         if tensor.is_meta and options.device is not None and options.device.type != "meta":
             return f"it is on the meta device, so it has no data to put on {options.device}"
     return None
-
-
-def storage_ids(tensors: list[Tensor]) -> list[int]:
-    """Each tensor's storage `id`, or 0 for one that is not a readable view of a storage."""
-    storages = batchable_storages(tensors)
-    if all(storages):
-        return storages
-    return [
-        storage or (memory.storage_id(t) if _is_readable_view(t) else 0)
-        for t, storage in zip(tensors, storages, strict=True)
-    ]
-
-
-def _is_readable_view(tensor: Tensor) -> bool:
-    if memory.is_functional(tensor):
-        return overlap.has_memory(tensor) and not memory.is_wrapper(tensor)
-    return memory.is_strided(tensor) and not memory.is_freed(tensor)

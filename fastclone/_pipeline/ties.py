@@ -1,4 +1,4 @@
-"""Ties that no storage shows: a tensor and a NumPy array, or two storages, in the same memory."""
+"""Ties that no storage shows: NumPy arrays, and tensors of two storages, in the same memory."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from .._internals.memory import Extent
 
 
 def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
-    """By `id`, a stand-in for each of these that shares memory with a tensor of another storage.
+    """By `id`, a stand-in for each of these that shares memory with an array or another storage.
 
     The stand-ins for one piece of memory view one storage. An array's holds the bytes it spans.
     """
-    if not (suspects := overlap.suspects(tensors + arrays)):
+    if not (overlapping := overlap.candidates(tensors + arrays)):
         return {}
-    tensors = [obj for obj in suspects if is_a(obj, Tensor)]
-    arrays = [obj for obj in suspects if not is_a(obj, Tensor)] if tensors else []
-    with memory.unobserved():
+    tensors = [obj for obj in overlapping if is_a(obj, Tensor)]
+    arrays = [obj for obj in overlapping if not is_a(obj, Tensor)]
+    with memory.no_torch_function():
         on_host = [
             t for t in tensors if t.is_cpu and memory.is_strided(t) and not memory.is_freed(t)
         ]
@@ -32,9 +32,7 @@ def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
             by_storage.setdefault(memory.storage_id(tensor), []).append(tensor)
         found = {}
         for group in overlap.groups(((views[0], views) for views in by_storage.values()), _bounds):
-            members = [member for _, views in group for member in views]
-            if any(is_a(member, Tensor) for member in members):
-                found.update(_on_one_storage(members))
+            found.update(_on_one_storage([member for _, views in group for member in views]))
         return found
 
 

@@ -27,7 +27,7 @@ class Originals:
     def __init__(
         self, copies: Iterable[tuple[Tensor, Tensor]] = (), arrays: Iterable[Any] = ()
     ) -> None:
-        with memory.unobserved():
+        with memory.no_torch_function():
             self._tensors = {
                 id(copy): (weakref.ref(tensor.untyped_storage()), tensor.storage_offset())
                 for tensor, copy in copies
@@ -40,7 +40,7 @@ class Originals:
             return id(live) in self._arrays and self._arrays[id(live)]() is live
         if (place := self._tensors.get(id(saved))) is None or not memory.has_storage(live):
             return False
-        with memory.unobserved():
+        with memory.no_torch_function():
             return place[0]() is live.untyped_storage() and place[1] == live.storage_offset()
 
 

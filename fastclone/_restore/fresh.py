@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _graph
 from .._graph import closures, is_a, overlap
 from .._internals import autograd, memory
-from .._pipeline.tensors import storage_ids
+from .._pipeline.batch import storage_ids
 from .._write.listing import Source
 from .._write.plan import Pairs
 

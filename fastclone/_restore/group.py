@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph
-from .._graph import ABSENT, interface, is_a
+from .._graph import ABSENT, is_a
+from .._graph.kind import kind_of
 from .._internals import classes, wrappers
 from .._write import steps, tables
 from .._write.checks import shape_complaint
@@ -72,7 +73,7 @@ def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
         return enter_module(walk, live, saved, scope)
     if scope.is_group and is_item(live) and _has_own_loader(cls):
         walk.loaders.append((live, saved))
-    if scope.is_group and is_record(cls) and not interface.restore.find(cls):
+    if scope.is_group and is_record(cls) and not kind_of(cls).restore:
         _enter_record(walk, live, saved)
     else:
         enter_object(walk, live, saved, scope)
@@ -80,7 +81,7 @@ def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 def _has_own_loader(cls: type) -> bool:
     """An adapter's restore is complete. Any other loader may see to what no snapshot holds."""
-    return classes.has_foreign_hook(cls, "load_state_dict") and not interface.restore.find(cls)
+    return classes.has_foreign_hook(cls, "load_state_dict") and not kind_of(cls).restore
 
 
 def _member(walk: Walk, live: Any, saved: Any, holder: Any, name: str, can_assign: bool) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _graph, _native
-from .._graph import ABSENT, interface, is_a, modules
+from .._graph import ABSENT, is_a, modules
+from .._graph.kind import kind_of
 from .._internals import loading, torch_nn, wrappers
 from .._write.by_position import Positions
 from .._write.checks import shape_complaint
@@ -29,11 +30,7 @@ def _has_own_train(cls: type) -> bool:
 def _role_in_restore(cls: type) -> int:
     role = role_of_class(cls)
     is_simple = not role & (Role.UNUSUAL | Role.MANAGES) and _graph.is_ordinary_module(cls)
-    return (
-        role
-        if is_simple and not (_has_own_train(cls) or interface.restore.find(cls))
-        else Role.UNUSUAL
-    )
+    return role if is_simple and not (_has_own_train(cls) or kind_of(cls).restore) else Role.UNUSUAL
 
 
 def enter_module(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) -> None:
@@ -43,7 +40,7 @@ def enter_module(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) ->
         walk.plan.roots += (live, saved)
         # FSDP2 would otherwise show the temporaries that it has gathered.
         for manager in managers_of(live):
-            interface.before_write.of(manager)(manager)
+            modules.before_write(manager)
         if loading.takes_over_loading(live):
             scope = _note_loader(walk, live, saved, scope)
     scope = Scope(has_loader=scope.has_loader)
@@ -95,15 +92,14 @@ def _clear_gradients(tensors: list[Tensor]) -> None:
 def _pair_by_name(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) -> None:
     cls = type(live)
     refuse_if_hidden("", live)
-    if tell := interface.before_write.find(cls):
-        tell(live)
+    modules.before_write(live)
     if role_of_class(cls) & Role.LOADS or loading.instance_loads(live):
         scope = _note_loader(walk, live, saved, scope)
     _pair_registry(walk, live, saved, 0, scope)
     _pair_buffers(walk, live, saved, scope)
     _pair_children(walk, live, saved, scope)
     walk.others.append((_pair_attributes, live, saved, scope))
-    if adapter := interface.restore.find(cls):
+    if adapter := kind_of(cls).restore:
         walk.others.append((adapter, live, saved, scope))
     if _has_own_train(cls):
         walk.with_modes.append(live)
@@ -205,14 +201,14 @@ def _suit_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new:
 
 def _pair_attributes(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     kept = _NOT_ATTRIBUTES
-    if hidden_parts := interface.hidden_parts.find(type(live)):
+    if hidden_parts := kind_of(type(live)).hidden_parts:
         (ours, machinery), (theirs, _) = hidden_parts(live), hidden_parts(saved)
         kept |= machinery
         registered = {name for table in modules.registries(live) for name, _ in table.items()}
         dropped = walk.dropped_places.get(id(saved), ())
         for name in (ours.keys() & theirs.keys()) - registered - {"training", *dropped}:
             # What C++ holds is read as a copy, which must be handed back once it is restored.
-            put = functools.partial(interface.set_hidden_part.of(live), live, name)
+            put = functools.partial(kind_of(type(live)).set_hidden_part, live, name)
             walk.assign(put, ABSENT, walk.counterpart(ours[name], theirs[name], scope, name))
     pair_attributes(walk, live, saved, scope, kept)
     if is_a(live, _graph.CONTAINERS):

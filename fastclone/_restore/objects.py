@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _graph
-from .._graph import ABSENT, interface, is_a, modules
+from .._graph import ABSENT, is_a, modules
+from .._graph.kind import kind_of
 from .._internals import autograd, classes, handles, memory
 from .._write import tables
 from .walk import Matcher, Scope, Walk
@@ -20,9 +21,9 @@ def enter_object(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     cls = type(saved)
     if issubclass(cls, Tensor):
         enter_tensor(walk, live, saved, scope)
-    elif adapter := interface.restore.find(cls):
+    elif adapter := kind_of(cls).restore:
         adapter(walk, live, saved, scope)
-    elif access := interface.inner_state.find(cls):
+    elif access := kind_of(cls).inner_state:
         _set_inner_state(walk, live, saved, *access(saved))
     else:
         pair_parts(walk, live, saved, scope._replace(is_group=False))

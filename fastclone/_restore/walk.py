@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import _graph
-from .._graph import ABSENT, closures, interface, is_a, item_name, overlap
+from .._graph import ABSENT, closures, is_a, item_name, overlap
+from .._graph.kind import kind_of
 from .._internals import autograd, classes, handles, wrappers
 from .._write import tables
 from .._write.names import joined
@@ -297,7 +298,7 @@ class Walk:
 
 def stays(obj: Any) -> bool:
     """Whether it is left where it is, as another snapshot is."""
-    return type(obj) not in _graph.SCALARS and interface.stays.find(type(obj)) is not None
+    return type(obj) not in _graph.SCALARS and kind_of(type(obj)).stays
 
 
 def _refill(container: Any, contents: Any, kept: Collection[Any]) -> None:
@@ -345,7 +346,7 @@ def can_refill(cls: type) -> bool:
     """Whether all of an instance's state can be set in place."""
     return bool(
         issubclass(cls, (nn.Module, types.SimpleNamespace, *tables.MUTABLE))
-        or interface.inner_state.find(cls)
-        or interface.restore.find(cls)
+        or kind_of(cls).inner_state
+        or kind_of(cls).restore
         or classes.native_new(cls) is object.__new__
     )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph
-from .._graph import closures, interface, is_a, modules
+from .._graph import closures, is_a, modules
+from .._graph.kind import kind_of
 from .._internals import autograd, classes, composite, handles, memory, torch_nn
 from .._pipeline.batch import Request, copy_batch
 from . import tables
@@ -46,7 +47,7 @@ class Structure:
         self._class_bodies = {cls: dict(vars(cls)) for cls in made}
 
     def note_memory(self, tensors: Iterable[Tensor]) -> None:
-        with memory.unobserved():
+        with memory.no_torch_function():
             self._memory.update((id(t), (t, type(t), Tensor.detach(t))) for t in tensors)
 
     def roll_back(
@@ -69,20 +70,20 @@ class Structure:
         for tensor, cls, alias in self._memory.values():
             # Its `.data` may have been assigned, or it was lazy.
             if memory.is_strided(alias) and not is_same_view(memory.as_plain(tensor), alias):
-                with memory.unobserved():
+                with memory.no_torch_function():
                     memory.replace_data(tensor, alias)
             if type(tensor) is not cls:
                 tensor.__class__ = cls
 
     def _is_intact(self, module: Any, cls: type, old: dict[str, Any]) -> bool:
         """Whether it has the same class and children, and saves tensors of the same shapes."""
-        if type(module) is not cls or interface.registries.find(cls):
+        if type(module) is not cls or kind_of(cls).registries:
             return type(module) is cls
         before = [self._filled.get(id(old[field]), {}) for field in torch_nn.REGISTRIES]
         unsaved = {*self._filled.get(id(old[torch_nn.NON_PERSISTENT]), ())}
         unsaved.update(vars(module)[torch_nn.NON_PERSISTENT])
         *now, children = modules.registries(module)
-        with memory.unobserved():
+        with memory.no_torch_function():
             return tables.holds(children, before[2]) and all(
                 {n: self._memory[id(t)][2].shape for n, t in _saved(then, unsaved)}
                 == {n: t.shape for n, t in _saved(table, unsaved)}
@@ -124,19 +125,19 @@ class Backup:
                 return [part for _, part in composite.inner_tensors(obj)]
             own = _graph.attributes(obj)
             return [own] if own else ()
-        if access := interface.inner_state.find(cls):
+        if access := kind_of(cls).inner_state:
             state, set_state = access(obj)
             self._undo.append(functools.partial(set_state, obj, state))
             return ()
         if issubclass(cls, (tuple, frozenset)):
             return list(obj)
-        if closures.is_holder(obj) or handles.is_opaque(cls) or interface.stays.find(cls):
+        if closures.is_holder(obj) or handles.is_opaque(cls) or kind_of(cls).stays:
             return ()
         own, slots = _graph.attributes(obj), list(_graph.slots(obj))
         for table in (own, obj) if issubclass(cls, tables.MUTABLE) else (own,):
             self._undo.append(functools.partial(tables.refill, table, tables.contents_of(table)))
         self._undo += (functools.partial(slot.__set__, obj, value) for slot, value in slots)
-        if narrow := interface.changed_by_loader.find(cls):
+        if narrow := kind_of(cls).changed_by_loader:
             shallow, parts = narrow(obj)
             self._undo += (functools.partial(tables.refill, t, t.copy()) for t in shallow)
             return parts

@@ -102,7 +102,7 @@ def _set_aside(ours: Listing, theirs: Listing, skipped: set[str]) -> Listing:
     unwritten = under(skipped, values)
     common = [name for name in values if name in theirs.values and name not in unwritten]
     sides = [side[name] for side in (values, theirs.values) for name in common]
-    tied = set(map(id, overlap.suspects(sides)))
+    tied = set(map(id, overlap.candidates(sides)))
     unwritten.update(
         n for n in common if id(values[n]) in tied and is_same_tensor(values[n], theirs.values[n])
     )

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .. import _graph, _native
 from .._errors import Refusal
-from .._graph import interface, is_a, modules, overlap
+from .._graph import is_a, modules, overlap
+from .._graph.kind import kind_of
 from .._internals import composite, memory, torch_nn
 from . import operators
 from .operators import same_values
@@ -57,7 +58,7 @@ def check(
     read: list[tuple[object, str]] = []
     for name, target, source, changes in pairs:
         try:
-            shards = interface.shards.find(type(target)) or interface.shards.find(type(source))
+            shards = kind_of(type(target)).shards or kind_of(type(source)).shards
             if shards and target is not source:
                 _check(target, source)
                 also_changed.append(target)
@@ -127,8 +128,8 @@ def type_complaint(a: Tensor, b: Tensor) -> str:
 def _forbidden_overlaps(
     writes: list[Write], read: list[tuple[object, str]], spared: Iterable[tuple[object, str]]
 ) -> Iterator[Problem]:
-    sources = overlap.Atlas(read)
-    skipped = overlap.Atlas((tensor, (tensor, name)) for tensor, name in spared)
+    sources = overlap.MemoryMap(read)
+    skipped = overlap.MemoryMap((tensor, (tensor, name)) for tensor, name in spared)
     for name, target, _, _ in writes:
         if (other := sources.find(target)) is not None:
             yield name, f"lies in the memory of the source's {other!r}"
@@ -177,7 +178,7 @@ def is_same_tensor(a: Any, b: Any) -> bool:
         return a is b
     if nn.parameter.is_lazy(a) or nn.parameter.is_lazy(b):
         return False
-    shards = interface.shards.find(type(a)) if type(a) is type(b) else None
+    shards = kind_of(type(a)).shards if type(a) is type(b) else None
     try:
         return is_same_view(*(shards(a, b) if shards else (a, b)))
     except Refusal:

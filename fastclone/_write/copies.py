@@ -22,7 +22,7 @@ def values_cloned(
     if not state:
         return {}
     plain = {key: value.detach() if _is_weight(value) else value for key, value in state.items()}
-    (replica,), _ = run_steps(plain, Options(device, dtype), Selection(), warns=False)
+    (replica,), _ = run_steps(plain, Options(device, dtype), Selection(), checks_callables=False)
     result: dict[_Key, Any] = replica.result
     return result
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import note_failed_loader
-from .._graph import DroppedPlaces, interface, item_name, tuple_like
+from .._graph import DroppedPlaces, item_name, tuple_like
+from .._graph.kind import kind_of
 from .listing import Source
 from .members import is_item
 from .plan import Plan
@@ -23,8 +24,7 @@ def add_item(plan: Plan, path: str, target: Any, source: Source, group: dict[int
         kinds = (type(side).__qualname__ for side in (target, value))
         plan.problems.append((path, "{} in the target, but {} in the source".format(*kinds)))
         return
-    adapter = interface.write_item.find(type(target))
-    if adapter is None or not adapter(plan, path, target, source):
+    if not kind_of(type(target)).write_item(plan, path, target, source):
         add_load(plan, path, target, source, group)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._errors import CloneError, where
-from .._graph import DroppedPlaces, interface, join, modules
+from .._graph import DroppedPlaces, join, modules
+from .._graph.kind import kind_of
 from .._internals import forks, loading, wrappers
 from .._pipeline.steps import plain_clone
 from . import checks
@@ -155,9 +156,8 @@ class ModuleListing(Listing):
         layers = wrappers.layers_of(module)
         self.has_wrappers |= len(layers) > 1
         refuse_if_hidden(path, inner := layers[-1])
-        if find_unsaved := interface.unsaved_state.find(type(inner)):
-            what = "its module cannot load this state, which its state dict leaves out"
-            self.problems += ((join(path, name), what) for name in find_unsaved(inner))
+        what = "its module cannot load this state, which its state dict leaves out"
+        self.problems += ((join(path, n), what) for n in kind_of(type(inner)).unsaved_state(inner))
         return layers
 
     def _note_roles(

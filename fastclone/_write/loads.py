@@ -94,8 +94,10 @@ class Load:
         ours, theirs = self.ours.values, self._theirs.values
         common = [name for name in names if is_a(theirs.get(name), Tensor)]
         sides = [side[name] for side in (ours, theirs) for name in common]
-        suspects = set(map(id, overlap.suspects(sides)))
-        return [n for n in common if id(ours[n]) in suspects and is_same_tensor(ours[n], theirs[n])]
+        overlapping = set(map(id, overlap.candidates(sides)))
+        return [
+            n for n in common if id(ours[n]) in overlapping and is_same_tensor(ours[n], theirs[n])
+        ]
 
     def _substitute(self, own: dict[str, Any], ignored: Set[str]) -> None:
         """`own` is what the target saves now."""
@@ -259,7 +261,7 @@ def _check_ties(plan: Plan, loads: list[Load]) -> None:
     if swaps:
         exchanged = plan.weights + plan.buffers
         planned += (some._replace(targets=some.sources, sources=some.targets) for some in exchanged)
-    tied = set(map(id, overlap.suspects(loaded + [t for some in planned for t in some.targets])))
+    tied = set(map(id, overlap.candidates(loaded + [t for some in planned for t in some.targets])))
     if tied.isdisjoint(map(id, loaded)):
         return
     writes = [write for load in loads for write in load.direct_writes(tied)]

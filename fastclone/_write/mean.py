@@ -224,7 +224,7 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
     paired = [key_of.get(id(source), "") for some in pairs for source in some.sources]
     spared = [value for value, _ in plan.spared if is_a(value, Tensor)]
     may_reach_skipped = spared and set(map(id, targets)) & {
-        *map(id, overlap.suspects(targets + spared))
+        *map(id, overlap.candidates(targets + spared))
     }
     if len(paired) < len(keys) or set(paired) != set(keys) or may_reach_skipped:
         return None
@@ -257,7 +257,7 @@ def _keys_for_one_pass(sources: list[State], skipped: set[str]) -> list[str] | N
 def _new_tensors(core: Any, first: State, keys: list[str]) -> State | None:
     """A state like `first`, in which the tensors with these keys are yet to be written."""
     # A clone has the same ties.
-    tied = set(map(id, overlap.suspects(list(first.values()))))
+    tied = set(map(id, overlap.candidates(list(first.values()))))
     fresh = [key for key in keys if id(first[key]) not in tied] if tied else keys
     with memory.ordinary_tensors():
         tensors = core.empty_like(list(map(first.__getitem__, fresh)))

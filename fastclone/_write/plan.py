@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from .. import _graph
 from .._errors import CloneError, Refusal
-from .._graph import backrefs, closures, interface, is_a, modules, overlap
+from .._graph import closures, is_a, modules, overlap
+from .._graph.kind import kind_of
+from .._graph.routes import routes
 from .._internals import loading, signals
+from .._pipeline.batch import storage_ids
 from .._pipeline.index import Inventory
-from .._pipeline.tensors import storage_ids
 from . import checks, equality
 from .backup import Backup
 from .checks import Problem, Verdict
@@ -111,7 +113,7 @@ class Plan:
 
     def tell_managers(self) -> None:
         for module in self.managers:
-            interface.before_write.of(module)(module)
+            modules.before_write(module)
 
     def _finish(self, also_changed: list[Tensor]) -> None:
         if also_changed:
@@ -204,12 +206,12 @@ class Plan:
     ) -> tuple[Writes, list[Tensor]]:
         """Looks at the doubtful pairs, and at all that they may overlap."""
         tensors = [t for t in planned.targets + planned.sources if isinstance(t, Tensor)]
-        suspects, doubtful = set(map(id, overlap.suspects(tensors))), set(planned.doubtful)
+        overlapping, doubtful = set(map(id, overlap.candidates(tensors))), set(planned.doubtful)
         flags = (pairs.is_optional for pairs in self.all_pairs() for _ in pairs.targets)
         sure, unsure, optional = [], [], set()
         rows = zip(planned.targets, planned.sources, flags, strict=False)
         for at, (ours, theirs, is_optional) in enumerate(rows):
-            if at in doubtful or id(ours) in suspects or id(theirs) in suspects:
+            if at in doubtful or id(ours) in overlapping or id(theirs) in overlapping:
                 unsure.append(Write(names.at(at), ours, theirs, at < planned.changed))
                 optional.update([names.at(at)] * is_optional)
             else:
@@ -261,12 +263,11 @@ def _tensors_in_reach(guarded: list[nn.Module]) -> Iterator[Tensor]:
     parts = _graph.reach(guarded, lambda m: (c for _, c in modules.registries(m)[2].items()))
     hooks = (hook for module in parts for hook in loading.callables_of_loader(module))
     own = set(map(id, guarded))
-    visited: backrefs.Visited = {}
 
     def is_end(obj: Any) -> bool:
         return id(obj) in own or is_a(obj, (nn.Module, Tensor))
 
-    named = (route.target for hook in hooks for route in backrefs.routes(hook, is_end, visited))
+    named = (route.target for route in routes(hooks, is_end))
     found = itertools.chain(named, closures.reachable(held.others))
     if further := [obj for obj in found if id(obj) not in own and is_a(obj, (nn.Module, Tensor))]:
         yield from Inventory(further, {}, list_all=False).tensors
@@ -274,7 +275,7 @@ def _tensors_in_reach(guarded: list[nn.Module]) -> Iterator[Tensor]:
 
 def _put_shards(targets: list[Any], sources: list[Any], both_ways: bool) -> list[Tensor]:
     """Puts shards in place of the sharded tensors that match. Returns those that will change."""
-    adapters = {c: interface.shards.find(c) for c in {*map(type, targets), *map(type, sources)}}
+    adapters = {c: kind_of(c).shards for c in {*map(type, targets), *map(type, sources)}}
     replaced: list[Tensor] = []
     for at, target in enumerate(targets) if any(adapters.values()) else ():
         source = sources[at]

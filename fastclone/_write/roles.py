@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._graph import interface
+from .._graph.kind import kind_of
 from .._internals import classes, loading, torch_nn, wrappers
 
 
@@ -27,8 +27,8 @@ class Role:
 def _lasting_role(cls: type) -> int:
     if not issubclass(cls, nn.Module) or wrappers.wraps_a_module(cls):
         return Role.UNUSUAL
-    is_unusual = interface.registries.find(cls) or interface.refusal.find(cls)
-    return Role.UNUSUAL * bool(is_unusual) | Role.MANAGES * bool(interface.before_write.find(cls))
+    is_unusual = kind_of(cls).registries or kind_of(cls).refusal
+    return Role.UNUSUAL * bool(is_unusual) | Role.MANAGES * bool(kind_of(cls).before_write)
 
 
 def role_of_class(cls: type) -> int:
@@ -51,9 +51,9 @@ class NativeRules(NamedTuple):
 
 @functools.cache
 def native_rules(judge: Callable[[type], int] = role_of_class) -> NativeRules:
-    return NativeRules(judge, refused_attributes=tuple(interface.refused_attributes))
+    return NativeRules(judge, refused_attributes=tuple(kind_of(Tensor).refused_attributes))
 
 
 def managers_of(root: nn.Module) -> list[Any]:
     """The modules above it that must be told before a write."""
-    return [module for find in interface.managers for module in find(root)]
+    return kind_of(nn.Module).managers_above(root)

@@ -96,11 +96,11 @@ def _tied_to(paths: set[str], sides: Sides) -> set[str]:
     for path, ours, _ in sides:
         own = ours.tensors()
         tensors |= {joined(path, name): value for name, value in own.items()} if path else own
-    suspects = set(map(id, overlap.suspects(list(tensors.values()))))
+    overlapping = set(map(id, overlap.candidates(list(tensors.values()))))
     identities = {
         name: _identity(value)
-        for name, value in (tensors.items() if suspects else ())
-        if id(value) in suspects and is_a(value, Tensor)
+        for name, value in (tensors.items() if overlapping else ())
+        if id(value) in overlapping and is_a(value, Tensor)
     }
     ties = {identities[name] for name in under(paths, identities)}
     found = {name for name, identity in identities.items() if identity in ties}

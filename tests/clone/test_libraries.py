@@ -37,7 +37,7 @@ def test_a_kv_cache_forks():
     assert torch.equal(forked, expected)
 
 
-def test_a_lora_reference_has_only_its_adapters_to_itself():
+def test_a_lora_reference_has_only_its_kinds_to_itself():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
     source = peft.get_peft_model(tiny_lm(), config)

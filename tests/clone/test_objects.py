@@ -208,7 +208,9 @@ def test_a_hook_that_returns_its_object_leaves_the_source_as_it_is():
             return self
 
     source = holding(only=Singleton())
-    assert fastclone.clone(source, dtype=torch.float64, requires_grad=False).only is source.only
+    assert fastclone.clone(source).only is source.only
+    made = fastclone.clone(source, dtype=torch.float64, requires_grad=False)
+    assert made.only.a.weight.dtype == torch.float64 and not made.only.a.weight.requires_grad
     assert source.only.a.weight.dtype == torch.float32 and source.only.a.weight.requires_grad
     with pytest.raises(fastclone.CloneError, match="drop"):
         fastclone.clone(source, drop="only.a.in_features")
@@ -334,9 +336,10 @@ def test_options_leave_alone_what_a_hook_attaches_from_outside(options):
             self.weight, self.pair, self.module = weight, (weight, 1), module
 
     before = traits(weight)
-    with pytest.warns(UserWarning, match=r"left 'module\.weight', 'module\.bias' unchanged"):
-        made = fastclone.clone(Attaching(), **options)
-    assert traits(weight) == traits(module.weight) == before and made.module is module
+    made = fastclone.clone(Attaching(), **options)
+    assert traits(weight) == traits(module.weight) == before
+    assert traits(made.module.weight) == traits(made.a.weight)
+    assert fastclone.clone(Attaching()).module is module
     assert traits(made.weight) == traits(made.a.weight) and made.pair[0] is made.weight
     assert type(made.weight) is nn.Parameter
 
@@ -394,14 +397,14 @@ def test_callables_are_rebound_through_a_hook_that_uses_the_memo(cls):
 
 
 @pytest.mark.parametrize("hold", [lambda f: f, lambda f: [f], lambda f: (f,)])
-def test_a_closure_under_a_hook_that_ignores_the_memo_is_warned_of(hold):
+def test_a_closure_under_a_hook_that_ignores_the_memo_is_rebuilt(hold):
     source = NoMemo()
     source.unrelated = lambda: X
     checked_clone(source)
     weight = source.a.weight
     source.get = hold(lambda: weight)
-    with pytest.warns(UserWarning, match="'get.*the variable 'weight'"):
-        fastclone.clone(source)
+    made = checked_clone(source)
+    assert (made.get if callable(made.get) else made.get[0])() is made.a.weight
 
 
 class OwnNamespace(dict):

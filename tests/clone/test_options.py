@@ -1,5 +1,7 @@
 """The options of `clone`."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -33,13 +35,46 @@ def test_casts_are_bit_for_bit(old, new):
         assert not ((made.view(integer) != expected.view(integer)) & numbers).any()
 
 
-def test_dtype_reaches_every_floating_tensor_and_no_other(either_path):
+def test_dtype_reaches_floating_tensors_and_no_other(either_path):
     source = nn.BatchNorm1d(2)
     source.extras = [torch.ones(1), torch.ones(1, dtype=torch.complex64), torch.ones(1).bool()]
-    made = checked_clone(source, dtype=torch.float16)
-    assert made.weight.dtype == made.running_var.dtype == torch.float16
-    assert [t.dtype for t in made.extras] == [torch.float16, torch.complex64, torch.bool]
+    made = checked_clone(source, dtype=torch.float64)
+    assert made.weight.dtype == made.running_var.dtype == torch.float64
+    assert [t.dtype for t in made.extras] == [torch.float64, torch.complex64, torch.bool]
     assert made.num_batches_tracked.dtype == torch.int64 and source.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "copier", [fastclone.clone, lambda x, **o: fastclone.Snapshot(x, **o).clone()]
+)
+def test_dtype_narrows_only_what_to_would_and_what_goes_with_that(copier):
+    model, alone = nn.BatchNorm1d(2), torch.ones(2, requires_grad=True)
+    model.frequencies, model.halves = torch.rand(3), torch.rand(3).half()
+    model.views = [model.weight.detach()[:1], model.running_mean[1:], model.bias[None]]
+    optimizer = torch.optim.Adam([model.weight, alone])
+    model.weight.grad, alone.grad = torch.ones(2), torch.ones(2)
+    optimizer.step()
+    scheduler = types.SimpleNamespace(alphas=torch.rand(5), wide=torch.rand(1).double())
+    pipeline = types.SimpleNamespace(model=model, scheduler=scheduler)
+    source = pipeline, optimizer, {"batch": [torch.ones(2)]}
+    made, new_optimizer, batch = copier(source, dtype=torch.bfloat16, grads=True)
+    new = made.model
+    state = (new_optimizer.state[p] for p in new_optimizer.param_groups[0]["params"])
+    narrowed = [new.weight, new.weight.grad, new.running_var, *new.views, batch["batch"][0]]
+    narrowed += [*(own["exp_avg"] for own in state), *new_optimizer.state]
+    assert {tensor.dtype for tensor in narrowed} == {torch.bfloat16}
+    kept = new.frequencies, new.halves, made.scheduler.alphas, made.scheduler.wide
+    expected = model.frequencies, model.halves, scheduler.alphas, scheduler.wide
+    torch.testing.assert_close(kept, expected, rtol=0, atol=0)
+    assert copier(scheduler, dtype=torch.bfloat16).alphas.dtype == torch.bfloat16
+
+
+def test_a_shared_table_does_not_conflict_with_a_dtype_that_leaves_it():
+    source = nn.Linear(2, 2)
+    source.table = torch.ones(2)
+    assert checked_clone(source, share="table", dtype=torch.float16).table is source.table
+    with pytest.raises(ValueError, match="share conflicts with dtype"):
+        fastclone.clone(source, share="table", dtype=torch.float64)
 
 
 def test_meta_copies_the_structure_and_cannot_come_back():

@@ -1,4 +1,4 @@
-"""Each way out that a warning or an error offers leads to a copy that works."""
+"""Each way out that an error offers leads to a copy that works."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ from torch import nn
 import fastclone
 from fastclone import CloneError, Snapshot, audit, clone, copy_into
 from tests.support.cases import Net, X
-from tests.support.clones import checked_clone, holding, kinds
+from tests.support.clones import checked_clone, holding
 
 TAPPED = """
 taps = {}
@@ -52,35 +52,30 @@ def offers(message):
 
 @pytest.mark.parametrize("share", [[], ["0"]], ids=["copied", "shared"])
 @pytest.mark.parametrize("text", NOTEBOOKS.values(), ids=NOTEBOOKS)
-def test_a_warning_agrees_with_audit_and_each_offer_works(text, share):
+def test_each_offer_for_a_callable_that_uses_the_source_works(text, share):
     source = notebook(text)
-    with pytest.warns(UserWarning, match="through the global") as caught:
-        made = clone(source, share=share)
-    assert {kind for kind, _ in kinds(audit(source, made, share=share))} == {"reference"}
-    for option, selector in offers(caught[0].message):
+    with pytest.raises(CloneError, match="through the global") as caught:
+        clone(source, share=share)
+    for option, selector in offers(caught.value):
         made = (checked_clone if option == "share" else clone)(
             source, **{"share": share, option: [*share, selector]}
         )
-        assert torch.equal(made(X), source(X)) == (option == "share")
+        if option == "drop":
+            assert not made[0]._forward_hooks and source[0]._forward_hooks
+        else:
+            assert torch.equal(made(X), source(X))
 
 
-@pytest.mark.parametrize(
-    "store", ["model.taps.update(first=o)", "setattr(model, 'taps', {'first': o})"]
-)
-def test_nothing_is_offered_that_would_leave_the_copy_without_what_a_hook_stores(store):
-    source = notebook(TAPPED.replace("taps.update(first=o.detach())", store) % "")
-    with pytest.warns(UserWarning, match="hold the object itself") as caught:
-        clone(source)
-    assert "share=" not in str(caught[0].message) and "drop=" not in str(caught[0].message)
-
-
-def test_a_stored_forward_is_not_offered_for_dropping():
+def test_one_offer_serves_for_a_hook_on_every_layer():
     source = notebook(
-        NOTEBOOKS["root"].partition("W =")[0] + "model.forward = lambda x: model[0](x)"
+        "model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(5)))\n"
+        "for layer in model: layer.register_forward_hook(lambda m, i, o: o * model[0].bias)"
     )
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(CloneError, match="So would 4 more") as caught:
         clone(source)
-    assert offers(caught[0].message) == [("share", "forward")]
+    for option, selector in offers(caught.value):
+        made = clone(source, **{option: selector})
+        assert torch.equal(made(X), source(X)) == (option == "share")
 
 
 def test_a_callable_that_holds_the_object_itself_needs_nothing():
@@ -90,17 +85,17 @@ def test_a_callable_that_holds_the_object_itself_needs_nothing():
 
 
 @pytest.mark.parametrize("where", ["attribute", "gradient hook"])
-def test_whatever_a_shared_part_runs_is_warned_of(where):
+def test_whatever_a_shared_part_runs_is_refused(where):
     source = Net()
     other = source.b
     if where == "attribute":
         source.a.scale = lambda: other.bias
     else:
         source.a.weight.register_hook(lambda grad: grad * other.bias)
-    with pytest.warns(UserWarning, match="reaches the source's Linear") as caught:
-        made = clone(source, share="a")
-    assert not audit(source, made, share="a").ok
-    for _, selector in offers(caught[0].message):
+    with pytest.raises(CloneError, match="using the source's 'b'") as caught:
+        clone(source, share="a")
+    assert not audit(source, clone(source, share=["a", caught.value.path]), share="a").ok
+    for _, selector in offers(caught.value):
         assert checked_clone(source, share=["a", selector]).b is other
 
 

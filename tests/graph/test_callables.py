@@ -4,7 +4,6 @@ import copy
 import functools
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 
 import fastclone
 from tests.support.cases import Net, X
-from tests.support.clones import checked_clone, holding, independent_clone, kinds, no_collector
+from tests.support.clones import checked_clone, holding, independent_clone, kinds
 
 
 def recursive(net):
@@ -163,19 +162,24 @@ NOTEBOOK = {
 
 
 @pytest.mark.parametrize("name", NOTEBOOK)
-def test_a_global_gets_one_warning_and_a_finding(name):
+def test_a_global_is_refused_and_audit_finds_it(name):
     scope = {"__name__": "__main__", "model": Net()}
     exec(NOTEBOOK[name], scope)
     named = name if name in ("layer", "acts", "nets", "data", "state", "box") else "model"
-    with pytest.warns(UserWarning, match=f"the global '{named}'.*share= or drop=") as caught:
-        made = fastclone.clones(scope["model"], 2)[0]
-    assert len(caught) == 1 and caught[0].filename == __file__
-    found = kinds(fastclone.audit(scope["model"], made))
-    assert {kind for kind, _ in found} == {"reference"}
-    assert any(repr(path) in str(caught[0].message) for _, path in found)
+    source = scope["model"]
+    calls = (fastclone.clone, fastclone.Snapshot, lambda m: fastclone.clones(m, 2))
+    for call in (*calls, lambda m: fastclone.EMA(m, decay=0.5)):
+        with pytest.raises(
+            fastclone.CloneError, match=f"the global '{named}'.*drop=.*share="
+        ) as caught:
+            call(source)
+    found = kinds(fastclone.audit(source, copy.deepcopy(source)))
+    assert found == {("reference", caught.value.path)}
+    fastclone.clone(source, drop=caught.value.path)(X)
+    checked_clone(source, share=caught.value.path)(X)
 
 
-def test_a_global_log_and_an_intended_global_get_no_warning():
+def test_a_global_log_and_an_intended_global_are_kept():
     scope = {"__name__": "__main__", "model": Net(), "log": []}
     exec("model.register_forward_hook(lambda m, i, o: log.append(m))", scope)
     exec("model.run = lambda: model.a", scope)
@@ -203,22 +207,22 @@ def test_only_the_name_that_getattr_is_given_counts_as_an_attribute():
         "name = 'model'; return getattr(run, name)",
     ],
 )
-def test_a_name_that_reaches_getattr_in_any_way_is_warned_of(body):
+def test_a_name_that_reaches_getattr_in_any_way_is_refused(body):
     net = Net()
     scope = {"run": types.SimpleNamespace(model=net, ema=None, pick=lambda _: scope["run"])}
     exec(f"def fetch(key=None): {body}", scope)
     net.fetch = scope["fetch"]
-    with pytest.warns(UserWarning, match="'fetch'"):
-        assert fastclone.clone(net).fetch() is net
+    with pytest.raises(fastclone.CloneError, match="'fetch'"):
+        fastclone.clone(net)
 
 
-def test_a_closure_over_an_outside_list_of_layers_is_warned_of():
+def test_a_closure_over_an_outside_list_of_layers_is_refused():
     net = Net()
     layers = [net.a, net.b]
     net.run = lambda x: layers[0](x)
-    with pytest.warns(UserWarning, match="'run'.*'layers'"):
-        made = fastclone.clone(net)
-    assert kinds(fastclone.audit(net, made)) == {("reference", "run")}
+    with pytest.raises(fastclone.CloneError, match=r"'run'.*'layers'"):
+        fastclone.clone(net)
+    assert kinds(fastclone.audit(net, copy.deepcopy(net))) == {("reference", "run")}
 
 
 def with_hidden_state():
@@ -237,7 +241,7 @@ def with_hidden_state():
     return net
 
 
-def test_a_variable_that_only_the_source_can_see_is_its_state():
+def test_a_variable_that_the_sources_callables_assign_and_read_is_its_state():
     source = with_hidden_state()
     source.step(X)
     for made in (checked_clone(source), *fastclone.clones(source, 2)):
@@ -248,85 +252,29 @@ def test_a_variable_that_only_the_source_can_see_is_its_state():
     assert torch.equal(source.step(X), output)
 
 
-def test_garbage_does_not_count_as_seeing_a_variable():
-    def counting():
-        calls = 0
+def test_a_variable_that_they_only_add_to_is_a_log():
+    calls, total, last = 0, 0.0, None
 
-        def count():
-            nonlocal calls
-            calls += 1
-            return calls
+    def note(x):
+        nonlocal calls, total, last
+        calls += 1
+        total = total + x
+        last = x
 
-        def abandoned():
-            return abandoned, calls
-
-        return holding(count=count)
-
-    with no_collector():
-        source = counting()
-        assert fastclone.clone(source).count() == source.count() == 1
+    fastclone.clone(holding(note=note)).note(2.0)
+    assert (calls, total, last) == (1, 2.0, 2.0)
 
 
-def test_a_variable_of_a_running_function_needs_no_collection(monkeypatch):
+def test_a_counter_that_is_read_is_state_whoever_else_can_see_it():
     calls = 0
 
     def count():
         nonlocal calls
         calls += 1
+        return calls
 
-    monkeypatch.setattr("gc.collect", lambda: pytest.fail("collected"))
-    fastclone.clone(holding(count=count)).count()
-    assert calls == 1
-
-
-def test_a_variable_that_an_outside_closure_reads_needs_no_collection(monkeypatch):
-    def counting():
-        calls = 0
-
-        def count():
-            nonlocal calls
-            calls += 1
-
-        return count, lambda: calls
-
-    count, read = counting()
-    monkeypatch.setattr("gc.collect", lambda: pytest.fail("collected"))
-    fastclone.clone(holding(count=count)).count()
-    assert read() == 1
-
-
-def test_a_variable_of_a_paused_generator_is_outside():
-    def counting():
-        calls = 0
-
-        def count():
-            nonlocal calls
-            calls += 1
-
-        yield count
-        yield calls
-
-    paused = counting()
-    fastclone.clone(holding(count=next(paused))).count()
-    assert next(paused) == 1
-
-
-def test_a_variable_of_a_function_running_further_out_or_on_another_thread_is_outside():
-    calls = 0
-
-    def counting():
-        def count():
-            nonlocal calls
-            calls += 1
-
-        return count
-
-    source = holding(count=counting())
-    del counting
-    fastclone.clone(source).count()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(fastclone.clone, source).result().count()
-    assert calls == 2
+    source = holding(count=count)
+    assert fastclone.clone(source).count() == source.count() == calls == 1
 
 
 def test_a_captured_activation_is_detached():

@@ -220,12 +220,12 @@ def test_what_is_dropped_is_left_alone(drop, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("widens_adapters", [False, True])
-def test_adapters_over_a_shared_bfloat16_base(widens_adapters):
+@pytest.mark.parametrize("widens_kinds", [False, True])
+def test_kinds_over_a_shared_bfloat16_base(widens_kinds):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj"])
     base = cases.tiny_lm().bfloat16()
-    model = peft.get_peft_model(base, config, autocast_adapter_dtype=widens_adapters)
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=widens_kinds)
     ema = averaged(model, share=frozen)
     ema.decay = 0.999
     ema.update(model)

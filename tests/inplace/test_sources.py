@@ -152,7 +152,7 @@ def test_transformers(given):
 
 
 @pytest.mark.slow
-def test_peft_adapters_over_a_shared_base():
+def test_peft_kinds_over_a_shared_base():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"])
     source = peft.get_peft_model(cases.tiny_lm(), config)

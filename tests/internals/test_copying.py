@@ -11,9 +11,11 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fastclone import _adapters  # noqa: F401
+from fastclone import _kinds  # noqa: F401
 from fastclone._graph import modules
+from fastclone._graph.kind import kind_of
 from fastclone._internals import classes, dynamo, memory, stdlib, torch_nn
+from fastclone._kinds.optimizers.state import HOOK_TABLES
 from tests.support.parity import Plain, having
 
 # stdlib, classes and torch_nn
@@ -109,9 +111,17 @@ def test_a_recurrent_layer_hands_over_its_tensors():
     assert layer.__getstate__()["_parameters"] is layer._parameters
 
 
-def test_a_classs_bookkeeping_is_read_from_torchs_code():
-    assert {"_flat_weights", "_flat_weights_names"} <= torch_nn.bookkeeping(nn.LSTM)
-    assert "_flat_weights" not in torch_nn.bookkeeping(nn.Linear)
+@pytest.mark.parametrize(
+    "module", [nn.LSTM(1, 1), nn.ParameterList(), nn.ParameterDict(), nn.LazyLinear(1)], ids=str
+)
+def test_torchs_private_fields_are_known(module):
+    own = {name for name in vars(module).keys() - torch_nn.MODULE_FIELDS if name[0] == "_"}
+    assert own == kind_of(type(module)).private_fields
+
+
+def test_an_optimizers_hook_tables_are_known():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert {name for name in vars(optimizer) if name.endswith("_hooks")} == set(HOOK_TABLES)
 
 
 def test_every_table_that_a_hook_is_registered_in_is_found():
@@ -192,7 +202,7 @@ def test_unobserved_runs_no_subclass_code():
     lazy = nn.UninitializedParameter()
     with pytest.raises(ValueError):
         lazy.numel()
-    with memory.unobserved():
+    with memory.no_torch_function():
         assert lazy.numel() == 0
 
 

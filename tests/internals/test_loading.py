@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastclone import _adapters  # noqa: F401
+from fastclone import _kinds  # noqa: F401
 from fastclone._graph import modules
 from fastclone._internals import autograd, loading, wrappers
 from fastclone._write.roles import Role, role_of_class

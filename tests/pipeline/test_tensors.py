@@ -94,7 +94,8 @@ def test_views_whose_history_an_optimizer_step_made_stale(options):
         net.a.weight.add_(1)
     made = checked_clone(net, **options)
     assert storage(made.halves[1]) == storage(made.row) == storage(made.a.weight)
-    assert made.halves[1].is_leaf and not made.halves[1].requires_grad
+    made.halves[1].sum().backward()
+    assert made.a.weight.grad is not None and net.a.weight.grad is None
 
 
 LAYOUTS = {
@@ -163,7 +164,8 @@ def test_subclasses_keep_their_class_and_state(options):
     assert type(made.tagged) is type(made.plain) is Tagged and type(made.scaled) is ScaledParameter
     assert isinstance(made.tagged, nn.Parameter) and made.tagged.requires_grad
     assert made.plain.itself is made.plain and made.plain.slot == [1]
-    assert made.scaled.scale.dtype == made.plain.dtype == options.get("dtype", torch.float32)
+    assert made.scaled.dtype == made.plain.dtype == options.get("dtype", torch.float32)
+    assert made.scaled.scale.dtype == torch.float32
 
 
 @pytest.mark.parametrize("options", MOVES, ids=str)

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import fastclone
+from fastclone._protocol.copier import Copier
+from tests.support.clones import calls_of
 from tests.support.parity import Plain, assert_same, each, patched
 
 
@@ -128,3 +130,21 @@ def copy_deeply_on_a_small_stack():
         assert result is not source
         source, result = source[0].inner, result[0].inner
     assert torch.equal(result.weight, source.weight)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("copier", [fastclone.clone, lambda x: fastclone.Snapshot(x).clone()])
+def test_clone_takes_a_thousand_levels_in_one_native_walk(copier):
+    source, made = nest(nn.Sequential, 1000), []
+    assert not calls_of(Copier.copy_unknown, lambda: made.append(copier(source)))
+    (result,) = made
+    while isinstance(source, nn.Sequential):
+        source, result = source[0], result[0]
+    assert result is not source and torch.equal(result.weight, source.weight)
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, in_hook, lambda x: Stateful(inner=x)])
+def test_too_deep_for_clone_is_a_short_error_that_says_so(wrap):
+    with pytest.raises(fastclone.CloneError, match="nested too deeply") as caught:
+        fastclone.clone(nest(wrap, 20_000))
+    assert isinstance(caught.value, RecursionError) and len(str(caught.value)) < 200

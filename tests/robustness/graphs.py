@@ -1,6 +1,7 @@
 """Random module graphs. A graph is drawn as a seed and a size, so that it can be built twice."""
 
 import collections
+import copy
 import functools
 import random
 import types
@@ -52,6 +53,34 @@ class Stateful(Node):
         vars(self).update(state)
 
 
+class WithMemo(Node):
+    def __deepcopy__(self, memo):
+        new = memo[id(self)] = object.__new__(type(self))
+        vars(new).update(copy.deepcopy(vars(self), memo))
+        return new
+
+
+class Shallow(Node):
+    def __deepcopy__(self, memo):
+        return copy.copy(self)
+
+
+class Rebuilding(Node):
+    """It makes weights of its own, and passes all else on as it is."""
+
+    def __deepcopy__(self, memo):
+        new = Rebuilding()
+        vars(new).update({name: v for name, v in vars(self).items() if name[0] != "_"})
+        new._modules.update(self._modules)
+        for name, weight in self._parameters.items():
+            new.register_parameter(
+                name, nn.Parameter(weight.detach().clone(), weight.requires_grad)
+            )
+        for name, buffer in self._buffers.items():
+            new.register_buffer(name, buffer.clone(), name not in self._non_persistent_buffers_set)
+        return new
+
+
 class Slotted:
     __slots__ = ("value",)
 
@@ -77,11 +106,12 @@ CONTAINERS = (
 class Builder:
     """`values` seeds the numbers alone, so two builds can be twins that differ in value."""
 
-    def __init__(self, seed, values, closures, expanded):
+    def __init__(self, seed, values, closures, expanded, hooks):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(values)
         self.closures, self.expanded = closures, expanded
-        self.modules = [Node()]
+        self.classes = (Node, Node, Stateful, *([WithMemo, Shallow, Rebuilding] if hooks else []))
+        self.modules = [self.random.choice(self.classes)() if hooks else Node()]
         self.tensors = []
         self.objects = []
 
@@ -118,7 +148,7 @@ class Builder:
     def grow(self, name):
         module, choice = self.random.choice(self.modules), self.random.randrange(11)
         if choice < 2:
-            self.modules.append(self.random.choice((Node, Node, Stateful))())
+            self.modules.append(self.random.choice(self.classes)())
             module.add_module(name, self.modules[-1])
         elif choice == 2:
             # Only a later module, so that the forward pass ends.
@@ -150,9 +180,9 @@ class Builder:
             vars(module)[f"read{name}"] = self.random.choice(readers)
 
 
-def build(recipe, values=0, closures=False, expanded=True):
+def build(recipe, values=0, closures=False, expanded=True, hooks=False):
     seed, size = recipe
-    builder = Builder(seed, values, closures, expanded)
+    builder = Builder(seed, values, closures, expanded, hooks)
     for step in range(size):
         builder.grow(f"n{step}")
     return builder.modules[0]

@@ -50,6 +50,39 @@ def test_a_clone_computes_what_its_source_does_and_then_goes_its_own_way(mode):
     check()
 
 
+def train(model, optimizer):
+    for parameter in filter(is_trained, model.parameters()):
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+
+
+def is_trained(parameter):
+    return parameter.requires_grad and parameter.dtype in FLOATS
+
+
+@modes
+def test_under_copy_hooks_training_one_side_leaves_the_other(mode):
+    @mode
+    @given(recipes, st.booleans(), st.booleans())
+    def check(recipe, optimizer_first, through_snapshot):
+        source = build(recipe, closures=True, expanded=False, hooks=True)
+        trained = [*filter(is_trained, source.parameters()), nn.Parameter(torch.ones(1))]
+        order = -1 if optimizer_first else 1
+        run = (source, torch.optim.SGD(trained, lr=1))[::order]
+        expected = source(0.0)
+        made = fastclone.Snapshot(run).clone() if through_snapshot else fastclone.clone(run)
+        assert fastclone.audit(run, made).findings == []
+        fork = made[::order]
+        assert fork[0](0.0) == expected
+        train(*fork)
+        assert source(0.0) == expected
+        learned = fork[0](0.0)
+        train(*run[::order])
+        assert fork[0](0.0) == source(0.0) == learned
+
+    check()
+
+
 @modes
 def test_a_cast_gives_what_tensor_to_gives(mode):
     @mode

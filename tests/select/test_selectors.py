@@ -1,5 +1,6 @@
 """What a selector reaches, and what it spares itself from reading."""
 
+import copy
 import functools
 import sys
 import types
@@ -123,10 +124,11 @@ class Watcher(nn.Module):
 
 
 @pytest.mark.parametrize("way", ["forward", "method", "closure"])
-def test_a_shared_module_that_calls_back_into_the_source_is_reported(way):
+def test_a_shared_module_that_calls_back_into_the_source_is_refused(way):
     source = Watcher(way)
-    with pytest.warns(UserWarning, match=f"'{source.path}' reaches the source's"):
-        made = fastclone.clone(source, share="body")
+    with pytest.raises(fastclone.CloneError, match=f"'{source.path}': it would go on using"):
+        fastclone.clone(source, share="body")
+    made = fastclone.clone(source, share=["body", source.path])
     assert kinds(fastclone.audit(source, made, share="body")) == {("reference", source.path)}
     made.body(X)
     assert len(source.seen) == 1
@@ -148,8 +150,9 @@ def test_a_shared_module_may_have_hooks_on_itself_or_on_outside_objects():
 def test_a_hook_of_a_shared_module_that_is_itself_a_part_of_the_source():
     source = holding(body=nn.Linear(2, 2), counter=Tokenizer())
     path = f"body._forward_pre_hooks.{source.body.register_forward_pre_hook(source.counter).id}"
-    with pytest.warns(UserWarning, match="reaches the source's Tokenizer"):
-        made = fastclone.clone(source, share="body")
+    with pytest.raises(fastclone.CloneError, match="using the source's 'counter'"):
+        fastclone.clone(source, share="body")
+    made = copy.deepcopy(source, {id(source.body): source.body})
     assert kinds(fastclone.audit(source, made, share="body")) == {("reference", path)}
     assert checked_clone(source, share=["body", "counter"]).counter is source.counter
 

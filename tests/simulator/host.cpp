@@ -202,7 +202,7 @@ void count_launch(const std::string& name, int64_t bytes_moved) {
 }
 
 void run_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack) {
-  const Unobserved unobserved;
+  const Unobserved no_torch_function;
   const size_t arguments = op.schema().arguments().size();
   HostCall call(op, torch::jit::last(*stack, arguments));
   torch::jit::drop(*stack, arguments);

@@ -113,7 +113,7 @@ void transfer_by_temporaries(const at::Tensor& to, const at::Tensor& from, bool 
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& source, bool non_blocking) {
   if (to.is_same(source) || to.numel() == 0) return to;
-  const Unobserved unobserved;
+  const Unobserved no_torch_function;
   const at::Tensor from = source.expand(to.sizes());
   if (!to.is_cpu() && !from.is_cpu()) {
     const at::Tensor target = host_view(to);

@@ -1,1 +1,1 @@
-"""Works out what a class's own copy hook did, and mends it. `settle` is the only way in."""
+"""Mends what a class's own copy hook did past `clone`'s rules. `mend` is the only way in."""

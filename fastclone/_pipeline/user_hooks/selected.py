@@ -68,5 +68,5 @@ def _are_rebuilt(dropped: Any, found: Any, copies: set[int]) -> bool:
 
 def _is_alias(a: Any, b: Any) -> bool:
     are_views = all(is_a(t, Tensor) and memory.is_strided(t) for t in (a, b))
-    with memory.unobserved():
+    with memory.no_torch_function():
         return are_views and memory.is_same_view(a, b)

@@ -1,0 +1,81 @@
+"""Wrapper subclasses, storages and NumPy arrays: data that is no ordinary tensor's."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from .. import _graph
+from .._graph import overlap
+from .._graph.kind import Kind
+from .._internals import autograd, composite, memory
+from .._pipeline import ties
+from .._pipeline.cloner import Cloner
+from .._restore.walk import Scope, Walk
+
+
+class AnyTensor(Kind, of=["torch.Tensor"]):
+    def copy_wrapper(self, cloner: Cloner, x: Any) -> Any:
+        """Copies a wrapper subclass's data. It is cast last, as only the wrapper knows how to."""
+        names, context = (
+            x.__tensor_flatten__() if hasattr(type(x), "__tensor_flatten__") else ((), ())
+        )
+        y: Any
+        if inner := {name: getattr(x, name) for name in names}:
+            cloner.resume_survey(inner)
+            copies = {name: cloner.copy(tensor) for name, tensor in inner.items()}
+            if x.is_nested:
+                _keep_ragged_size(inner, copies)
+            y = type(x).__tensor_unflatten__(copies, context, x.shape, x.stride())
+        else:
+            y = x.clone()
+        return cloner.stage.convert_wrapper(x, y)
+
+    def fixed_tensors(self, tensor: Any) -> list[tuple[Any, bool]]:
+        """A wrapper's data, and a gradient with a type of its own."""
+        if memory.is_wrapper(tensor):
+            return [(inner, False) for _, inner in composite.inner_tensors(tensor)]
+        with memory.no_torch_function():
+            return [(tensor.grad, False)] if autograd.has_own_grad_dtype(tensor) else []
+
+
+def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> None:
+    """A ragged size is a symbol filed under the offsets, so new offsets would be another shape."""
+    symbols = sys.modules["torch.nested._internal.nested_tensor"]._tensor_symint_registry
+    for name, tensor in sources.items():
+        if tensor in symbols:
+            symbols[copies[name]] = symbols[tensor]
+
+
+class Storage(Kind, of=["torch.UntypedStorage"]):
+    def copy(self, cloner: Cloner, x: Any) -> Any:
+        """Copies it through a tensor, so that it stays the storage of the tensors that view it."""
+        view = cloner.index.storage_views.get(id(x))
+        return cloner.copy(memory.bytes_of(x) if view is None else view).untyped_storage()
+
+
+class Array(Kind, of=["numpy.ndarray"]):
+    yields_to = ()
+
+    def copy(self, cloner: Cloner, x: Any) -> Any:
+        """One that shares memory with a tensor does so in the copy too."""
+        # An array of numbers holds nothing that the rules must reach.
+        y = x.__deepcopy__({}) if overlap.is_plain_array(x) else cloner.run_hook(x, x.__deepcopy__)
+        if (span := cloner.stage.span_of(x)) is None or type(y) is not type(x) or y is x:
+            return y
+        tied = ties.array_over(cloner.copy(span), x)
+        _graph.attributes(tied).update(_graph.attributes(y))
+        return tied
+
+    def inner_state(self, array: Any) -> tuple[Any, Any]:
+        return array.copy(), _fill
+
+    def restore(self, walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
+        walk.plan.later(_fill, live, saved)
+
+
+def _fill(array: Any, values: Any) -> None:
+    if array.flags.writeable:
+        array[...] = values
