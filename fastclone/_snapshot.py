@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
@@ -24,7 +25,7 @@ from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import plain_clone, run_steps
 from ._pipeline.store import Store
 from ._restore.contents import Contents, Originals, find_dropped
-from ._restore.group import is_record, restore
+from ._restore.group import members_of, restore
 from ._select import Selector
 from ._write.listing import Source
 
@@ -147,14 +148,14 @@ class Snapshot(Opaque, Generic[_T]):
         for _, other in hooked:
             if isinstance(other, Snapshot):
                 other._loosen()
-        copies = ((t, replica.tensors[id(t)]) for t in index.tensors if id(t) in replica.tensors)
+        copies = [(t, replica.tensors[id(t)]) for t in index.tensors if id(t) in replica.tensors]
         self._kept: _Kept | weakref.ref[_Kept] | None = _Kept(
             template=replica.result,
             store=store,
             selection=Selection(selection.shared, aliases),
             dropped_places=find_dropped(x, replica.result, selection.drops, hooked),
             grad_mode=torch.is_grad_enabled(),
-            originals=Originals(copies, index.arrays),
+            originals=Originals(copies, index.arrays, members_of(x, nn.Module)),
             global_state=_global_state(replica.result),
         )
 
@@ -306,16 +307,8 @@ class _HeldSnapshot(Kind, of=[lambda cls: cls is Snapshot]):
 
 
 def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
-    def members(obj: Any) -> list[Any]:
-        values = _graph.values_of(obj) if is_record(type(obj)) else []
-        kinds = {c for c in set(map(type, values)) if is_record(c) or kind_of(c).global_state}
-        return [value for value in values if type(value) in kinds] if kinds else []
-
-    parts = (
-        (m, find(m))
-        for m in _graph.reach([group], members)
-        if (find := kind_of(type(m)).global_state)
-    )
+    members = members_of(group, types.ModuleType)
+    parts = ((m, find(m)) for m in members if (find := kind_of(type(m)).global_state))
     return {id(member): (part, plain_clone(part)) for member, part in parts if part is not None}
 
 

@@ -79,6 +79,9 @@ class Kind:
     # Gives the dicts in it that a loader may edit, and the other parts that a loader may change.
     changed_by_loader: Callable[[Any], tuple[list[Any], list[Any]]] | None = None
 
+    # Lists and flags that say what has been done to a module's weights, and go back with those.
+    weight_records: ClassVar[tuple[str, ...]] = ()
+
     def unsaved_state(self, module: Any) -> Iterable[str]:
         """The names of weights that its state dict leaves out, so that no write can bring them."""
         return ()
@@ -101,6 +104,8 @@ class Kind:
     global_state: Callable[[Any], Any] | None = None
     # True for machinery such as a lock, which a restore leaves as it is and where it is.
     stays = False
+    # The attributes of a module that are such machinery.
+    staying_fields: ClassVar[frozenset[str]] = frozenset()
 
 
 registered: list[tuple[Match, type[Kind]]] = []

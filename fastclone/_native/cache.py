@@ -113,9 +113,7 @@ def roots() -> Iterator[Root]:
     yield from map(Root, places)
     with contextlib.suppress(FileNotFoundError):  # a read-only container may have none
         places.insert(0, Path(tempfile.gettempdir()))
-    # The spare is for when `chmod -R` or `chown -R` has swept over the first.
-    for name in (f"fastclone-{os.geteuid()}", f"fastclone-{os.geteuid()}-spare"):
-        yield from (Root(place / name, is_personal=True) for place in places)
+    yield from (Root(place / f"fastclone-{os.geteuid()}", is_personal=True) for place in places)
 
 
 def file_name(content: bytes) -> str:
@@ -128,7 +126,9 @@ def find(key: str) -> ModuleType | None:
         # An install files its binary under `key`, and a release under the slower `release_key`.
         name = key if os.path.isdir(PREBUILT / key) else release_key()
         # Those who can change the package's code gain nothing by changing its binary.
-        if name and (module := open_any(PREBUILT / name, is_trusted=not is_private(PACKAGE))):
+        if name and (
+            module := open_any(PREBUILT / name, is_trusted=not is_private(Path(__file__)))
+        ):
             return module
     for root in roots():
         with contextlib.suppress(OSError), root.entered() as path:
@@ -182,17 +182,20 @@ def is_private(path: Path) -> bool:
         # A sticky folder such as /tmp lets others add entries but not replace ours. That is
         # enough further up, but not where the binaries themselves lie.
         sticky = status.st_mode & stat.S_ISVTX and depth > (0 if path.is_dir() else 1)
-        if status.st_uid not in owners or (_others_can_write(status) and not sticky):
+        if status.st_uid not in owners or (_others_can_write(part, status) and not sticky):
             return False
     return True
 
 
-def _others_can_write(status: os.stat_result) -> bool:
-    if status.st_mode & stat.S_IWOTH:
-        return True
-    if not status.st_mode & stat.S_IWGRP:
+def _others_can_write(path: Path, status: os.stat_result) -> bool:
+    """An ACL that lets anyone else write shows as the group's write bit."""
+    if not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return False
-    # Many systems give each user a group of their own, and a umask of 002.
+    if status.st_mode & stat.S_IWOTH or not stat.S_ISDIR(status.st_mode):
+        return True
+    # Many systems give each user a group of their own, and folders such as ~/.cache a mode of 775.
+    if not hasattr(os, "listxattr") or "system.posix_acl_access" in os.listxattr(path):
+        return True
     with forks.importing:
         import grp
         import pwd

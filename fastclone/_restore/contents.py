@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from .._graph import ABSENT, DroppedPlaces, is_a
 from .._graph.paths import Place
 from .._internals import memory
 from .._pipeline.index import Inventory
+from .._write import writes
 from .._write.listing import Source
 
 
@@ -25,8 +26,14 @@ class Originals:
     """
 
     def __init__(
-        self, copies: Iterable[tuple[Tensor, Tensor]] = (), arrays: Iterable[Any] = ()
+        self,
+        copies: Collection[tuple[Tensor, Tensor]] = (),
+        arrays: Iterable[Any] = (),
+        members: Iterable[nn.Module] = (),
     ) -> None:
+        self._members = {id(module): weakref.ref(module) for module in members}
+        # By the `id` of a copy, the counter from which its original's rounding took its noise.
+        self.update_counts = writes.counts_of(copies)
         with memory.no_torch_function():
             self._tensors = {
                 id(copy): (weakref.ref(tensor.untyped_storage()), tensor.storage_offset())
@@ -34,6 +41,10 @@ class Originals:
                 if type(tensor) is not nn.Parameter and memory.has_storage(tensor)
             }
         self._arrays = {id(array): weakref.ref(array) for array in arrays}
+
+    def is_member(self, module: nn.Module) -> bool:
+        """Whether it is one of the modules in the group that the snapshot was taken of."""
+        return id(module) in self._members and self._members[id(module)]() is module
 
     def include(self, live: Any, saved: Any) -> bool:
         if not is_a(live, Tensor):

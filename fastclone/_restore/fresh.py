@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -71,10 +72,7 @@ class FreshParts:
         wanted = {id(f.saved): f for f in self._wanted if id(f.saved) not in links}
         made = _views_of_written([f for f in wanted.values() if is_a(f.saved, Tensor)], written)
         if parts := [fresh.saved for key, fresh in wanted.items() if key not in made]:
-            known = links | made
-            reached = _graph.reach([parts], lambda obj: () if id(obj) in known else _held_by(obj))
-            stand_ins = {id(obj): known[id(obj)] for obj in reached if id(obj) in known}
-            copies = self._source.copy_out(parts, stand_ins=stand_ins)
+            copies = self._source.copy_around(parts, links | made)
             for part, copy in zip(parts, copies, strict=True):
                 fresh = wanted[id(part)]
                 is_new_tensor = is_a(copy, Tensor) and copy is not part
@@ -82,17 +80,16 @@ class FreshParts:
                     suit = fresh.scope.suit if is_new_tensor else None
                     made[id(part)] = suit(fresh.key, copy) if suit else copy
 
-        def final(value: Any) -> Any:
-            if type(value) is Fresh:
-                return made[id(value.saved)] if id(value.saved) in made else links[id(value.saved)]
-            if type(value) is not Rebuilt:
-                return value
-            value.items = list(map(final, value.items))
-            return (
-                value.live if value.is_unchanged() else _graph.tuple_like(value.saved, value.items)
-            )
+        return functools.partial(_final, made, links)
 
-        return final
+
+def _final(made: dict[int, Any], links: dict[int, Any], value: Any) -> Any:
+    if type(value) is Fresh:
+        return made[id(value.saved)] if id(value.saved) in made else links[id(value.saved)]
+    if type(value) is not Rebuilt:
+        return value
+    value.items = [_final(made, links, item) for item in value.items]
+    return value.live if value.is_unchanged() else _graph.tuple_like(value.saved, value.items)
 
 
 def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
@@ -113,11 +110,6 @@ def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
         elif not (_graph.is_value(old) and old == new):
             return False
     return True
-
-
-def _held_by(obj: Any) -> list[Any]:
-    is_callable = is_a(obj, closures.CAPTURING)
-    return [held for _, held in closures.captures(obj)] if is_callable else _graph.values_of(obj)
 
 
 def _views_of_written(tensors: list[Fresh], written: list[Pairs]) -> dict[int, Any]:

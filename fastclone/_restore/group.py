@@ -14,7 +14,7 @@ from .. import _graph
 from .._graph import ABSENT, is_a
 from .._graph.kind import kind_of
 from .._internals import classes, wrappers
-from .._write import steps, tables
+from .._write import steps, tables, writes
 from .._write.checks import shape_complaint
 from .._write.listing import Source
 from .._write.members import Member, are_tensors, is_item, listed
@@ -26,7 +26,9 @@ from .modules import enter_module, keep_modes, other_class
 from .objects import enter_object, pair_parts
 from .walk import Scope, Walk, stays
 
-_GROUP = Scope(is_group=True)
+_GROUP = Scope(is_group=True, takes_tensors=True)
+# In the run that was snapshotted, a name with other memory may be the caller's next batch.
+_SAME_GROUP = Scope(is_group=True)
 
 
 def restore(target: Any, contents: Contents) -> None:
@@ -37,6 +39,7 @@ def restore(target: Any, contents: Contents) -> None:
 
 def add_restore(plan: Plan, path: str, target: Any, contents: Contents) -> None:
     walk, source = Walk(plan, path, contents, _enter), contents.source
+    walk.is_same_run = any(map(contents.originals.is_member, members_of(target, nn.Module)))
     with torch.no_grad():
         _member(walk, target, source.value, None, "", False)
         for part, copy in contents.global_state.values():
@@ -49,6 +52,9 @@ def add_restore(plan: Plan, path: str, target: Any, contents: Contents) -> None:
             plan.rehearsals.append(_rehearsal(walk.loaders, source))
     if walk.with_modes:
         plan.later(keep_modes, walk.with_modes, walk.taken)
+    if writes.counts_updates():
+        plan.later(writes.set_counts, plan.all_pairs(), contents.originals.update_counts)
+    walk.close()
 
 
 def _rehearsal(loaders: list[tuple[Any, Any]], source: Source) -> Plan:
@@ -65,6 +71,17 @@ def is_record(cls: type) -> bool:
     return issubclass(cls, (tuple, list, dict, types.SimpleNamespace)) or dataclasses.is_dataclass(
         cls
     )
+
+
+def members_of(group: Any, wanted: type) -> list[Any]:
+    """Those of this class, through any records."""
+
+    def members(obj: Any) -> list[Any]:
+        values = _graph.values_of(obj) if is_record(type(obj)) else []
+        found = {c for c in set(map(type, values)) if is_record(c) or issubclass(c, wanted)}
+        return [value for value in values if type(value) in found] if found else []
+
+    return [obj for obj in _graph.reach([group], members) if is_a(obj, wanted)]
 
 
 def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
@@ -94,7 +111,9 @@ def _member(walk: Walk, live: Any, saved: Any, holder: Any, name: str, can_assig
     if has_tuple and not (can_assign and _has_no_members(live, saved)):
         _pair_sequences(walk, live, saved, holder, name)
         return live
-    wanted = walk.counterpart(live, saved, _GROUP)
+    wanted = walk.counterpart(
+        live, saved, _SAME_GROUP if can_assign and walk.is_same_run else _GROUP
+    )
     if wanted is live or (type(wanted) is Rebuilt and wanted.is_unchanged()):
         return live
     is_filled = live is None or saved is None

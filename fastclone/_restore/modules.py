@@ -200,7 +200,10 @@ def _suit_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new:
 
 
 def _pair_attributes(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
-    kept = _NOT_ATTRIBUTES
+    kept = _NOT_ATTRIBUTES | kind_of(type(live)).staying_fields
+    if _has_gained_hooks(live, saved):
+        # They stay, and may need what was set up along with them.
+        kept |= vars(live).keys() - vars(saved).keys()
     if hidden_parts := kind_of(type(live)).hidden_parts:
         (ours, machinery), (theirs, _) = hidden_parts(live), hidden_parts(saved)
         kept |= machinery
@@ -213,6 +216,13 @@ def _pair_attributes(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     pair_attributes(walk, live, saved, scope, kept)
     if is_a(live, _graph.CONTAINERS):
         walk.pair_items(live, saved, scope)
+
+
+def _has_gained_hooks(live: Any, saved: Any) -> bool:
+    """Libraries such as accelerate hook a module by giving it a `forward` of its own."""
+    before = dict(modules.hook_tables(saved))
+    gained = (len(table) > len(before.get(name, ())) for name, table in modules.hook_tables(live))
+    return ("forward" in vars(live) and "forward" not in vars(saved)) or any(gained)
 
 
 def keep_modes(with_modes: list[nn.Module], saved_for: dict[int, Any]) -> None:

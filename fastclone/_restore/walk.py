@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import _graph
@@ -27,8 +28,10 @@ class Scope(NamedTuple):
 
     # Whether only containers and records lie between it and the group that the caller passed.
     is_group: bool = False
-    # Whether the tensors here are sure to be their holder's own, as an optimizer's are.
+    # Whether the tensors here are written in place wherever they fit, as an optimizer's are.
     owns_tensors: bool = False
+    # Likewise for the tensors of a group, but with no other rule of an optimizer's.
+    takes_tensors: bool = False
     # Whether a loader at or above it may resize what is here.
     has_loader: bool = False
     # Gives a new tensor the type and the device that it needs here, given its key and itself.
@@ -37,6 +40,8 @@ class Scope(NamedTuple):
 
 # As `Walk.counterpart`, for a container with rules of its own. ABSENT leaves an entry out.
 Matcher = Callable[[Any, Any, Scope, Any], Any]
+
+_PLAIN = (*tables.MUTABLE, tuple)
 
 Step = Callable[["Walk", Any, Any, Scope], None]
 
@@ -65,6 +70,8 @@ class Walk:
         self._problems: list[tuple[Any, str, str]] = []
         self._path, self._paths = path, {id(None): ""}
         self._search = _graph.walk(contents.source.value)
+        # Whether the target is the very run that the snapshot was taken of.
+        self.is_same_run = False
         # False where optimizers are restored without their model.
         self.writes_weights = False
         # The live and the saved objects that have loaders, and the modules that have a `train`.
@@ -103,6 +110,10 @@ class Walk:
             self.plan.later(_refill, container, contents, kept)
         for assign, value in self._assignments:
             self.plan.later(assign, final(value))
+
+    def close(self) -> None:
+        """The plan asks it for names, and the cycle would keep both sides alive."""
+        del self.plan, self._writes
 
     def complain(self, saved: Any, name: str, what: str) -> None:
         """Of the part with this name in one of the snapshot's objects."""
@@ -156,9 +167,8 @@ class Walk:
         if id(live) in self.taken or id(live) in self.contents.shared:
             return self.fresh.of(saved, live, scope, key)
         if issubclass(cls, Tensor) or overlap.is_array(saved):
-            is_own = (
-                scope.owns_tensors or scope.is_group or self.contents.originals.include(live, saved)
-            )
+            is_own = scope.owns_tensors or (scope.is_group and scope.takes_tensors)
+            is_own = is_own or self.contents.originals.include(live, saved)
             if fits(live, saved) and (is_own or _is_trained(live)):
                 return self.pair_block(live, saved, scope)
         elif _graph.is_like(live, saved) and not issubclass(cls, closures.CAPTURING):
@@ -220,11 +230,11 @@ class Walk:
         dropped, wanted = self.dropped_places.get(id(saved), ()), []
         for position, item in enumerate(items):
             held = ours.get(position, ABSENT)
-            if str(position) in dropped or stays(held) or stays(item):
+            if str(position) in dropped or stays(item) or _outlasts(held, item):
                 wanted += [held] if held is not ABSENT else [] if stays(item) else [None]
             else:
                 wanted.append((pair or self.counterpart)(held, item, scope, position))
-        return wanted + [held for at, held in ours.items() if at >= len(items) and stays(held)]
+        return wanted + [held for at, held in ours.items() if at >= len(items) and _outlasts(held)]
 
     def pair_items(self, live: Any, saved: Any, scope: Scope, pair: Matcher | None = None) -> None:
         """Of two lists, deques, sets or dicts."""
@@ -262,8 +272,8 @@ class Walk:
             held = ours.get(own_key, ABSENT)
             if (
                 key in kept
-                or stays(held)
                 or stays(value)
+                or _outlasts(held, value)
                 or (dropped and item_name(position, key) in dropped)
             ):
                 if held is not ABSENT:
@@ -272,7 +282,7 @@ class Walk:
             elif (found := (pair or self.counterpart)(held, value, scope, key)) is not ABSENT:
                 wanted[own_key] = found
         for key in ours.keys() - wanted.keys():
-            if key in kept or key in dropped or stays(ours[key]):
+            if key in kept or key in dropped or _outlasts(ours[key]):
                 staying.add(key)
         if staying:
             wanted.update((key, held) for key, held in ours.items() if key in staying)
@@ -297,8 +307,20 @@ class Walk:
 
 
 def stays(obj: Any) -> bool:
-    """Whether it is left where it is, as another snapshot is."""
+    """Whether it is left where it is, as another snapshot is, alone or beside its score."""
+    if type(obj) is tuple and not _graph.is_value(obj):
+        return all(is_a(item, handles.Opaque) or _graph.is_value(item) for item in obj)
     return type(obj) not in _graph.SCALARS and kind_of(type(obj)).stays
+
+
+def _outlasts(live: Any, saved: Any = ABSENT) -> bool:
+    """Whether it stays, or is a container of snapshots that would otherwise be let go."""
+    if stays(live):
+        return True
+    if not is_a(live, _graph.CONTAINERS) or is_a(live, nn.Module) or type(live) is type(saved):
+        return False
+    inside = _graph.reach([live], lambda o: _graph.values_of(o) if type(o) in _PLAIN else ())
+    return any(is_a(obj, handles.Opaque) for obj in inside)
 
 
 def _refill(container: Any, contents: Any, kept: Collection[Any]) -> None:
@@ -317,7 +339,8 @@ def _is_trained(tensor: Any) -> bool:
 
 
 def _is_same_value(a: Any, b: Any) -> bool:
-    if type(a) is not type(b) or handles.is_handle(type(a)):
+    # A C++ object, such as packed weights, has an `==` that raises.
+    if type(a) is not type(b) or handles.is_handle(type(a)) or type(a) is torch.ScriptObject:
         return a is b
     if type(a) is tuple:
         return len(a) == len(b) and all(map(_is_same_value, a, b))

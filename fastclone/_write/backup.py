@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
@@ -42,6 +44,15 @@ class Structure:
                 self.note_memory(
                     t for own in filled.values() for t in own.values() if t is not None
                 )
+        recording = {
+            cls: names for cls in set(self._classes) if (names := kind_of(cls).weight_records)
+        }
+        self._records = [
+            (own, name, copy.copy(own[name]))
+            for own in (vars(m) for m in self._modules if type(m) in recording)
+            for name in own.keys() & set().union(*recording.values())
+        ]
+        self._weights = self._weights_now()
         # parametrize keeps each tensor's property on a class that it has made for the module.
         made = filter(torch_nn.is_parametrized, set(self._classes))
         self._class_bodies = {cls: dict(vars(cls)) for cls in made}
@@ -49,6 +60,33 @@ class Structure:
     def note_memory(self, tensors: Iterable[Tensor]) -> None:
         with memory.no_torch_function():
             self._memory.update((id(t), (t, type(t), Tensor.detach(t))) for t in tensors)
+
+    def _weights_now(self) -> list[Any]:
+        """All that the registries hold."""
+        tables = itertools.chain(
+            *(map(operator.itemgetter(f), self._attributes) for f in torch_nn.REGISTRIES)
+        )
+        return list(itertools.chain.from_iterable(table.values() for table in tables if table))
+
+    def put_weights_back(self) -> None:
+        """Puts back each tensor and child that was replaced or cast. It leaves other attributes."""
+        for own, name, record in self._records:
+            own[name] = record
+        if managing := {cls for cls in set(self._classes) if kind_of(cls).before_write}:
+            for module in (m for m in self._modules if type(m) in managing):
+                modules.before_write(module)
+        now = self._weights_now()
+        if len(now) != len(self._weights) or not all(map(operator.is_, now, self._weights)):
+            for old, field in itertools.product(self._attributes, torch_nn.REGISTRIES):
+                table = old[field]
+                for name, part in self._filled.get(id(table), {}).items():
+                    is_cache = field == torch_nn.BUFFERS and name in old[torch_nn.NON_PERSISTENT]
+                    if _goes_back(part, table.get(name), field == torch_nn.BUFFERS, is_cache):
+                        table[name] = part
+        with memory.no_torch_function():
+            for tensor, _, alias in self._memory.values():
+                if tensor.dtype != alias.dtype and tensor.shape == alias.shape:
+                    _cast_back(tensor, alias)
 
     def roll_back(
         self, only_changed: bool = False, keeps: Callable[[Any], Any] = lambda _: ()
@@ -89,6 +127,21 @@ class Structure:
                 == {n: t.shape for n, t in _saved(table, unsaved)}
                 for then, table in zip(before, now, strict=False)
             )
+
+
+def _goes_back(old: Any, new: Any, is_buffer: bool, is_cache: bool) -> bool:
+    """A buffer of another size, or a cache, may go with attributes. A move loses nothing."""
+    if old is new or old is None or not is_buffer:
+        return old is not new and old is not None
+    is_alike = new is not None and (old.shape, old.device) == (new.shape, new.device)
+    return is_alike and (not is_cache or old.dtype != new.dtype)
+
+
+def _cast_back(tensor: Tensor, alias: Tensor) -> None:
+    gradient = autograd.gradient(tensor)
+    tensor.grad = None
+    memory.replace_data(tensor, alias)
+    tensor.grad = None if gradient is None else gradient.to(alias.device, alias.dtype)
 
 
 def _saved(registry: dict[str, Any], unsaved: Container[str]) -> list[tuple[str, Tensor]]:

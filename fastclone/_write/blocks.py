@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._errors import CloneError
 from .._graph import overlap
 from . import steps
 from .backup import Structure
@@ -27,12 +26,13 @@ _EXACT = Operation(Verb.LERP, writes_caches=False)
 
 
 def _undo(write_back: Callable[[], None], structure: Structure | None) -> None:
-    """If the block has changed the modules so that the way back no longer fits, that is undone."""
+    """Whatever the block has done to the weights, the way back leads into the old ones."""
+    if structure is None:
+        return write_back()
+    structure.put_weights_back()
     try:
         write_back()
-    except CloneError:
-        if structure is None:
-            raise
+    except Exception:
         structure.roll_back(only_changed=True)
         write_back()
 
@@ -64,15 +64,16 @@ class Loan:
     def __init__(self, model: nn.Module, lender: nn.Module, skip: Skip) -> None:
         self._model, self._lender, self._skip = model, lender, skip
         self._plan: Plan | None = None
+        self._structure: Structure | None = None
 
     def begin(self) -> None:
         ours, theirs = ModuleListing(self._model, "", Role.SAVES), ModuleListing(self._lender)
         skipped = self._skip.paths(self._model, self._lender, [("", ours, theirs)])
         plan = steps.plan_for(self._model, Source(self._lender), _EXACT, self._skip)
         self._own = _set_aside(ours.run_savers(), theirs, skipped)
-        self._structure = Structure(ours.modules.values())
         self._plan = plan
         plan.run()
+        self._structure = Structure(ours.modules.values())
 
     def end(self) -> None:
         if self._plan is None or not self._plan.is_done:
@@ -83,8 +84,8 @@ class Loan:
             # A loader has failed, and the weights must come back without it.
             self._write_back(runs_loaders=False)
             raise
-        self._plan = None
-        del self._own, self._structure
+        self._plan = self._structure = None
+        del self._own
 
     def _write_back(self, runs_loaders: bool = True) -> None:
         own = self._own

@@ -45,4 +45,9 @@ def _numbers_in(value: Any, is_item: bool = False) -> list[Any]:
         items = _graph.values_of(value)
         flat = (item for item in items if not (is_item and is_a(item, (list, dict))))
         return [number for item in flat for number in _numbers_in(item, True)]
-    return [value] if is_a(value, numbers.Number) else []
+    if is_a(value, numbers.Number):
+        return [value]
+    # A configuration object, which is where a rotary table's base is kept.
+    settings = () if is_item or callable(value) else _graph.attributes(value).values()
+    plain = (item for item in settings if is_a(item, (numbers.Number, tuple, list, dict)))
+    return [number for item in plain for number in _numbers_in(item, True)]

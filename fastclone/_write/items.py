@@ -32,7 +32,7 @@ def add_load(plan: Plan, path: str, target: Any, source: Source, group: dict[int
     """Has the target's own `load_state_dict` take a copy of the source's state."""
     value, dropped_places = source.value, source.dropped_places
     saved = value if isinstance(value, Mapping) else value.state_dict()
-    state = source.copy_out(saved, stand_ins=group)
+    state = source.copy_around(saved, group)
     if dropped_places:
         own = dropped_places.get(id(value), set())
         state = _filled(saved, state, target.state_dict(), {**dropped_places, id(saved): own})

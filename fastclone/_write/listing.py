@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._errors import CloneError, where
-from .._graph import DroppedPlaces, join, modules
+from .._graph import DroppedPlaces, closures, is_a, join, modules, reach, values_of
 from .._graph.kind import kind_of
 from .._internals import forks, loading, wrappers
 from .._pipeline.steps import plain_clone
@@ -40,6 +40,19 @@ class Source(NamedTuple):
     # Gives a part's state dict, with a prefix. A saver may change its module, so a snapshot has
     # its own way.
     save: Saver = loading.save
+
+    def copy_around(self, part: Any, live: dict[int, Any]) -> Any:
+        """A copy of a part, in which `live` objects take the places of those with their `id`s."""
+
+        def held_by(obj: Any) -> list[Any]:
+            if id(obj) in live:
+                return []
+            is_callable = is_a(obj, closures.CAPTURING)
+            return [held for _, held in closures.captures(obj)] if is_callable else values_of(obj)
+
+        # Passing them all would cost each small part the time of the whole group.
+        reached = filter(live.__contains__, map(id, reach([part], held_by)))
+        return self.copy_out(part, stand_ins={key: live[key] for key in reached})
 
 
 class Listing:

@@ -239,6 +239,9 @@ class Plan:
         unshared = (pair for pair in pairs if pair.target is not pair.source)
         empty = [(p.name, t) for p in unshared for t in p[1:3] if is_a(t, Tensor) and t.is_meta]
         away = checks.offloaded(self.roots) if empty else set()
+        if not self.roots:
+            # With no module at hand, there is no telling that a parameter is not offloaded.
+            away = {id(tensor) for _, tensor in empty if isinstance(tensor, nn.Parameter)}
         return {name: checks.OFFLOADED for name, tensor in empty if id(tensor) in away}
 
 

@@ -47,6 +47,12 @@ class Skip:
         known: dict[str, Any] = {}
         for parts in named:
             known |= parts
+        if not any(listing.modules for _, *listings in sides for listing in listings):
+            for cls in (s for s in self.others if is_a(s, type) and issubclass(s, nn.Module)):
+                raise ValueError(
+                    f"skip={cls.__qualname__} needs a module on one side, as a state dict has no "
+                    "types. Select by path instead."
+                )
         chosen = {s for s in self.others if isinstance(s, str) and s in known}
         if others := [s for s in self.others if not (isinstance(s, str) and s in chosen)]:
             known = dict.fromkeys(known)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _graph
 from .._errors import warn_caller
 from .._internals.dynamo import untraced
 from . import at_once, by_position, loads
@@ -14,6 +15,7 @@ from .checks import Problem
 from .items import add_item
 from .listing import Listing, Source
 from .members import Member, is_item, listings_of, members
+from .names import joined
 from .operation import COPY, Operation, Verb
 from .plan import Plan
 from .skip import Skip, by_member
@@ -102,7 +104,13 @@ def _resolved(
     sides = [(member.path, *both) for member, both in zip(found, listed, strict=True) if both]
     skipped = by_member(skip.paths(target, source.value, sides), [member.path for member in found])
     stems = tuple(m.path and f"{m.path}." for m in found if is_item(m.target))
-    for path in (one for one in skip.others if isinstance(one, str) and one.startswith(stems)):
+    inside = [one for one in skip.others if isinstance(one, str) and one.startswith(stems)]
+    for member, names in zip(found, skipped, strict=True):
+        # A glob or a type that is meant for the model also finds its parameters in the optimizer.
+        parts = ((n, _graph.follow(member.target, n.split("."))) for n in sorted(names) if n)
+        own = (n for n, part in parts if not isinstance(part, (nn.Module, nn.Parameter)))
+        inside += (joined(member.path, name) for name in own) if is_item(member.target) else ()
+    for path in inside:
         raise ValueError(
             f"skip={path!r} selects part of an object that loads its whole state at once. Select "
             "all of it, or pass its state_dict() on both sides."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,20 +17,55 @@ from .operation import Operation
 
 # By the `id` of a 16-bit target's storage, the count of its updates. The storage outlasts the
 # tensors that `state_dict()` and `.data` make anew for each call.
-_updates: dict[int, tuple[Iterator[int], Any]] = {}
+_updates: dict[int, tuple[int, Any]] = {}
 
 
 def with_step(operation: Operation, averaged: Iterable[Tensor]) -> Operation:
     """With a counter for stochastic rounding, if it has none and one of these targets needs one."""
     if not operation.averages or operation.step is not None:
         return operation
-    narrow = (t for t in averaged if t.itemsize < 4 or t.dtype is torch.complex32)
+    narrow = filter(_is_narrow, averaged)
     if (target := next(filter(autograd.can_train, narrow), None)) is None:
         return operation
-    owner = target.untyped_storage() if memory.is_strided(target) else target
-    if (key := id(owner)) not in _updates:
-        _updates[key] = itertools.count(), weakref.ref(owner, lambda _: _updates.pop(key, None))
-    return operation._replace(step=next(_updates[key][0]))
+    step = _count_of(target)
+    _set_count(target, step + 1)
+    return operation._replace(step=step)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.itemsize < 4 or tensor.dtype is torch.complex32
+
+
+def _owner_of(target: Tensor) -> Any:
+    return target.untyped_storage() if memory.is_strided(target) else target
+
+
+def _count_of(target: Tensor) -> int:
+    return _updates.get(id(_owner_of(target)), (0,))[0]
+
+
+def _set_count(target: Tensor, count: int) -> None:
+    key = id(owner := _owner_of(target))
+    _updates[key] = count, weakref.ref(owner, lambda _: _updates.pop(key, None))
+
+
+def counts_updates() -> bool:
+    return bool(_updates)
+
+
+def counts_of(copies: Iterable[tuple[Tensor, Tensor]]) -> dict[int, int]:
+    """By the `id` of its copy, each tensor's count of updates, for a snapshot to keep."""
+    with memory.no_torch_function():
+        narrow = ((t, copy) for t, copy in copies if _is_narrow(t)) if _updates else ()
+        return {id(copy): count for t, copy in narrow if (count := _count_of(t))}
+
+
+def set_counts(written: Iterable[Any], counts: dict[int, int]) -> None:
+    """Rolls the counts of the targets back, so that the same updates get the same noise."""
+    for pairs in written:
+        for target, saved in zip(pairs.targets, pairs.sources, strict=True):
+            if _is_narrow(target) and (count := counts.get(id(saved), 0)) != _count_of(target):
+                _set_count(target, count)
 
 
 class Writes:

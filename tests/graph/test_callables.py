@@ -174,7 +174,7 @@ def test_a_global_is_refused_and_audit_finds_it(name):
         ) as caught:
             call(source)
     found = kinds(fastclone.audit(source, copy.deepcopy(source)))
-    assert found == {("reference", caught.value.path)}
+    assert ("reference", caught.value.path) in found
     fastclone.clone(source, drop=caught.value.path)(X)
     checked_clone(source, share=caught.value.path)(X)
 

@@ -1,10 +1,12 @@
 """Optimizers, schedulers and other objects with a state dict, in the groups of `copy_into`."""
 
+import warnings
+
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 
-from fastclone import CloneError, Snapshot, audit, clone, copy_into, ema_update
+from fastclone import CloneError, Snapshot, audit, average, clone, copy_into, ema_update
 from tests.support.optimizers import Relinking, Slow
 from tests.support.updates import assert_same, normed, refused, train, values
 
@@ -103,3 +105,15 @@ def test_only_copy_into_takes_an_optimizer_and_only_from_its_like():
         ema_update(run, run_of(1), decay=0.5)
     with pytest.raises(CloneError, match="Adam in the target, but Sequential in the source"):
         copy_into(run[1], run[0])
+
+
+def test_a_skip_that_could_have_no_effect_is_an_error():
+    runs = [(m := nn.Sequential(nn.Linear(2, 2)), torch.optim.SGD(m.parameters())) for _ in "ab"]
+    with pytest.raises(ValueError, match="loads its whole state at once"):
+        copy_into(*runs, skip="*.lr")
+    with pytest.raises(ValueError, match="needs a module"):
+        average([model.state_dict() for model, _ in runs], skip=nn.Linear)
+    for selector in ("*.bias", nn.Linear, nn.Parameter):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert not torch.equal(copy_into(*runs, skip=selector)[0][0].bias, runs[1][0][0].bias)

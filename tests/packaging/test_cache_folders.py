@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -129,11 +130,28 @@ def test_an_open_cache_serves_where_a_stranger_has_the_temporary_one(box):
     assert_builds_once_in(box, box.cache / box.temporary_cache.name)
 
 
-def test_a_private_folder_that_was_opened_is_left_for_a_spare(box):
-    nowhere = {"HOME": box.root / "c++"}
-    box.run(**nowhere)
-    open_all_inside(box.root / "tmp")
-    assert_builds_once_in(box, Path(f"{box.temporary_cache}-spare"), **nowhere)
+def let_a_stranger_write(path):
+    """As `setfacl -m u:54321:rwx` does."""
+    entries = [(1, 7, -1), (2, 7, STRANGER), (4, 5, -1), (16, 7, -1), (32, 5, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no ACLs")
+
+
+@pytest.mark.parametrize("level", [0, 1, 2], ids=["binary", "folder", "cache"])
+def test_a_binary_that_an_acl_lets_another_user_write_is_not_loaded(box, level):
+    box.run()
+    let_a_stranger_write([box.binary(), *box.binary().parents][level])
+    assert box.run("print(load())", CXX="absent++")[0] == "None"
+
+
+def test_a_binary_is_written_without_a_group_write_bit_and_refused_with_one(box):
+    box.run("os.umask(0o002); load()")
+    assert not box.binary().stat().st_mode & 0o022
+    box.binary().chmod(0o775)
+    assert box.run("print(load())", CXX="absent++")[0] == "None"
 
 
 def test_a_private_folder_that_is_swapped_during_the_build_is_still_the_one_used(box):

@@ -160,7 +160,7 @@ class PointingBack(nn.Parameter):
 def test_a_parameter_that_points_back_at_its_layer(options):
     source = Net()
     source.a.weight = PointingBack(source.a.weight.detach())
-    source.a.weight.layer = source.a
+    source.a.weight.layer, source.codes = source.a, source.a.weight.data
     made, optimizer = checked_clone((source, torch.optim.SGD(source.parameters())), **options)
     assert type(made.a.weight) is PointingBack and made.a.weight.layer is made.a
     assert optimizer.param_groups[0]["params"][0] is made.a.weight

@@ -13,8 +13,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from fastclone import CloneError, Snapshot, copy_into
+from fastclone import CloneError, Snapshot, copy_into, ema_update
 from tests.support import cases, jit
+from tests.support.clones import no_collector
 from tests.support.updates import Holder, assert_same, normed, param, refused, train, values
 
 pytestmark = pytest.mark.filterwarnings("error:fastclone")
@@ -305,3 +306,88 @@ def test_copy_into_takes_only_the_weights_from_a_snapshot():
     model.steps = 1
     assert_same(copy_into(model, snapshot), expected)
     assert model.steps == 1 and model.optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights():
+    model, other = (
+        torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2))) for _ in "ab"
+    )
+    expected, snapshot = model(torch.ones(1, 2)), Snapshot(model)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(snapshot.restore(model)(torch.ones(1, 2)), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: [t], lambda t: (t, 1), lambda t: {"x": t}])
+def test_a_batch_that_the_run_has_moved_on_to_is_not_written(wrap):
+    data = torch.arange(4.0)
+    run = {"model": nn.Linear(2, 2), "batch": wrap(data[:2]), "total": (total := torch.zeros(()))}
+    snapshot = Snapshot(run)
+    run["batch"] = wrap(data[2:])
+    total += 1
+    torch.testing.assert_close(snapshot.restore(run)["batch"], wrap(torch.arange(2.0)))
+    assert data.tolist() == [0, 1, 2, 3] and run["total"] is total and total == 0
+
+
+def test_a_16_bit_average_takes_the_same_steps_again():
+    model, target = run = [nn.Linear(16, 16).bfloat16() for _ in range(2)]
+
+    def steps():
+        return [ema_update(target, model, decay=0.99).weight.clone() for _ in range(5)][-1]
+
+    for _ in range(2):
+        snapshot, expected = Snapshot(run), steps()
+        snapshot.restore(run)
+        assert torch.equal(steps(), expected)
+
+
+def test_hooks_that_came_later_keep_what_was_set_up_with_them():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    snapshot = Snapshot(model)
+    model[0].seen, model[1].inner = [], model[1].forward
+    model[0].register_forward_hook(lambda layer, *_: layer.seen.append(1))
+    model[1].forward = lambda x: 0 * model[1].inner(x)
+    assert not snapshot.restore(model)(torch.ones(2)).any() and model[0].seen == [1]
+
+
+def test_snapshots_in_containers_stay():
+    model = nn.Linear(2, 2)
+    model.top, model.recent, model.best = {}, [], None
+    for step in range(3):
+        model.top[step] = 0.5, Snapshot(model)
+        model.recent.append({"snapshot": Snapshot(model)})
+    model.best = {"loss": 0.5, "snapshot": Snapshot(model)}
+    model.top[0][1].restore(model)
+    assert (len(model.top), len(model.recent), model.best["loss"]) == (3, 3, 0.5)
+
+
+def test_a_restore_leaves_no_garbage_that_holds_either_side():
+    model = nn.Linear(2, 2)
+    model.cache = (torch.ones(1), [1])
+    run = model, torch.optim.SGD(model.parameters())
+    snapshot, weight = Snapshot(run), weakref.ref(model.weight)
+    model.cache = None
+    with no_collector():
+        snapshot.restore(run)
+        del model, run
+        assert weight() is None
+
+
+@pytest.mark.slow
+def test_a_rollback_inside_a_lightning_step(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := snapshot.restore(self).layer(batch).sum())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    task = Task()
+    task.layer = nn.Linear(2, 2)
+    snapshot = Snapshot(task)
+    trainer = lightning.Trainer(max_steps=2, accelerator="cpu", default_root_dir=tmp_path)
+    trainer.fit(task, torch.utils.data.DataLoader(torch.ones(2, 2)))
+    assert "loss" in trainer.callback_metrics

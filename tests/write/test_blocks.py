@@ -203,3 +203,42 @@ def test_each_handler_runs_though_an_earlier_one_raises(handlers):
             signal.raise_signal(number)
         assert not ran
     assert ran == [True]
+
+
+def replace_layer(model):
+    model[0] = nn.Linear(2, 2)
+
+
+EXPORTS = {
+    "half": nn.Module.half,
+    "quantized": lambda model: torch.ao.quantization.quantize_dynamic(model, inplace=True),
+    "assigned": lambda model: model.load_state_dict(clone(model.state_dict()), assign=True),
+    "another layer": replace_layer,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_swap", [False, True])
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_a_block_that_converts_or_replaces_the_weights(export, is_swap):
+    model, other = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2))
+    ema, parameters = EMA(other, decay=0.5), list(model.parameters())
+    model(torch.rand(3, 2)).sum().backward()
+    before = clone((model.state_dict(), ema.state_dict()))
+    with swap(model, ema.module) if is_swap else ema.applied(model):
+        export(model)
+    torch.testing.assert_close((model.state_dict(), ema.state_dict()), before, rtol=0, atol=0)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert model[0].weight.grad.dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_block_that_merges_adapters(merge):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=1, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), config)
+    expected = model(torch.ones(2))
+    with EMA(model, decay=0.5).applied(model):
+        getattr(model, merge)()
+    assert torch.equal(model(torch.ones(2)), expected)

@@ -1,6 +1,7 @@
 """Non-persistent buffers, and the plain attributes that describe them."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import fastclone
-from fastclone import Snapshot, clone, copy_into, ema_update, swap
+from fastclone import CloneError, Snapshot, clone, copy_into, ema_update, swap
 from tests.support.updates import assert_same, refused
 
 CALLS = {
@@ -256,3 +257,21 @@ class Keyed(nn.Module):
 def test_a_table_never_parts_from_the_number_that_keys_it(call, make_key):
     for length in (3, 5):
         assert call(run(Keyed(make_key), 3), run(Keyed(make_key), 5))(length) == 2 * length
+
+
+def test_a_table_that_another_configuration_describes_is_left():
+    def rotary(base):
+        module = nn.Module()
+        module.config = types.SimpleNamespace(name=str(id(module)), rope={"base": base})
+        module.register_buffer("table", torch.rand(2), persistent=False)
+        return module
+
+    for base in (10, 20):
+        target, source = rotary(10), rotary(base)
+        assert torch.equal(copy_into(target, source).table, source.table) == (base == 10)
+
+
+def test_lists_of_parameters_that_may_be_offloaded_are_refused():
+    sides = (list(nn.Linear(2, 2, device="meta").parameters()) for _ in range(2))
+    with pytest.raises(CloneError, match="offloaded"):
+        copy_into(*sides)

@@ -33,10 +33,13 @@ class Counterparts:
 
     @forks.cached_property
     def _in_result(self) -> dict[int, Any]:
-        return everything_in(self._replica.result)
+        return everything_in(
+            [self._replica.result, *(new for _, new in self._replacements.values())]
+        )
 
     def pair(self, hooked: list[tuple[Any, Any]]) -> None:
         memo = self._cloner.memo
+        vars(self).pop("_in_result", None)
         hooked = [pair for pair in hooked if not _has_used_the_memo(*pair, memo)]
         copies = set(map(id, memo.values())) if hooked else set()
         rebuilt = []
@@ -58,7 +61,9 @@ class Counterparts:
                 if is_a(old, nn.Module) and is_hooks_own(old, new):
                     self._pair_modules(old, new)
                     rebuilt += [(old, new)] if may_lose else []
-                elif old is not root and is_hooks_own(old, new):
+                elif old is root:
+                    self._tie_to_its_views(old, new)
+                elif is_hooks_own(old, new):
                     self._pair_tensors(pair, may_lose)
         for old, new in rebuilt:
             if memo[id(old)] is new and (twin := _with_what_it_lost(old, new, self._cloner)):
@@ -71,6 +76,16 @@ class Counterparts:
         self._paired.add(id(old))
         self._replacements.add(known, new)
         self._cloner.remember(old, new)
+
+    def _tie_to_its_views(self, old: Tensor, new: Tensor) -> None:
+        """For a tensor with a hook of its own, which has copied its data apart from its views."""
+        stage, table = self._context.stage, self._replica.tensors
+        if stage.has_views(old) and (old.shape, old.dtype) == (new.shape, new.dtype):
+            with torch.no_grad():
+                stage.prepare([old], [table])
+            _write(tied := table[id(old)], new)
+            _graph.attributes(tied).update(_graph.attributes(new))
+            self._replacements.add(new, tied)
 
     def _pair_tensors(self, pair: Pair, may_lose: bool) -> None:
         cloner, stage, old, new = self._cloner, self._context.stage, pair.old, pair.new
@@ -89,7 +104,7 @@ class Counterparts:
         )
         is_first, known = id(old) not in self._paired, cloner.memo.get(id(old))
         self._paired.add(id(old))
-        is_held = known is not None and (not is_first or id(known) in self._in_result)
+        is_held = known is not None and (may_lose or not is_first or id(known) in self._in_result)
         if not (is_held or has_views or lost_values or lost_more):
             return cloner.remember(old, new)
         # `clone`'s own copy has the ties, hooks and attributes, so it takes the hook's values.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,13 +37,14 @@ def take_back(cloner: Cloner, results: list[Any], replacements: Replacements) ->
             return memo[id(part)] is not part
         if id(part) in its_own_copy or _graph.is_value(part):
             return False
-        if is_a(part, (nn.Module, Tensor)) or closures.is_holder(part):
-            return True
-        inside = Inventory(part, shared, list_all=False)
-        has_callables = any(
-            is_a(obj, closures.METHODS + closures.CAPTURING) for obj in inside.others
-        )
-        return bool(inside.tensors or inside.arrays or has_callables) or id(part) in module_fields()
+        inside = Inventory(part, shared)
+        is_plain = not (inside.arrays or any(map(leads_to_weights, inside.everything)))
+        return not is_plain or id(part) in module_fields()
+
+    def leads_to_weights(obj: Any) -> bool:
+        if id(obj) in memo or id(obj) in its_own_copy:
+            return memo.get(id(obj), obj) is not obj
+        return is_a(obj, (nn.Module, Tensor, types.MethodType, *closures.CAPTURING))
 
     passed = held.keys() & (members.keys() | cloner.selection.memo_entries().keys())
     passed -= set(map(id, index.inert_functions))
