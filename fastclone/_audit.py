@@ -116,6 +116,7 @@ class _Audit:
             owns=lambda obj: id(obj) in self._in_source,
             copy_owns=lambda obj: id(obj) in self._in_copy or id(obj) in intended,
             memory=lambda: (b for b in blocks[0] if not self._coverage.holds(b[0])),
+            shared=intended,
         )
 
     @forks.cached_property

@@ -58,8 +58,10 @@ def clone(
         x: a module, an optimizer, a tuple of these, or any other object.
         device: where every copied tensor is written, except what torch itself keeps on the CPU,
             such as step counts. `"meta"` copies the structure alone.
-        dtype: the type that floating tensors are cast to as they are copied, buffers and plain
-            attributes too. Integer and complex tensors, step counts and packed weights keep theirs.
+        dtype: casts what `.to(dtype)` would, with its views, gradients and optimizer state, and
+            tensors that are passed directly or in containers. Beside a module, other floating
+            tensors are only widened. Integer and complex ones, step counts and packed weights keep
+            their type.
         requires_grad: set on the copy's floating and complex parameters. A shared one that this
             would change becomes a new Parameter over the same memory.
         grads: whether to copy the parameters' gradients too.
@@ -69,7 +71,8 @@ def clone(
         share_memory: puts CPU tensors in shared memory.
 
     Raises:
-        CloneError: if some part cannot be copied. It names the part and the way out.
+        CloneError: if some part cannot be copied, or a stored callable would go on using `x`, as
+            through a global. It names the part and the way out.
         ValueError: if a path or an object matches nothing, or if options conflict, as when `device`
             or `dtype` would change a shared parameter or buffer.
 

@@ -65,7 +65,7 @@ def unknown_torch(missing: str) -> Refusal:
 
 
 def require_fields(obj: object, fields: Iterable[str]) -> None:
-    """An adapter that meets a torch which it does not understand must not go on."""
+    """A kind that meets a torch which it does not understand must not go on."""
     if unknown := sorted(set(fields) - vars(obj).keys()):
         raise unknown_torch(", ".join(unknown))
 

@@ -53,7 +53,7 @@ def test_imports_run_down_the_documented_table():
     assert [pair for pair in imports if rows[layer_of(pair[1])] < rows[layer_of(pair[0])]] == []
 
 
-def test_only_settle_is_imported_from_the_code_for_user_hooks():
+def test_only_mend_is_imported_from_the_code_for_user_hooks():
     fenced = PACKAGE / "_pipeline/user_hooks"
     entered = {
         other
@@ -61,7 +61,7 @@ def test_only_settle_is_imported_from_the_code_for_user_hooks():
         for other in imported_files(path)
         if other.parent == fenced != path.parent
     }
-    assert entered == {fenced / "settle.py"}
+    assert entered == {fenced / "mend.py"}
 
 
 def test_the_layers_know_nothing_of_fsdp_torchscript_or_optimizers():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -57,12 +57,15 @@ class Source:
         owns: Callable[[Any], bool],
         copy_owns: Callable[[Any], bool],
         memory: Callable[[], Iterable[tuple[Any, Any]]],
+        shared: Container[int],
     ) -> None:
         """
         Args:
             copy_owns: true also for what is shared on purpose.
             memory: lists the source's own tensors and arrays, each with the part that it is of.
+            shared: the `id` of all that is shared on purpose.
         """
+        self._shared = shared
         self._owns, self._copy_owns, self._list_memory = owns, copy_owns, memory
 
     @forks.cached_property
@@ -90,7 +93,9 @@ class Source:
 
     def _routes_from(self, starts: Sequence[Any]) -> Iterator[Route]:
         def is_settled(obj: Any) -> bool:
-            return not closures.is_holder(obj) and (self._copy_owns(obj) or self._owns(obj))
+            if closures.is_holder(obj):
+                return id(obj) in self._shared
+            return self._copy_owns(obj) or self._owns(obj)
 
         direct = (Route(start, "a direct call") for start in starts)
         for route in itertools.chain(direct, routes(starts, is_settled)):

@@ -187,8 +187,8 @@ def _module_parts(module: nn.Module, with_private: bool) -> list[Part]:
     """Parameters, buffers and submodules come first, named as `named_parameters` names them."""
     own, found = attributes(module), list[Part]()
     tables = list(map(own.get, torch_nn.REGISTRIES))
-    if adapter := kind_of(type(module)).hidden_parts:
-        hidden, machinery = adapter(module)
+    if read_hidden := kind_of(type(module)).hidden_parts:
+        hidden, machinery = read_hidden(module)
         tables.append(hidden)
         own = {name: value for name, value in own.items() if name not in machinery}
     for table in tables:

@@ -225,7 +225,8 @@ class _Search:
         )
 
     def _enter(self, function: types.FunctionType, arguments: dict[str, Any], way: _Way) -> None:
-        if (key := (id(function), *map(id, arguments.values()))) in self._entered:
+        key = id(function), *map(id, arguments.values())
+        if key in self._entered or self._stops_at(function):
             return
         self._entered[key] = function, arguments
         code = bytecode.read(function.__code__)

@@ -37,7 +37,7 @@ _UPGRADERS = frozenset(
     )
 )
 # The work of the hooks in these is done in other ways: by looking through the wrapper, by FSDP2's
-# adapter, and by an EMA's next update.
+# kind, and by an EMA's next update.
 _SEEN_TO = (
     "torch.distributed.algorithms._checkpoint.",
     "torch.distributed.fsdp._fully_shard.",

@@ -51,6 +51,7 @@ def _find(context: Context, replica: Replica) -> list[_Tie]:
         lambda obj: id(obj) in index.members,
         is_in_copy,
         lambda: ((b, b) for b in blocks if not is_in_copy(b)),
+        shared,
     )
     found = source.ties([run for _, run in stored])
     ties = (_Tie(stored[at][0], routes, at >= len(own)) for at, routes in found)

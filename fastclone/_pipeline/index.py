@@ -201,7 +201,8 @@ class Index(Inventory):
         return [
             obj
             for obj in self._leading_out
-            if type(obj) in CAPTURING_ATOMS and not any(routes([obj], lambda _: True))
+            if type(obj) in CAPTURING_ATOMS
+            and not any(routes([obj], lambda part: not closures.is_holder(part)))
         ]
 
     @forks.cached_property

@@ -97,7 +97,7 @@ def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 
 def _has_own_loader(cls: type) -> bool:
-    """An adapter's restore is complete. Any other loader may see to what no snapshot holds."""
+    """A kind's restore is complete. Any other loader may see to what no snapshot holds."""
     return classes.has_foreign_hook(cls, "load_state_dict") and not kind_of(cls).restore
 
 

@@ -99,8 +99,8 @@ def _pair_by_name(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) -
     _pair_buffers(walk, live, saved, scope)
     _pair_children(walk, live, saved, scope)
     walk.others.append((_pair_attributes, live, saved, scope))
-    if adapter := kind_of(cls).restore:
-        walk.others.append((adapter, live, saved, scope))
+    if restore := kind_of(cls).restore:
+        walk.others.append((restore, live, saved, scope))
     if _has_own_train(cls):
         walk.with_modes.append(live)
 

@@ -21,8 +21,8 @@ def enter_object(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     cls = type(saved)
     if issubclass(cls, Tensor):
         enter_tensor(walk, live, saved, scope)
-    elif adapter := kind_of(cls).restore:
-        adapter(walk, live, saved, scope)
+    elif restore := kind_of(cls).restore:
+        restore(walk, live, saved, scope)
     elif access := kind_of(cls).inner_state:
         _set_inner_state(walk, live, saved, *access(saved))
     else:

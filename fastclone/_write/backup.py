@@ -28,7 +28,10 @@ _FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT, *torch_nn.HOOK_TABLES)
 class Structure:
     """Which tensors, children, attributes and hooks some modules have. It copies no data."""
 
-    def __init__(self, parts: Iterable[nn.Module]) -> None:
+    def __init__(self, parts: Iterable[nn.Module], managers: Iterable[Any] = ()) -> None:
+        """The `managers` are told first, or their temporaries would pass for the weights."""
+        self._managers = list(managers)
+        self._tell_managers()
         self._modules = list(parts)
         self._classes = list(map(type, self._modules))
         self._attributes = [vars(module).copy() for module in self._modules]
@@ -68,13 +71,15 @@ class Structure:
         )
         return list(itertools.chain.from_iterable(table.values() for table in tables if table))
 
+    def _tell_managers(self) -> None:
+        for module in self._managers:
+            modules.before_write(module)
+
     def put_weights_back(self) -> None:
         """Puts back each tensor and child that was replaced or cast. It leaves other attributes."""
+        self._tell_managers()
         for own, name, record in self._records:
             own[name] = record
-        if managing := {cls for cls in set(self._classes) if kind_of(cls).before_write}:
-            for module in (m for m in self._modules if type(m) in managing):
-                modules.before_write(module)
         now = self._weights_now()
         if len(now) != len(self._weights) or not all(map(operator.is_, now, self._weights)):
             for old, field in itertools.product(self._attributes, torch_nn.REGISTRIES):

@@ -25,6 +25,11 @@ from .skip import Skip
 _EXACT = Operation(Verb.LERP, writes_caches=False)
 
 
+def _structure_of(listings: list[ModuleListing]) -> Structure:
+    parts = (module for listing in listings for module in listing.modules.values())
+    return Structure(parts, (module for listing in listings for module in listing.managers))
+
+
 def _undo(write_back: Callable[[], None], structure: Structure | None) -> None:
     """Whatever the block has done to the weights, the way back leads into the old ones."""
     if structure is None:
@@ -50,8 +55,9 @@ class Exchange:
 
     def note_structure(self) -> None:
         sides = (s for m in members("", self._a, self._b, []) for s in (m.target, m.source.value))
-        listings = (ModuleListing(side) for side in sides if isinstance(side, nn.Module))
-        self._structure = Structure(m for listing in listings for m in listing.modules.values())
+        self._structure = _structure_of(
+            [ModuleListing(s) for s in sides if isinstance(s, nn.Module)]
+        )
 
     def swap_back(self) -> None:
         if sum(plan.is_done for plan in self._plans) % 2:
@@ -73,7 +79,7 @@ class Loan:
         self._own = _set_aside(ours.run_savers(), theirs, skipped)
         self._plan = plan
         plan.run()
-        self._structure = Structure(ours.modules.values())
+        self._structure = _structure_of([ours])
 
     def end(self) -> None:
         if self._plan is None or not self._plan.is_done:

@@ -241,7 +241,7 @@ class Plan:
         away = checks.offloaded(self.roots) if empty else set()
         if not self.roots:
             # With no module at hand, there is no telling that a parameter is not offloaded.
-            away = {id(tensor) for _, tensor in empty if isinstance(tensor, nn.Parameter)}
+            away = {id(pair.target) for pair in pairs if isinstance(pair.target, nn.Parameter)}
         return {name: checks.OFFLOADED for name, tensor in empty if id(tensor) in away}
 
 
@@ -278,13 +278,13 @@ def _tensors_in_reach(guarded: list[nn.Module]) -> Iterator[Tensor]:
 
 def _put_shards(targets: list[Any], sources: list[Any], both_ways: bool) -> list[Tensor]:
     """Puts shards in place of the sharded tensors that match. Returns those that will change."""
-    adapters = {c: kind_of(c).shards for c in {*map(type, targets), *map(type, sources)}}
+    finders = {c: kind_of(c).shards for c in {*map(type, targets), *map(type, sources)}}
     replaced: list[Tensor] = []
-    for at, target in enumerate(targets) if any(adapters.values()) else ():
+    for at, target in enumerate(targets) if any(finders.values()) else ():
         source = sources[at]
-        if adapter := adapters[type(target)] or adapters[type(source)]:
+        if find_shards := finders[type(target)] or finders[type(source)]:
             try:
-                targets[at], sources[at] = adapter(target, source)
+                targets[at], sources[at] = find_shards(target, source)
             except Refusal:
                 continue
             if target is not source:

@@ -67,12 +67,12 @@ def test_a_block_that_changes_the_structure(block, change):
     assert not model.training
 
 
-def test_a_block_may_cast_the_model_and_count_on_it():
+def test_a_blocks_cast_is_undone_and_its_attributes_stay():
     model, other = nn.Linear(3, 3), nn.Linear(3, 3)
     before = values(model)
     with BLOCKS["applied"](model, other):
         model.double().score = 1
-    assert_same(model, {name: tensor.double() for name, tensor in before.items()})
+    assert_same(model, before)
     assert model.score == 1
 
 
