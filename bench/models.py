@@ -110,6 +110,11 @@ def slabs(count: int, width: int) -> nn.Module:
     return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count)))
 
 
+def deep_llama_on_meta(layers: int) -> nn.Module:
+    with torch.device("meta"):
+        return _llama(_LLAMA_7B | {"num_hidden_layers": layers})
+
+
 def agent(steps: int) -> Any:
     """A small network with a replay buffer: many tuples of small NumPy arrays."""
     if not find_spec("numpy"):

@@ -20,7 +20,7 @@ _WEIGHTS = [0.1, 0.15, 0.2, 0.25, 0.3]
 
 
 def rows(config: Config) -> Iterator[Row]:
-    for name, swap_bound, mean_bound in ((models.BERT, 2, 2.5), (models.MANY, 10, 3)):
+    for name, swap_bound, mean_bound in ((models.BERT, 2, 2.5), (models.MANY, 10, 5)):
         yield Row(f"swap, {name}", partial(measure, name, swapping, SWAP_LOOP, swap_bound, config))
         yield Row(f"average of 5 state dicts, {name}", partial(mean, name, mean_bound, config))
     yield Row(f"EMA.update, {models.MANY}", partial(ema, models.MANY, 10, config))

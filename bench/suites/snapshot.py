@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import fastclone
 from bench import models
-from bench.checks import check_copy, require
+from bench.checks import check_copy, check_state, require
 from bench.harness import Config, Contender, Outcome, Row, contest, duel, interleave
 from bench.results import STANDARD, SUBJECT
 
@@ -21,6 +21,7 @@ def rows(config: Config) -> Iterator[Row]:
     yield Row(f"Snapshot.clone, {models.LLAMA}", partial(_clone, config))
     yield Row(f'Snapshot(drop="7.0.bias"), {models.BLOCKS}', partial(_dropping, config))
     yield Row(f"take a snapshot, {models.BERT}", partial(_take, config))
+    yield Row(f"Snapshot((model, adam)) in a loop, {models.BERT}", partial(_take_again, config))
     if config.brief:
         return
     yield Row(f"copy and first forward pass, {models.BERT}", partial(_first_pass, config))
@@ -52,6 +53,27 @@ def _take(config: Config) -> Outcome:
         STANDARD: timed(lambda: copy.deepcopy(model), check),
     }
     return contest(contenders, {STANDARD: 1}, config)
+
+
+def _take_again(config: Config) -> Outcome:
+    model, optimizer = run = models.trained(models.build(models.BERT, config))
+    optimizer.zero_grad()
+    moments = models.optimizer_state(model, optimizer)
+
+    def check_snapshot(taken: Any) -> None:
+        check_copy(model, (saved := taken.clone())[0])
+        check_state(moments, models.optimizer_state(*saved))
+
+    def check_dicts(saved: Any) -> None:
+        check_state(model.state_dict(), saved[0])
+        check_state(optimizer.state_dict()["state"][0], saved[1]["state"][0])
+
+    def idiom() -> Any:
+        return copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+
+    ours = Contender(partial(fastclone.Snapshot, run), check_snapshot, loops=config.loops(3))
+    theirs = Contender(idiom, check_dicts, loops=config.loops(3))
+    return duel(ours, "copy.deepcopy of both state dicts", theirs, 1.5, config)
 
 
 def _first_pass(config: Config) -> Outcome:
