@@ -152,6 +152,7 @@ def shared_clone(
     check_module(module)
     check_flags(grads=grads, buffers=buffers)
     selection = resolve(module, share, None, Options())
+    selection.can_drop = False
     index = Index(module, selection.memo_entries())
     weights = _graph.by_id(filter(index.is_parameter, index.tensors))
     if not grads and any(map(nn.parameter.is_lazy, weights.values())):

@@ -21,6 +21,7 @@ class CloneError(RuntimeError):
 
     Attributes:
         path (str): names the first culprit, as a selector would.
+        paths (list[str]): names all of the callables that were refused together, or else `path`.
 
     Examples:
         >>> model = nn.Linear(2, 2)
@@ -34,9 +35,9 @@ class CloneError(RuntimeError):
 
     __module__ = "fastclone"
 
-    def __init__(self, message: str, path: str = "") -> None:
+    def __init__(self, message: str, path: str = "", *others: str) -> None:
         super().__init__(message)
-        self.path = path
+        self.path, self.paths = path, [path, *others]
 
 
 class TooDeep(CloneError, RecursionError):

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from .. import _graph
 from .._internals import autograd, classes, forks, handles
-from . import closures, modules, overlap
+from . import closures, lookups, modules, overlap
+from .bytecode import End
 from .objects import is_a
-from .routes import Route, routes
+from .routes import Route, Search
 
 
-def call_of(cls: type) -> types.FunctionType | None:
+def call_of(cls: type) -> types.MethodType | None:
     """The user's code that runs when an instance is called, unless it is a module."""
     call = None if issubclass(cls, nn.Module) else classes.class_attribute(cls, "__call__")
-    return call if classes.is_users(call) else None
+    # Bound to the class, it leads to the other methods and to no instance's attributes.
+    return types.MethodType(call, cls) if classes.is_users(call) else None
 
 
 def run_by_shared(shared: dict[int, Any]) -> Iterator[tuple[Any, str, Any]]:
@@ -97,21 +99,31 @@ class Source:
                 return id(obj) in self._shared
             return self._copy_owns(obj) or self._owns(obj)
 
-        direct = (Route(start, "a direct call") for start in starts)
-        for route in itertools.chain(direct, routes(starts, is_settled)):
-            if (part := self._part_tied_to(route)) is not None:
+        search, direct = Search(is_settled), (Route(start, "a direct call") for start in starts)
+        # These are harmless in code that only logs. Those reported are in all that does not write.
+        read, reported = list[Route](), list[Route]()
+        for route in itertools.chain(direct, search.run(starts)):
+            obj, _, use = route
+            if closures.is_holder(obj) or _graph.is_value(obj) or self._copy_owns(obj):
+                continue
+            if self._owns(obj):
+                if handles.is_handle(type(obj)):
+                    continue
+                part, is_certain = obj, use is None or not lookups.reads_only_values(obj, use)
+            elif (part := self.part_under(obj)) is not None:
+                is_certain = use is None or use.end is End.ASSIGNED
+            elif (part := self._leaf_behind(obj)) is not None:
+                is_certain = use is None
+            else:
+                continue
+            is_reported = use == ((), End.REPORTED, False)
+            if is_certain:
                 yield route._replace(target=part)
+            else:
+                (reported if is_reported else read).append(route._replace(target=part))
+        yield from () if search.only_logs else read
+        yield from reported if search.writes else ()
 
-    def _part_tied_to(self, route: Route) -> Any:
-        obj = route.target
-        if closures.is_holder(obj) or _graph.is_value(obj) or self._copy_owns(obj):
-            return None
-        if self._owns(obj):
-            return None if handles.is_handle(type(obj)) else obj
-        # A log that is only passed on to be written may well hold the source's activations.
-        if not route.is_read:
-            return None
-        if (part := self.part_under(obj)) is not None:
-            return part
+    def _leaf_behind(self, obj: Any) -> Any:
         leaves = leaves_behind(obj) if is_a(obj, Tensor) else ()
         return next((t for t in leaves if self._owns(t) and not self._copy_owns(t)), None)

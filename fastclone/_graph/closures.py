@@ -9,21 +9,31 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+from torch.utils.hooks import RemovableHandle
+
 from .. import _graph
 from .._internals import classes, dynamo
 from . import bytecode
 from .objects import DICT_VIEWS, is_a, viewed_dict
 
-_CACHED = type(functools.lru_cache(len))
+CACHED = type(functools.lru_cache(len))
 _BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 METHODS = (types.MethodType, *_BUILTIN_METHODS)
 _PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
 
 # Stored in the source, these are rebuilt only if they hold part of it, and shared otherwise.
-CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, _CACHED)
+CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, CACHED)
 # The search for the source also passes through these.
-HOLDERS = (*CAPTURING, types.MethodType, functools.partial, tuple, frozenset, *DICT_VIEWS)
+HOLDERS = (
+    *CAPTURING,
+    types.MethodType,
+    functools.partial,
+    tuple,
+    frozenset,
+    *DICT_VIEWS,
+    RemovableHandle,
+)
 
 
 class Rebinder(Protocol):
@@ -34,7 +44,7 @@ class Rebinder(Protocol):
 
 
 def is_holder(obj: object) -> bool:
-    """Whether it is a callable, a tuple or a dict's view. Only what it holds can tie a copy."""
+    """Whether it is a callable, a tuple, a dict's view or a hook's handle, which only hold."""
     return issubclass(type(obj), HOLDERS)
 
 
@@ -50,7 +60,7 @@ def captures(x: Any) -> list[tuple[str, Any]]:
             return []
     if cls in _BUILTIN_METHODS:
         return [("", x.__self__)]
-    if cls is _CACHED:
+    if cls is CACHED:
         return [("", value) for value in vars(x).values()]
     if issubclass(cls, (weakref.ref, *_PROXIES)):
         return [("", _referent(x))]
@@ -133,7 +143,7 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
         return bind(rebind(x.__func__), rebind(x.__self__))
     if cls in _BUILTIN_METHODS:
         return _rebuild_builtin_method(x, rebind(x.__self__))
-    if cls is _CACHED:
+    if cls is CACHED:
         return _rebuild_cache(x, binder)
     if issubclass(cls, functools.partial):
         y: Any = functools.partial.__new__(cls, rebind(x.func))
@@ -145,6 +155,10 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
         return _graph.tuple_like(x, [rebind(item) for item in x])
     if cls in DICT_VIEWS:
         return view_like(x, rebind(viewed_dict(x)))
+    if issubclass(cls, RemovableHandle):
+        binder.remember(x, y := object.__new__(cls))
+        vars(y).update(_rebind_values(vars(x), binder))
+        return y
     if issubclass(cls, frozenset):
         return frozenset.__new__(cls, [rebind(item) for item in x])
     return _rebuild_weak_reference(x, binder)

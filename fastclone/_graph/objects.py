@@ -6,9 +6,14 @@ import contextlib
 import functools
 import gc
 import itertools
+import re
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from datetime import datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +41,7 @@ _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 CONTAINERS = (dict, *_SEQUENCES)
 _BARE_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _VALUES = SCALARS | {torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
+_VALUES |= {type(Path()), type(PurePath()), re.Pattern, datetime, timedelta, Decimal, Fraction}
 
 
 # By a holder's `id`, the names of its parts that are None because they were dropped.

@@ -137,3 +137,13 @@ def per_class(function: Callable[[type], _T]) -> PerClass[_T]:
 
     vars(cached)["cache_clear"] = answers.clear
     return cached  # type: ignore[return-value]
+
+
+class Answers(dict[type, Any]):
+    """A cache for one copy. Making one with `functools.cache` takes longer than most answers."""
+
+    def __init__(self, answer: Callable[[type], Any]) -> None:
+        self._answer = answer
+
+    def __missing__(self, cls: type) -> Any:
+        return self.setdefault(cls, self._answer(cls))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +22,8 @@ COMPILED_CALL = "_compiled_call_impl"
 
 SUBMODULES = "_modules"
 BUFFERS = "_buffers"
-REGISTRIES = ("_parameters", BUFFERS, SUBMODULES)
+PARAMETERS = "_parameters"
+REGISTRIES = (PARAMETERS, BUFFERS, SUBMODULES)
 NON_PERSISTENT = "_non_persistent_buffers_set"
 
 
@@ -84,6 +86,15 @@ def hands_over_its_attributes(cls: type) -> bool:
     """Whether a module class's `__getstate__` keeps every tensor that the instance holds."""
     home = defining_module(class_attribute(cls, "__getstate__"))
     return has_module_hook(cls, "__getstate__") or home == "torch.nn.modules.rnn"
+
+
+def has_own_apply(cls: type) -> bool:
+    """Whether `.to()` runs code of the class's own, which may convert more than the weights."""
+    return has_foreign_hook(cls, "_apply")
+
+
+def apply_to_tensors(module: Any, convert: Callable[[Tensor], Tensor]) -> None:
+    module._apply(convert)
 
 
 def is_parameter(obj: object) -> bool:

@@ -18,6 +18,7 @@ from .. import _graph, _native
 from .._errors import Refusal
 from .._graph import backrefs, closures, is_a
 from .._graph.kind import copier_of, kind_of
+from .._graph.lookups import reads_only_values
 from .._graph.routes import routes
 from .._internals import autograd, classes, composite, dynamo, handles, memory, stdlib, torch_nn
 from .._protocol.copier import MISSING, Call, Copier, fill_attributes
@@ -52,16 +53,6 @@ class Replica:
     has_history: bool = False
 
 
-class _ByClass(dict[type, Any]):
-    """A cache for one copy. Making one with `functools.cache` takes longer than most answers."""
-
-    def __init__(self, answer: Callable[[type], Any]) -> None:
-        self._answer = answer
-
-    def __missing__(self, cls: type) -> Any:
-        return self.setdefault(cls, self._answer(cls))
-
-
 class Cloner(Copier):
     atoms = (stdlib.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
@@ -74,10 +65,10 @@ class Cloner(Copier):
         self._state_cells = self.index.state_cells
         self._table, self._survey = table, Survey(self.index, self.stage)
         self._running_hooks: set[int] = set()
-        self._copiers = _ByClass(copier_of)
+        self._copiers = classes.Answers(copier_of)
         self.ran_deepcopy_hook = False
-        self._has_users_hook = _ByClass(classes.has_users_hook)
-        self._skips_new = _ByClass(classes.skips_new)
+        self._has_users_hook = classes.Answers(classes.has_users_hook)
+        self._skips_new = classes.Answers(classes.skips_new)
         # By `id`, the objects that were copied by a hook of their class's own.
         self._hooked: dict[int, Any] = {}
         # Each callable that the copy runs, after the part of the source that gives it a path.
@@ -90,16 +81,19 @@ class Cloner(Copier):
         return [(x, self.memo.get(key, x)) for key, x in self._hooked.items()]
 
     def resume_survey(self, state: object) -> None:
+        # Beyond the walker's depth, each level would survey all of those beneath it again.
+        if self.walker is None:
+            return
         tensors, arrays = self._survey(state, self.memo)
         table, annotated = self._table, self.index.annotated
         if tensors := [t for t in tensors if id(t) not in table or id(t) in annotated]:
             self._prepare(tensors)
-        if tensors and self.walker:
+        if tensors:
             # The index cannot tell which have only data: a hook may have made or changed any.
             plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and id(t) in table)
             finished = list(filter(autograd.is_bare, plain))
             self.walker.offer(finished, [table[id(tensor)] for tensor in finished])
-        if arrays and self.walker:
+        if arrays:
             self.walker.offer(*self.stage.copy_lone(arrays))
 
     def _prepare(self, tensors: list[Tensor]) -> None:
@@ -334,8 +328,9 @@ class Cloner(Copier):
             is_copied_module = is_a(obj, nn.Module) and self.is_copied(obj)
             return is_copied_module or kind_of(type(obj)).steps_tensors
 
-        reached = (route.target for route in routes([hook], is_end))
-        driven = (obj for obj in reached if kind_of(type(obj)).steps_tensors)
+        reached = (r for r in routes([hook], is_end) if kind_of(type(r.target)).steps_tensors)
+        # To read the learning rate is not to step.
+        driven = (obj for obj, _, use in reached if not (use and reads_only_values(obj, use)))
         return any(not self.is_copied(obj) or self.is_dropped(obj) for obj in driven)
 
     def _copy_tensor_attributes(self, x: Tensor, y: Tensor) -> None:

@@ -13,6 +13,9 @@ from .._graph.routes import Route
 from .cloner import Context, Replica
 from .index import Index
 
+# A message spells out no more than these.
+_MOST_PATHS = 6
+
 
 class _Tie(NamedTuple):
     # The source's callable, or the callable object.
@@ -24,7 +27,7 @@ class _Tie(NamedTuple):
 
 def refuse_if_tied(context: Context, replica: Replica) -> None:
     if ties := _find(context, replica):
-        raise _error(context.source, replica.result, ties)
+        raise _error(context.source, replica.result, ties, context.selection.can_drop)
 
 
 def _find(context: Context, replica: Replica) -> list[_Tie]:
@@ -58,7 +61,7 @@ def _find(context: Context, replica: Replica) -> list[_Tie]:
     return list({id(tie.part): tie for tie in ties}.values())
 
 
-def _error(source: Any, result: Any, ties: list[_Tie]) -> CloneError:
+def _error(source: Any, result: Any, ties: list[_Tie], can_drop: bool) -> CloneError:
     # A callable that a copy hook has made is only in the result.
     paths = {id(obj): path for root in (result, source) for path, obj in _graph.walk(root)}
     own = [paths.get(id(tie.part), "") for tie in ties]
@@ -79,17 +82,20 @@ def _error(source: Any, result: Any, ties: list[_Tie]) -> CloneError:
     ]
     if any(tie.is_in_shared for tie in ties):
         ways = ["Something that is shared runs it, so share only that part's tensors."]
-    elif all(own):
+    elif all(own) and can_drop:
         ways.append(f"Or pass drop={_selector(own)} to leave it out.")
     targets = [paths.get(id(route.target), "") for tie in ties for route in tie.routes]
     # To share the callable's own holder would leave nothing to copy.
-    if all(t and not any(path.startswith(f"{t}.") for path in own) for t in set(targets)):
+    are_apart = (t and not any(path.startswith(f"{t}.") for path in own) for t in set(targets))
+    if len(set(targets)) <= _MOST_PATHS and all(are_apart):
         ways.append(f"With share={_selector(targets)} both models use that part.")
     elif all(own):
         ways.append(f"With share={_selector(own)} it stays as it is.")
-    return CloneError(" ".join([message, *ways]), own[0])
+    return CloneError(" ".join([message, *ways]), *own)
 
 
 def _selector(paths: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(paths))
+    if len(distinct) > _MOST_PATHS:
+        return "error.paths"
     return repr(distinct[0] if len(distinct) == 1 else distinct)

@@ -26,6 +26,8 @@ class Selection:
     # Tensors that get a new object over the same memory: parameters, and views of what is shared.
     aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     drops: list[Place] = dataclasses.field(default_factory=list)
+    # Whether the call has a `drop`, for an error to recommend.
+    can_drop: bool = True
 
     @property
     def shares_memory(self) -> bool:

@@ -21,6 +21,7 @@ from .options import Options
 from .share import Selection
 from .survey import Survey
 from .user_hooks.mend import mend
+from .user_hooks.own_casts import run_own_casts
 
 
 def run_steps(
@@ -49,6 +50,7 @@ def run_steps(
             with torch.set_grad_enabled(grad_mode), rebuilt(context, replica, finished, arrays):
                 # 5. Mend what classes' own copy hooks did, and drop what the memo could not.
                 mend(context, replica)
+                run_own_casts(context, replica)
     # 6. Refuse a copy that would go on using its source.
     if checks_callables:
         refuse_if_tied(context, replicas[0])
@@ -73,7 +75,7 @@ def _naming_the_culprit(source: Any, selection: Selection) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        raise _clone_error(refusal, source) from refusal.__cause__
+        raise _clone_error(refusal, source, selection.can_drop) from refusal.__cause__
     except CloneError:
         raise
     except RecursionError:
@@ -89,10 +91,11 @@ def _naming_the_culprit(source: Any, selection: Selection) -> Iterator[None]:
         raise
 
 
-def _clone_error(refusal: Refusal, source: object) -> CloneError:
+def _clone_error(refusal: Refusal, source: object, can_drop: bool) -> CloneError:
     path, culprit = locate(refusal, source)
+    or_drop = f", or drop={path!r} for None" if can_drop else ""
     way_out = refusal.way_out or (
-        f"Pass share={path!r} to use the same object in the copy, or drop={path!r} for None."
+        f"Pass share={path!r} to use the same object in the copy{or_drop}."
         if path
         else "As part of something else, it can be selected with share= or drop=."
     )

@@ -128,6 +128,11 @@ class TensorStage:
             casts = self._may_narrow(tensor)
         return options.dtype if casts else None, None if stays else options.device
 
+    def is_spared(self, tensor: Tensor) -> bool:
+        """Whether `dtype` leaves it only because it is no weight."""
+        is_open = id(tensor) not in self._exempt and self._options.casts(tensor)
+        return is_open and self.destination(tensor)[0] is None
+
     def requires_grad(self, tensor: Tensor) -> bool:
         wanted = self._options.requires_grad
         if wanted is not None and self._index.is_parameter(tensor):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import types
 import weakref
 
@@ -157,6 +158,23 @@ NOTEBOOK = {
     "helper": "def helper(): return model.a\nmodel.run = lambda: helper()",
     "instance": "class Hook:\n def __call__(self): return model.a\nmodel.run = Hook()",
     "method": "class Hook:\n def run(self): return model.a\nmodel.run = Hook().run",
+    "class method": "class box:\n net = model\n @classmethod\n def get(cls): return cls.net\n"
+    "model.run = lambda: box.get().a",
+    "constructor": "class Penalty:\n def __init__(self): self.a = model.a\n"
+    "model.run = lambda: Penalty()",
+    "function": "import torch\nclass Scale(torch.autograd.Function):\n @staticmethod\n"
+    " def forward(_, x): return model.a(x)\nmodel.run = lambda x: Scale.apply(x)",
+    "decorated": "import torch\n@torch.no_grad()\ndef helper(): return model.a\n"
+    "model.run = lambda: helper()",
+    "other method": "class Hook:\n def get(self): return model.a\n"
+    " def __call__(self): return self.get()\nmodel.run = Hook()",
+    "globals": "model.run = lambda: globals()['model']",
+    "local": "import threading\nbox = threading.local()\nbox.net = model\n"
+    "model.run = lambda: box.net",
+    "context": "import contextvars\nbox = contextvars.ContextVar('')\nbox.set(model)\n"
+    "model.run = lambda: box.get()",
+    "cached": "import functools\nqueue = [model]\nbox = functools.cache(lambda: queue.pop())\n"
+    "box()\nmodel.run = lambda: box()",
     "partial": "import functools\nmodel.run = functools.partial(lambda x: model.a(x), 1)",
 }
 
@@ -165,7 +183,8 @@ NOTEBOOK = {
 def test_a_global_is_refused_and_audit_finds_it(name):
     scope = {"__name__": "__main__", "model": Net()}
     exec(NOTEBOOK[name], scope)
-    named = name if name in ("layer", "acts", "nets", "data", "state", "box") else "model"
+    named = name if name in ("layer", "acts", "nets", "data", "state") else "model"
+    named = "box" if "box" in scope else named
     source = scope["model"]
     calls = (fastclone.clone, fastclone.Snapshot, lambda m: fastclone.clones(m, 2))
     for call in (*calls, lambda m: fastclone.EMA(m, decay=0.5)):
@@ -177,6 +196,59 @@ def test_a_global_is_refused_and_audit_finds_it(name):
     assert ("reference", caught.value.path) in found
     fastclone.clone(source, drop=caught.value.path)(X)
     checked_clone(source, share=caught.value.path)(X)
+
+
+def test_a_model_that_a_hook_imports_is_refused(monkeypatch):
+    def hook(module, args, out):
+        from app_state import model
+
+        return out * model.a.bias
+
+    monkeypatch.setitem(sys.modules, "app_state", state := types.ModuleType("app_state"))
+    state.model = Net()
+    state.model.register_forward_hook(hook)
+    with pytest.raises(fastclone.CloneError, match="the import 'app_state'"):
+        fastclone.clone(state.model)
+
+
+def test_a_hook_that_removes_itself_leaves_the_source_its_own():
+    def once(module, args, out):
+        handle.remove()
+
+    source = Net()
+    handle = source.a.register_forward_hook(once)
+    made = checked_clone(source)
+    made(X)
+    assert source.a._forward_hooks and not made.a._forward_hooks
+    handles = [source.b.register_forward_hook(lambda *_: handles.pop().remove())]
+    with pytest.raises(fastclone.CloneError, match="'handles'"):
+        fastclone.clone(source)
+
+
+def test_a_post_accumulate_hook_that_only_reads_the_optimizer_is_kept():
+    def clip(parameter):
+        parameter.grad.clamp_(max=optimizer.param_groups[0]["lr"])
+
+    source = Net()
+    optimizer = torch.optim.SGD(source.parameters(), 0.125)
+    source.b.bias.register_post_accumulate_grad_hook(clip)
+    made = checked_clone(source)
+    made(X).sum().backward()
+    assert made.b.bias.grad.max() == 0.125
+
+
+def test_many_refused_hooks_get_a_short_error_and_one_way_out():
+    layers = [nn.Linear(4, 4) for _ in range(50)]
+    source = nn.Sequential(*layers)
+    for layer in layers:
+        layer.register_forward_hook(lambda module, args, out: out + layers[0].bias)
+    with pytest.raises(fastclone.CloneError, match=r"drop=error\.paths") as caught:
+        fastclone.clone(source)
+    assert len(str(caught.value)) < 500
+    assert not any(m._forward_hooks for m in fastclone.clone(source, drop=caught.value.paths))
+    with pytest.raises(fastclone.CloneError) as caught:
+        fastclone.shared_clone(source)
+    assert "drop=" not in str(caught.value)
 
 
 def test_a_global_log_and_an_intended_global_are_kept():

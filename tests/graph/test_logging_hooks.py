@@ -20,6 +20,17 @@ class Trainer:
         self.names = {module: name for name, module in model.named_modules()}
         self.parts = {"net": model, "notes": []}
         self.wrapper = torch.nn.Sequential(model)
+        self.bias, self.which = model.a.bias.detach(), "model"
+
+    def __iter__(self):
+        yield self.model
+
+    def __enter__(self):
+        return self.model
+
+    @cache
+    def cached(self):
+        return self.model
 
     @property
     def net(self):
@@ -69,6 +80,16 @@ LOGGING = [
     "if len(self.log) < 9: self.log.append(out)",
     "if 'b' not in self.last or not self.log: self.log.append(out)",
     "for tensor in (*args, out): self.log.append(tensor)",
+    "if self.model.training: self.log.append(out.detach())",
+    "self.log.append(type(self.model).__name__)",
+    "self.log.append(out); self.log.pop(0)",
+    "self.log = self.log[-10:] + [out]",
+    "return self.log.append(out)",
+    "return self.record('b', out)",
+    "self.last['sum'] = self.last.get('sum', 0) + out.sum()",
+    "self.log.append(out); out.register_hook(lambda grad: self.last.__setitem__('b', grad))",
+    "if module not in self.last: self.last[module] = []\n            self.last[module].append(out)",
+    "if getattr(self, 'is_on', True): self.log.append(out)",
 ]
 USING = [
     "return out * self.model.a.weight.sum()",
@@ -87,11 +108,29 @@ USING = [
     "self.optimizer.param_groups[0]['params'][0].data.mul_(2)",
     "self.model.seen = out",
     "self.log.append(out); return out + self.log[0]",
+    "return out * 2 if self.model.training else out",
+    "if self.model.training: out.mul_(2)",
+    "if self.model.training: module.factor = 2",
+    "return out * len(self.names.get(module, ''))",
+    "return out * 3 if module in self.names else out",
+    "out.add_(self.bias)",
+    "return out.add(self.bias)",
+    "torch.add(out.data, self.bias, out=out.data)",
+    "torch.nn.init.zeros_(self.bias)",
+    "self.bias[0] = 1",
+    "self.bias *= 2",
+    "out.register_hook(lambda grad: grad * self.bias)",
+    "return out * getattr(self, self.which).a.bias",
+    "return out * vars(self)['model'].a.bias",
+    "return out * self.cached().a.bias",
+    "return out * sum(net.a.bias for net in self)",
+    "with self as net: return out * net.a.bias",
 ]
 
 
 def trained_by(body):
     scope = {"__name__": "__main__", "torch": torch, "defaultdict": collections.defaultdict}
+    scope["cache"] = functools.cache
     exec(TRAINER % body, scope)
     trainer = scope["Trainer"](Net())
     trainer.log.append(trainer.model(X))

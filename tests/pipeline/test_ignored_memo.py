@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import fastclone
 from tests.support.cases import Net, X
@@ -239,3 +240,48 @@ def test_a_module_from_a_registry_is_never_changed(is_the_sources):
     assert not outside[0]._forward_hooks and storage(made.backbone[0].bias) != storage(
         outside[0].bias
     )
+
+
+@pytest.mark.parametrize("cls", [Rebuilding, Reloading])
+def test_what_was_done_to_a_model_after_its_constructor_arrives(cls):
+    source = cls().double().eval()
+    source.a.register_forward_hook(lambda module, args, out: out + 2)
+    source.b.bias.requires_grad_(False)
+    made = checked_clone(source)
+    assert torch.equal(made(X.double()), source(X.double()))
+    assert not made.training and not made.b.bias.requires_grad
+
+
+@pytest.mark.parametrize("change", ["swapped", "pruned"])
+def test_a_layer_that_the_constructor_builds_otherwise_is_the_sources(change):
+    source = Rebuilding()
+    if change == "swapped":
+        source.a = nn.Tanh()
+    else:
+        prune.l1_unstructured(source.a, "weight", 0.5)
+    assert torch.equal(checked_clone(source)(X), source(X))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["model first", "table first"])
+def test_weights_in_a_table_that_copies_itself_stay_the_models(order):
+    class Table(dict):
+        def __deepcopy__(self, memo):
+            return Table({name: tensor.clone() for name, tensor in self.items()})
+
+    model = nn.BatchNorm1d(4)
+    table = Table(weight=model.weight, mean=model.running_mean)
+    model, table = fastclone.clone((model, table)[::order])[::order]
+    assert table["weight"] is model.weight and table["mean"] is model.running_mean
+
+
+def test_dtype_narrows_what_a_modules_own_apply_converts():
+    class Anchored(nn.Linear):
+        def _apply(self, convert):
+            self.anchors = convert(self.anchors)
+            return super()._apply(convert)
+
+    source = nn.Sequential(Anchored(4, 4))
+    source[0].anchors, source[0].table = torch.rand(4), torch.rand(4)
+    (made,) = checked_clone(source, dtype=torch.bfloat16)
+    assert torch.equal(made.anchors, source[0].anchors.bfloat16())
+    assert made.table.dtype == source[0].anchors.dtype == torch.float32

@@ -461,7 +461,7 @@ def test_a_log_that_many_hooks_read_is_searched_once():
         source = nn.Sequential(*(nn.Identity() for _ in range(layers)))
         for layer in source:
             layer.register_forward_hook(lambda module, args, out: out * len(log))
-        return len(calls_of(routes._Search._add, lambda: checked_clone(source)))
+        return len(calls_of(routes.Search._add, lambda: checked_clone(source)))
 
     assert steps(40) <= 2 * steps(20)
 
@@ -492,7 +492,7 @@ def trained_with(count):
 def test_a_trainer_is_not_searched_once_for_each_subset_of_its_callbacks():
     def steps(count):
         source, _ = trained_with(count)
-        return len(calls_of(routes._Search._add, lambda: fastclone.clone(source)))
+        return len(calls_of(routes.Search._add, lambda: fastclone.clone(source)))
 
     assert steps(40) <= 2 * steps(20)
     source, trainer = trained_with(30)

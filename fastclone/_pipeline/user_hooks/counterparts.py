@@ -37,15 +37,19 @@ class Counterparts:
             [self._replica.result, *(new for _, new in self._replacements.values())]
         )
 
+    @forks.cached_property
+    def _buffers(self) -> set[int]:
+        holders = (obj for obj in self._context.index.members.values() if is_a(obj, nn.Module))
+        tables = (vars(module).get(torch_nn.BUFFERS, {}) for module in holders)
+        return {id(buffer) for table in tables for _, buffer in table.items()}
+
     def pair(self, hooked: list[tuple[Any, Any]]) -> None:
         memo = self._cloner.memo
         vars(self).pop("_in_result", None)
         hooked = [pair for pair in hooked if not _has_used_the_memo(*pair, memo)]
         copies = set(map(id, memo.values())) if hooked else set()
-        rebuilt = []
+        rebuilt, unlike = [], []
         for root, result in hooked:
-            # A state hook sees only what it hands over, and so leaves things out on purpose.
-            may_lose = self._cloner.find_hook(root) is not None
 
             def is_hooks_own(old: Any, new: Any, root: Any = root) -> bool:
                 is_known = new is old or id(new) in copies or id(old) in self._selected
@@ -54,17 +58,31 @@ class Counterparts:
             def enters(old: Any, new: Any) -> bool:
                 return not is_a(old, (Tensor, set, frozenset)) and is_hooks_own(old, new)
 
-            for pair in _graph.walk_pairs(root, result, enters, _public_parts):
+            pairs = [
+                pair
+                for pair in _graph.walk_pairs(root, result, enters, _public_parts)
+                if any(is_a(pair.old, cls) and is_a(pair.new, cls) for cls in (Tensor, nn.Module))
+                if is_hooks_own(pair.old, pair.new)
+            ]
+            # A state hook leaves things out on purpose, unless it builds the weights anew.
+            tables = (vars(p.old).get(torch_nn.PARAMETERS) for p in pairs if is_a(p.old, nn.Module))
+            builds_anew = any(table and id(table) not in memo for table in tables)
+            builds_anew &= any(torch_nn.is_parameter(pair.old) for pair in pairs)
+            may_lose = builds_anew or self._cloner.find_hook(root) is not None
+            for pair in pairs:
                 old, new = pair.old, pair.new
-                if not (is_a(old, (Tensor, nn.Module)) and _graph.is_like(old, new)):
-                    continue
-                if is_a(old, nn.Module) and is_hooks_own(old, new):
+                is_reshaped = may_lose and old is not root and _has_other_parameters(old, new)
+                if is_reshaped or not _graph.is_like(old, new):
+                    unlike += [pair] if may_lose and old is not root else []
+                elif is_a(old, nn.Module):
                     self._pair_modules(old, new)
                     rebuilt += [(old, new)] if may_lose else []
                 elif old is root:
                     self._tie_to_its_views(old, new)
-                elif is_hooks_own(old, new):
+                else:
                     self._pair_tensors(pair, may_lose)
+        for pair in unlike:
+            self._replace_unlike(pair)
         for old, new in rebuilt:
             if memo[id(old)] is new and (twin := _with_what_it_lost(old, new, self._cloner)):
                 self._replacements.add(new, twin)
@@ -76,6 +94,17 @@ class Counterparts:
         self._paired.add(id(old))
         self._replacements.add(known, new)
         self._cloner.remember(old, new)
+
+    def _replace_unlike(self, pair: Pair) -> None:
+        """For a parameter that came back as a plain tensor, or a layer changed since `__init__`."""
+        old, new, holders = pair.old, pair.new, pair.holders
+        if is_a(old, Tensor):
+            is_lost = id(old) in self._cloner.memo and old.shape == new.shape
+            is_lost = is_lost and torch_nn.is_parameter(old)
+        else:
+            is_lost = holders is not None and _graph.is_like(holders.old, holders.new)
+        if is_lost:
+            self._replacements.add(new, self._cloner.copy(old))
 
     def _tie_to_its_views(self, old: Tensor, new: Tensor) -> None:
         """For a tensor with a hook of its own, which has copied its data apart from its views."""
@@ -91,7 +120,8 @@ class Counterparts:
         cloner, stage, old, new = self._cloner, self._context.stage, pair.old, pair.new
         holder = pair.holders.old if pair.holders else None
         is_buffer = _graph.registry_of(holder, pair.name) == torch_nn.BUFFERS
-        is_weight, has_views = is_buffer or torch_nn.is_parameter(old), stage.has_views(old)
+        is_weight = torch_nn.is_parameter(old) or id(old) in self._buffers
+        has_views = stage.has_views(old)
         if not (is_weight or has_views) or nn.parameter.is_lazy(old) or old.shape != new.shape:
             return
         # These come out as a new module has them, whatever state dict it has loaded.
@@ -116,6 +146,12 @@ class Counterparts:
 
 def _public_parts(obj: Any) -> list[_graph.Part]:
     return _graph.parts(obj, with_private=False)
+
+
+def _has_other_parameters(old: Any, new: Any) -> bool:
+    """As when the source's layer has been pruned, and so has a `weight_orig`."""
+    ours, theirs = (_graph.attributes(obj).get(torch_nn.PARAMETERS) for obj in (old, new))
+    return type(ours) is type(theirs) is dict and not ours.keys() <= theirs.keys()
 
 
 def _has_used_the_memo(old: Any, new: Any, memo: dict[Any, Any]) -> bool:
