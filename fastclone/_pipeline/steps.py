@@ -21,7 +21,6 @@ from .options import Options
 from .share import Selection
 from .survey import Survey
 from .user_hooks.mend import mend
-from .user_hooks.own_casts import run_own_casts
 
 
 def run_steps(
@@ -50,7 +49,6 @@ def run_steps(
             with torch.set_grad_enabled(grad_mode), rebuilt(context, replica, finished, arrays):
                 # 5. Mend what classes' own copy hooks did, and drop what the memo could not.
                 mend(context, replica)
-                run_own_casts(context, replica)
     # 6. Refuse a copy that would go on using its source.
     if checks_callables:
         refuse_if_tied(context, replicas[0])

@@ -11,12 +11,18 @@ from typing import Any
 from ..cloner import Context, Replica
 from ..drop import drop_by_place
 from .counterparts import Counterparts
+from .own_casts import run_own_casts
 from .passed_on import take_back
 from .recopy import Replacements, recopy
 from .selected import check_applied
 
 
 def mend(context: Context, replica: Replica) -> None:
+    _mend_copies(context, replica)
+    run_own_casts(context, replica)
+
+
+def _mend_copies(context: Context, replica: Replica) -> None:
     cloner, selection, options = replica.cloner, context.selection, context.options
     if cloner is None:
         return drop_by_place(context, replica)
