@@ -24,11 +24,6 @@ void check_unchanged(const at::Tensor& source, const at::Tensor& copy) {
   TORCH_CHECK(is_readable(source) && source.sizes() == copy.sizes(), kChanged);
 }
 
-bool fills_storage(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
-         tensor.nbytes() == tensor.storage().nbytes();
-}
-
 // In the view's own type where that fits, so that it fuses with its neighbours.
 at::Tensor flat_storage(const at::Tensor& view) {
   const size_t nbytes = view.storage().nbytes();
@@ -45,7 +40,7 @@ Batch::Batch(CpuAllocator allocator) : allocator_(std::move(allocator)) {
 
 at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dtype,
                       std::optional<at::Device> device) {
-  check_readable(source);
+  if (!is_plain_meta(source) || (device && !device->is_meta())) check_readable(source);
   Layout layout = Layout::compact(source, dtype.value_or(source.scalar_type()));
   const at::Device destination = device.value_or(source.device());
   const size_t nbytes = layout.nbytes();
@@ -53,7 +48,7 @@ at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dt
     return defer(std::move(layout), cpu_storage({nullptr, at::kCPU}, 0), source);
   }
   at::Tensor copy = layout.over(allocate_alone(nbytes, destination));
-  if (allocator_) check_unchanged(source, copy);
+  if (allocator_ && destination.is_cpu()) check_unchanged(source, copy);
   transfers_.add(copy, source);
   return copy;
 }

@@ -26,7 +26,7 @@ class Batch {
  public:
   explicit Batch(CpuAllocator allocator = nullptr);
 
-  // A gapless copy of the elements of `source`, which must be readable.
+  // A gapless copy of the elements of `source`, which must be readable or a plain meta tensor.
   at::Tensor add(const at::Tensor& source, std::optional<at::ScalarType> dtype = std::nullopt,
                  std::optional<at::Device> device = std::nullopt);
 

@@ -8,8 +8,13 @@ std::optional<Range> storage_range(const at::Tensor& tensor) {
   const c10::DispatchKeySet hiding({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
                                     c10::DispatchKey::FuncTorchGradWrapper,
                                     c10::DispatchKey::FuncTorchBatched});
-  const bool has_addresses = tensor.is_cpu() || tensor.is_cuda() || tensor.is_xpu();
-  if (!has_addresses || !tensor.has_storage() || tensor.key_set().has_any(hiding)) return {};
+  if (!tensor.has_storage() || tensor.key_set().has_any(hiding)) return {};
+  if (tensor.is_meta()) {
+    // It has no memory, so the storage's own record stands for that.
+    const auto* record = reinterpret_cast<const char*>(tensor.storage().unsafeGetStorageImpl());
+    return Range{record, record + 1};
+  }
+  if (!(tensor.is_cpu() || tensor.is_cuda() || tensor.is_xpu())) return {};
   const char* begin = static_cast<const char*>(tensor.storage().data());
   return Range{begin, begin ? begin + tensor.storage().nbytes() : begin};
 }

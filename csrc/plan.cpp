@@ -18,6 +18,7 @@ c10::DispatchKeySet plain_keys(c10::DispatchKey backend) {
 const c10::DispatchKeySet kPlainCpu = plain_keys(c10::DispatchKey::CPU);
 const c10::DispatchKeySet kPlainCuda = plain_keys(c10::DispatchKey::CUDA);
 const c10::DispatchKeySet kPlainXpu = plain_keys(c10::DispatchKey::XPU);
+const c10::DispatchKeySet kPlainMeta = plain_keys(c10::DispatchKey::Meta);
 
 // Types below a byte, and opaque bits, have gaps in torch's own copy kernels.
 bool has_ordinary_elements(at::ScalarType dtype) {
@@ -34,6 +35,17 @@ bool is_plain(const at::Tensor& tensor) {
   return (within(kPlainCpu) || within(kPlainCuda) || within(kPlainXpu)) &&
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
          has_ordinary_elements(tensor.scalar_type());
+}
+
+bool is_plain_meta(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_meta() && (tensor.key_set() | kPlainMeta) == kPlainMeta &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         has_ordinary_elements(tensor.scalar_type()) && tensor.is_non_overlapping_and_dense();
+}
+
+bool fills_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
+         tensor.nbytes() == tensor.storage().nbytes();
 }
 
 bool fits_storage(const at::Tensor& tensor) {

@@ -11,6 +11,9 @@ namespace fastclone {
 // conjugated or negated, nor wrapped by a subclass or a transform.
 bool is_plain(const at::Tensor& tensor);
 
+// A gapless tensor on the meta device, which is otherwise as ordinary. Its copy is its layout.
+bool is_plain_meta(const at::Tensor& tensor);
+
 // False if the storage was freed or shrunk under the view, as FSDP does.
 bool fits_storage(const at::Tensor& tensor);
 
@@ -21,6 +24,9 @@ inline bool is_readable(const at::Tensor& tensor) {
 inline bool is_common_float(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
 }
+
+// Whether its elements are all of its storage, each once.
+bool fills_storage(const at::Tensor& tensor);
 
 // The first element's address. Reading it leaves a copy-on-write storage lazy.
 const char* first_byte(const at::Tensor& tensor);

@@ -71,6 +71,27 @@ def bind_deepcopy(
     It returns `declined` for an odd memo, if nested too deep, and inside a chain of hooks.
     """
 
+def clone_if_plain(
+    rules: Rules,
+    make_general: Callable[[Walker, dict[Any, Any]], object],
+    look_into: Callable[[Any], Any],
+    x: object,
+    /,
+) -> tuple[Any] | None:
+    """Described in _pipeline/plain.py."""
+
+def is_packed_weights(obj: object, /) -> bool:
+    """Whether it is those of a quantized linear layer or convolution."""
+
+def copy_packed(objects: list[Any], /) -> dict[int, Any]:
+    """By `id`, independent copies of those that are such weights, made on all threads."""
+
+def script_attributes(module: object, /) -> dict[str, Any] | None:
+    """Of TorchScript's own object, less its submodules, or None if it cannot be read from here.
+
+    `...` stands for each value that is not a tensor, a flag or None.
+    """
+
 def copy_tensors(
     requests: Sequence[_Request], allocate: Callable[[int], UntypedStorage] | None, /
 ) -> list[Tensor]: ...
@@ -155,8 +176,11 @@ def pair_by_position(
     side. With `ignored` it pairs for a restore, and compares all other attributes too.
     """
 
-def storage_ids(tensors: list[Tensor], /) -> list[int]:
+def storage_ids(tensors: list[Tensor], with_meta: bool, /) -> list[int]:
     """0 for what is not an exact, ordinary tensor that lies inside its storage."""
+
+def maybe_not_bare(tensors: list[Tensor], with_parameter_gradients: bool, /) -> list[Tensor]:
+    """A sieve for `is_bare` in _internals/autograd.py."""
 
 def are_distinct(objects: list[Any], /) -> bool:
     """Whether no object is in it twice."""

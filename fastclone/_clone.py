@@ -14,6 +14,7 @@ from ._graph import is_a
 from ._internals.dynamo import untraced
 from ._pipeline.index import Index
 from ._pipeline.options import Device, Options, check_flags, check_module, checked_options
+from ._pipeline.plain import clone_if_plain
 from ._pipeline.share import resolve
 from ._pipeline.steps import run_steps
 from ._select import Selector
@@ -84,6 +85,13 @@ def clone(
         >>> tuned[0] is model[0], tuned[1] is model[1], tuned[1].bias
         (True, False, None)
     """
+    has_no_options = (
+        (device is None and dtype is None and requires_grad is None)
+        and (share is None and drop is None)
+        and grads is pin_memory is share_memory is False
+    )
+    if has_no_options and (copies := clone_if_plain(x)):
+        return copies[0]  # type: ignore[no-any-return]
     options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
     (replica,), _ = run_steps(x, options, resolve(x, share, drop, options))
     return replica.result  # type: ignore[no-any-return]

@@ -35,7 +35,7 @@ def rows(config: Config) -> Iterator[Row]:
     ):
         for copier in (fastclone.deepcopy, fastclone.clone):
             yield Row(
-                f"{copier.__name__}, {name}", partial(_measure, copier, case, bound, 3, config)
+                f"{copier.__name__}, {name}", partial(_measure, copier, case, bound, 1, config)
             )
     for name, make, bound in (
         ("one Linear", partial(nn.Linear, 32, 32), 1.5),

@@ -12,6 +12,7 @@
 #include "../update.h"
 #include "binding_helpers.h"
 #include "bridge.h"
+#include "script_bindings.h"
 #include "shortcuts.h"
 #include "walker.h"
 #include "write_bindings.h"
@@ -33,6 +34,27 @@ PyObject* wrap_as(const Tensor& tensor, PyTypeObject* type, long) {
     checked(PyObject_SetAttrString(object, "__class__", reinterpret_cast<PyObject*>(type)));
   }
   return object.release();
+}
+
+// Tensor::is_leaf throws for some views whose base has been written to.
+bool is_leaf(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return !meta || !meta->grad_fn_;
+}
+
+// torch 2.10 and later let a leaf choose its gradient's type.
+template <typename Tensor>
+bool has_own_grad_dtype(const Tensor& tensor) {
+  if constexpr (requires { tensor.grad_dtype(); }) {
+    return is_leaf(tensor) && tensor.grad_dtype() != tensor.scalar_type();
+  }
+  return false;
+}
+
+// Tensor::grad would warn for one that is no leaf.
+bool has_gradient(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta && meta->grad_.defined();
 }
 
 // The mode behind torch.set_default_device leaves copies alone.
@@ -159,7 +181,8 @@ void bind_graph(py::module_& module) {
       .def("leading_to", &Survey::leading_to);
   py::class_<Walker, std::shared_ptr<Walker>>(module, "Walker", py::module_local())
       .def(py::init([](std::shared_ptr<Rules> rules, py::handle make_general, py::handle memo) {
-        return std::make_shared<Walker>(std::move(rules), own(make_general), optional_dict(memo));
+        return std::make_shared<Walker>(std::move(rules), own(make_general), optional_dict(memo),
+                                        /*goes_deep=*/true);
       }))
       .def("copy", [](Walker& walker, py::handle x) { return to_python(walker.copy(x.ptr())); })
       .def("prepare", [](Walker& walker, py::handle root) { walker.prepare(root.ptr()); })
@@ -171,6 +194,13 @@ void bind_graph(py::module_& module) {
     return to_python(
         places_in_tree(place.ptr(), {at(0), {at(1), at(2), at(3)}, at(4), at(5), at(6)}));
   });
+  module.def("clone_if_plain",
+             [](std::shared_ptr<Rules> rules, py::handle make_general, py::handle look_into,
+                py::handle root) -> py::object {
+               Ref copy =
+                   clone_if_plain(std::move(rules), own(make_general), look_into.ptr(), root.ptr());
+               return copy ? to_python(tuple_of(copy)) : py::none();
+             });
   module.def("bind_deepcopy",
              [](std::shared_ptr<Rules> rules, py::handle make_general, py::handle declined) {
                return to_python(bind_deepcopy(std::move(rules), own(make_general), own(declined)));
@@ -192,11 +222,22 @@ void bind_tensors(py::module_& module) {
   module.def("chosen_loops", chosen_loops);
   module.def("force_loop", force_loop);
   module.def("overlapping", overlapping);
-  module.def("storage_ids", [](const py::list& objects) {
+  module.def("maybe_not_bare", [](const py::list& tensors, bool with_parameter_gradients) {
+    py::list found;
+    for (py::handle object : tensors) {
+      const at::Tensor& tensor = exact_tensor(object);
+      const bool is_bare =
+          tensor.defined() && is_bare_but_for_gradient(object.ptr()) &&
+          (!has_gradient(tensor) || (!with_parameter_gradients && is_parameter(object.ptr())));
+      if (!is_bare) found.append(object);
+    }
+    return found;
+  });
+  module.def("storage_ids", [](const py::list& objects, bool with_meta) {
     std::vector<size_t> ids;
     for (py::handle object : objects) {
       const at::Tensor& tensor = exact_tensor(object);
-      ids.push_back(is_readable(tensor)
+      ids.push_back(is_readable(tensor) || (with_meta && is_plain_meta(tensor))
                         ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl())
                         : 0);
     }
@@ -256,6 +297,18 @@ bool is_parameter(PyObject* exact_tensor) {
   return reinterpret_cast<PyObject*>(Py_TYPE(exact_tensor)) != THPVariableClass;
 }
 
+bool is_bare_but_for_gradient(PyObject* exact_tensor) {
+  const auto* variable = reinterpret_cast<const THPVariable*>(exact_tensor);
+  const at::Tensor& tensor = unwrap(exact_tensor);
+  const auto views_a_parameter = [&] {
+    const Ref base = Ref::steal(THPVariable_Wrap(tensor._base()));
+    return reinterpret_cast<PyObject*>(Py_TYPE(base.get())) != THPVariableClass;
+  };
+  return !has_attributes(exact_tensor) && !variable->backward_hooks &&
+         !variable->post_accumulate_grad_hooks && !(tensor.is_view() && views_a_parameter()) &&
+         !(tensor.requires_grad() && has_own_grad_dtype(tensor));
+}
+
 const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
 
 c10::Storage unwrap_storage(PyObject* object) {
@@ -289,5 +342,6 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(fastclone::python::set_python_error);
   fastclone::python::bind_graph(module);
   fastclone::python::bind_tensors(module);
+  fastclone::python::bind_script(module);
   fastclone::python::bind_writes(module);
 }

@@ -13,6 +13,8 @@ class Walker;
 
 bool is_exact_tensor(PyObject* object);
 bool is_parameter(PyObject* exact_tensor);
+// As is_bare in fastclone/_internals/autograd.py, but for a gradient. It may err towards false.
+bool is_bare_but_for_gradient(PyObject* exact_tensor);
 const at::Tensor& unwrap(PyObject* tensor);
 // Null if it is not an untyped storage.
 c10::Storage unwrap_storage(PyObject* object);
@@ -26,6 +28,11 @@ bool are_operators_observed();
 
 // Allocates and fills a batch, without the GIL if that takes long, and counts it.
 void complete(Batch& batch);
+
+// Each of the objects that is a quantized layer's packed weights, and its copy. May release the
+// GIL.
+std::vector<std::pair<Ref, Ref>> copy_packed_among(const std::vector<Ref>& objects,
+                                                   bool with_own_tensors);
 
 void set_python_error(std::exception_ptr error);
 

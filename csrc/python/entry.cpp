@@ -28,8 +28,9 @@ PyObject* deepcopy(PyObject* self, PyObject* const* arguments, Py_ssize_t count)
     if (const auto outer = Walker::using_memo(dict)) {
       return outer->deepcopy(root).release();
     }
-    walker = std::make_shared<Walker>(*rules_in(PyTuple_GET_ITEM(self, 0)),
-                                      Ref::borrow(PyTuple_GET_ITEM(self, 1)), dict);
+    walker =
+        std::make_shared<Walker>(*rules_in(PyTuple_GET_ITEM(self, 0)),
+                                 Ref::borrow(PyTuple_GET_ITEM(self, 1)), dict, /*goes_deep=*/false);
     copy = walker->deepcopy(root).release();
   } catch (const PythonError&) {
   } catch (const std::exception&) {

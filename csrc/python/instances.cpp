@@ -44,9 +44,10 @@ Ref Walker::copy_tensor(PyObject* tensor, Category category, bool unshared) {
   if (!data.defined() && !unsurveyed_root_ && !are_operators_observed()) {
     data = TensorCopies::view(tensor, copied_storage_of(tensor));
   }
+  if (!data.defined()) data = TensorCopies::on_meta(tensor);
   if (!data.defined()) return {};
-  const bool is_base = category == Category::kTensor;
-  if (is_base && !memo_.remember_storage(unwrap(tensor).storage(), data.storage())) return {};
+  const bool is_base = category == Category::kTensor, has_storage = is_base && !data.is_meta();
+  if (has_storage && !memo_.remember_storage(unwrap(tensor).storage(), data.storage())) return {};
   Ref copy = wrap(std::move(data), Py_TYPE(tensor));
   if (is_base) {
     const Ref attributes = visit(Ref::steal(PyObject_GenericGetDict(tensor, nullptr)));

@@ -34,6 +34,8 @@ void add_to_traceback(const Rules& rules, PyObject* object) {
 
 Ref Walker::copy_by_protocol(PyObject* object) try {
   Ref hook = call_outside(rules_->python.getattr, object, deepcopy_name(), Py_None);
+  // That call may have made the copies ahead.
+  if (Ref offered = take_offer(object)) return offered;
   if (hook.get() == Py_None) return copy_reduced(object);
   if (PyMethod_Check(hook.get()) && PyMethod_GET_SELF(hook.get()) != object) {
     hook = call_outside(rules_->python.guard_hook, hook.get());

@@ -17,12 +17,13 @@ static_assert(std::size(kCategoryNames) == static_cast<size_t>(Category::kOpaque
 // Some classes are made for one module each, and their answers must not pile up.
 constexpr size_t kMostAnswers = 4096;
 
-// A dunder may be a hook.
+// A dunder may be a hook, except the one that torch.jit.script leaves on each module it has seen.
 bool is_ordinary_name(PyObject* name) {
   if (!PyUnicode_CheckExact(name)) return false;
   const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
   return length <= 4 || PyUnicode_READ_CHAR(name, 1) != '_' ||
-         PyUnicode_READ_CHAR(name, 0) != '_' || PyUnicode_READ_CHAR(name, length - 1) != '_';
+         PyUnicode_READ_CHAR(name, 0) != '_' || PyUnicode_READ_CHAR(name, length - 1) != '_' ||
+         PyUnicode_CompareWithASCIIString(name, "__overloads__") == 0;
 }
 
 Ref field_of(PyObject* helpers, const char* name) {

@@ -1,6 +1,7 @@
 #include "survey.h"
 
 #include <c10/util/SmallVector.h>
+#include <structmember.h>
 
 #include <algorithm>
 
@@ -14,7 +15,7 @@ class Survey::Scan {
         is_copied_(is_copied),
         list_objects_(list_objects) {}
 
-  Findings run(PyObject* root) {
+  Findings run(PyObject* root, AtStop at_stop) {
     meet(root);
     while (!stack_.empty()) {
       const auto [object, category] = std::move(stack_.back());
@@ -22,7 +23,9 @@ class Survey::Scan {
       const size_t before = stack_.size();
       // The root is a list that was made for this scan.
       if (survey_.holder_ && object.get() != root) survey_.holder_ = object;
+      const size_t stops = found_.stops.size();
       enter(object, category);
+      if (at_stop && found_.stops.size() > stops) at_stop(object), categories_.forget();
       std::reverse(stack_.begin() + before, stack_.end());
     }
     return std::move(found_);
@@ -85,6 +88,17 @@ class Survey::Scan {
     }
   }
 
+  void meet_slots(PyObject* object) {
+    for (PyTypeObject* type = Py_TYPE(object); type; type = type->tp_base) {
+      if (!PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE)) continue;
+      for (PyMemberDef* slot = type->tp_members; slot && slot->name; ++slot) {
+        if (slot->type != T_OBJECT_EX) continue;
+        PyObject* value = PyMember_GetOne(reinterpret_cast<const char*>(object), slot);
+        value ? meet(Ref::steal(value)) : PyErr_Clear();
+      }
+    }
+  }
+
   void enter_attributes(const Ref& object, PyObject* attributes, bool usual) {
     if (!usual) return found_.stops.push_back(object);
     if (!attributes) return;
@@ -118,6 +132,7 @@ class Survey::Scan {
       case Category::kSpecial:
         if (survey_.raw_) return found_.stops.push_back(object);
         if (PyMethod_Check(object.get())) return meet(PyMethod_GET_SELF(object.get()));
+        if (category == Category::kSpecial) meet_slots(object);
         [[fallthrough]];
       case Category::kOrderedDict:
       case Category::kObject:
@@ -141,8 +156,8 @@ class Survey::Scan {
   Findings found_;
 };
 
-Findings Survey::scan(PyObject* root, IsCopied is_copied, bool list_objects) {
-  return Scan(*this, is_copied, list_objects).run(root);
+Findings Survey::scan(PyObject* root, IsCopied is_copied, bool list_objects, AtStop at_stop) {
+  return Scan(*this, is_copied, list_objects).run(root, at_stop);
 }
 
 std::vector<uintptr_t> Survey::leading_to(std::vector<uintptr_t> objects) {

@@ -28,7 +28,11 @@ class Survey {
   // Whether an object is copied already, and so is not to be entered.
   using IsCopied = c10::function_ref<bool(PyObject*)>;
 
-  Findings scan(PyObject* root, IsCopied is_copied, bool list_objects = false);
+  // Told of each stop as it is found. It may run Python code.
+  using AtStop = c10::function_ref<void(PyObject*)>;
+
+  Findings scan(PyObject* root, IsCopied is_copied, bool list_objects = false,
+                AtStop at_stop = nullptr);
 
   // From now on it remembers what holds what. The next scan's root is a part of `holder`.
   void note_holder(PyObject* holder) { holder_ = holder; }

@@ -8,10 +8,14 @@
 namespace fastclone::python {
 namespace {
 
-bool is_batchable(PyObject* source) {
+bool is_copied_alone(PyObject* source) {
   const at::Tensor& tensor = unwrap(source);
-  return is_readable(tensor) && Rules::has_no_own_hooks(existing_dict(source)) &&
+  return Rules::has_no_own_hooks(existing_dict(source)) &&
          (is_parameter(source) || (tensor.is_leaf() && !tensor.grad().defined()));
+}
+
+bool is_batchable(PyObject* source) {
+  return is_readable(unwrap(source)) && is_copied_alone(source);
 }
 
 at::Tensor with_flag_of(const at::Tensor& source, at::Tensor copy) {
@@ -27,6 +31,14 @@ at::Tensor TensorCopies::start(PyObject* source) {
   if (!batch_) batch_.emplace();
   return with_flag_of(
       tensor, is_parameter(source) ? batch_->add(tensor) : batch_->add_with_storage(tensor));
+}
+
+at::Tensor TensorCopies::on_meta(PyObject* source) {
+  const at::Tensor& tensor = unwrap(source);
+  if (!is_plain_meta(tensor) || !is_copied_alone(source) || are_operators_observed()) return {};
+  const Layout layout = Layout::compact(tensor, tensor.scalar_type());
+  const at::Tensor bytes = new_flat(static_cast<int64_t>(layout.nbytes()), at::kByte, at::kMeta);
+  return with_flag_of(tensor, layout.over(bytes.storage()));
 }
 
 at::Tensor TensorCopies::view(PyObject* source, c10::Storage copied) {

@@ -23,6 +23,9 @@ class TensorCopies {
   // Undefined if none was made ahead, or if a hook has since made it unfit.
   at::Tensor take(PyObject* source);
 
+  // The copy of a meta tensor, which torch ties to no other. Undefined as for start.
+  static at::Tensor on_meta(PyObject* source);
+
   // A Tensor's copy over the finished copy of its storage. Undefined if that will not do.
   static at::Tensor view(PyObject* source, c10::Storage copied);
 

@@ -1,6 +1,7 @@
 #include "walker.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "bridge.h"
 #include "nesting.h"
@@ -11,7 +12,7 @@ namespace fastclone::python {
 class Walker::Visit {
  public:
   explicit Visit(Walker& walker)
-      : walker_(walker), nesting_(walker.weak_from_this(), !walker.follows_protocol_) {
+      : walker_(walker), nesting_(walker.weak_from_this(), walker.goes_deep_) {
     outer_floor_ = std::exchange(walker_.stack_floor_, Nesting::stack_floor());
     walker_.categories_.forget();
   }
@@ -34,12 +35,13 @@ Walker::Outside::Outside(Walker& walker) : walker_(walker) {
   if (walker.unsurveyed_root_) walker.batch_the_rest();
 }
 
-Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo)
+Walker::Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo, bool goes_deep)
     : rules_(std::move(rules)),
       categories_(*rules_),
       survey_(*rules_, /*raw=*/false),
       memo_(memo),
-      make_general_(std::move(make_general)) {}
+      make_general_(std::move(make_general)),
+      goes_deep_(goes_deep) {}
 
 bool Walker::declines(PyObject* root) {
   if (Nesting::count() == 0) return false;
@@ -65,9 +67,11 @@ void Walker::close() {
   offers_.clear();
 }
 
-Ref Walker::deepcopy(PyObject* root) {
+Ref Walker::deepcopy(PyObject* root, std::optional<std::vector<Ref>> all_tensors) {
   follows_protocol_ = true;
-  if (memo_.dict()) {
+  if (all_tensors) {
+    batch_ahead(*std::move(all_tensors));
+  } else if (memo_.dict()) {
     // The caller could look at it, even after an error.
     prepare(root);
   } else if (!are_operators_observed()) {
@@ -91,9 +95,14 @@ void Walker::batch_the_rest() {
   PyObject* root = std::exchange(unsurveyed_root_, nullptr);
   if (categories_.of(root) == Category::kHooked) return tensors_.finish();
   // The way to the tensors that are left leads through objects that the memo already holds.
-  std::vector<Ref> tensors = survey_.scan(root, [](PyObject*) { return false; }).tensors;
-  std::erase_if(tensors, [&](const Ref& tensor) { return memo_.find(tensor).get(); });
-  batch_ahead(std::move(tensors));
+  Findings found = survey_.scan(root, [](PyObject*) { return false; });
+  std::erase_if(found.tensors, [&](const Ref& tensor) { return memo_.find(tensor).get(); });
+  batch_ahead(std::move(found.tensors));
+  const auto is_hooked = [&](const Ref& stop) { return categories_.of(stop) == Category::kHooked; };
+  std::erase_if(found.stops, std::not_fn(is_hooked));
+  for (const auto& [source, copy] : copy_packed_among(found.stops, /*with_own_tensors=*/false)) {
+    offer_one(source, copy);
+  }
 }
 
 void Walker::batch_ahead(std::vector<Ref> tensors) {
@@ -105,9 +114,12 @@ void Walker::offer(PyObject* sources, PyObject* copies) {
   const Py_ssize_t count = std::min(PyList_GET_SIZE(sources), PyList_GET_SIZE(copies));
   offers_.reserve(offers_.size() + count);
   for (Py_ssize_t i = 0; i < count; ++i) {
-    PyObject* source = PyList_GET_ITEM(sources, i);
-    offers_[source] = {Ref::borrow(source), Ref::borrow(PyList_GET_ITEM(copies, i))};
+    offer_one(PyList_GET_ITEM(sources, i), PyList_GET_ITEM(copies, i));
   }
+}
+
+void Walker::offer_one(PyObject* source, PyObject* copy) {
+  offers_[source] = {Ref::borrow(source), Ref::borrow(copy)};
 }
 
 Ref Walker::copy(PyObject* object) {
@@ -174,7 +186,8 @@ inline Ref Walker::copy_known(PyObject* object, Category category, bool unshared
     case Category::kModule:
       return copy_module(object, unshared);
     default:
-      return follows_protocol_ && PyMethod_Check(object) ? copy_method(object) : take_offer(object);
+      const bool is_method = category == Category::kSpecial && PyMethod_Check(object);
+      return follows_protocol_ && is_method ? copy_method(object) : take_offer(object);
   }
 }
 

@@ -16,8 +16,8 @@ namespace fastclone::python {
 class Walker : public std::enable_shared_from_this<Walker> {
  public:
   // make_general(walker, memo) is called on first need, and returns the general path: an object
-  // with the methods copy_unknown(x) and copy_deep(x).
-  Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo);
+  // with the methods copy_unknown(x) and copy_deep(x). `goes_deep` is as for Nesting.
+  Walker(std::shared_ptr<Rules> rules, Ref make_general, PyObject* memo, bool goes_deep);
 
   // Whether a deepcopy that starts here, perhaps inside a hook, is to be left to Python.
   static bool declines(PyObject* root);
@@ -27,7 +27,8 @@ class Walker : public std::enable_shared_from_this<Walker> {
   static std::shared_ptr<Walker> using_memo(PyObject* memo);
 
   // The whole of a deepcopy. Only here does the walker batch tensors and call hooks by itself.
-  Ref deepcopy(PyObject* root);
+  // A caller that knows `all_tensors` spares it the survey.
+  Ref deepcopy(PyObject* root, std::optional<std::vector<Ref>> all_tensors = std::nullopt);
 
   Ref copy(PyObject* object);
 
@@ -36,6 +37,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
 
   // Supplies finished copies of tensors or callables, as two lists, to be used when reached.
   void offer(PyObject* sources, PyObject* copies);
+  void offer_one(PyObject* source, PyObject* copy);
 
   // Breaks the reference cycle with the general path.
   void close();
@@ -101,6 +103,7 @@ class Walker : public std::enable_shared_from_this<Walker> {
   // The attributes of each module that is being copied, innermost last.
   c10::SmallVector<Field, 4 * kSmallModel> fields_;
   Ref make_general_, general_;
+  bool goes_deep_;
   bool follows_protocol_ = false;
   // Set while tensors join one batch as they are met, which lasts until Python code must run.
   // Most models need none, and so are never surveyed.
@@ -108,6 +111,11 @@ class Walker : public std::enable_shared_from_this<Walker> {
   uintptr_t stack_floor_ = 0;
   size_t python_calls_ = 0;
 };
+
+// The clone of a plain object, and null for any other. `look_into` is
+// described in fastclone/_pipeline/plain.py.
+Ref clone_if_plain(std::shared_ptr<Rules> rules, const Ref& make_general, PyObject* look_into,
+                   PyObject* root);
 
 // A Python function deepcopy(x, memo), which returns `declined` for what it leaves to Python.
 Ref bind_deepcopy(std::shared_ptr<Rules> rules, const Ref& make_general, const Ref& declined);

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +19,9 @@ from . import closures, lookups, modules, overlap
 from .bytecode import End
 from .objects import is_a
 from .routes import Route, Search
+
+_OUTLINED = (types.FunctionType, types.CellType, types.MethodType, functools.partial)
+_DEEPEST_OUTLINE = 4
 
 
 def call_of(cls: type) -> types.MethodType | None:
@@ -82,6 +88,27 @@ class Source:
 
     def ties(self, callables: Sequence[Any]) -> Iterator[tuple[int, list[Route]]]:
         """The position of each callable that reaches the source, and its way to each part."""
+        alike: dict[object, list[int]] = defaultdict(list)
+        for position, callable_ in enumerate(callables):
+            alike[self._outline(callable_, _DEEPEST_OUTLINE)].append(position)
+        groups = list(alike.values())
+        tied = self._tied([callables[group[0]] for group in groups])
+        found = ((position, routes) for at, routes in tied for position in groups[at])
+        return iter(sorted(found, key=operator.itemgetter(0)))
+
+    def _outline(self, obj: Any, depth: int) -> object:
+        """Equal for callables that differ only in which of the copy's own parts they hold."""
+        if (cls := type(obj)) in _graph.SCALARS:
+            return None
+        if cls not in _OUTLINED:
+            return (id(cls),) if not closures.is_holder(obj) and self._copy_owns(obj) else id(obj)
+        if not depth or id(obj) in self._shared:
+            return id(obj)
+        code = (obj.__code__, id(obj.__globals__)) if cls is types.FunctionType else cls
+        layout = (len(obj.args), *obj.keywords) if cls is functools.partial else ()
+        return code, layout, *[self._outline(held, depth - 1) for _, held in closures.captures(obj)]
+
+    def _tied(self, callables: list[Any]) -> Iterator[tuple[int, list[Route]]]:
         # They are searched together and then by halves, so a log that all hold is searched once.
         pending = [(0, len(callables))] if callables else []
         while pending:

@@ -18,6 +18,7 @@ from .objects import DICT_VIEWS, is_a, viewed_dict
 
 CACHED = type(functools.lru_cache(len))
 _BUILTIN_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 METHODS = (types.MethodType, *_BUILTIN_METHODS)
 _PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
@@ -84,6 +85,16 @@ def _function_captures(function: types.FunctionType) -> list[tuple[str, Any]]:
     if own := vars(function):
         found += [("", value) for value in own.values()]
     return found
+
+
+def is_inert(function: Any) -> bool:
+    """Whether it is torch's or Python's own, and holds nothing but constants, as `F.relu` does."""
+    if type(function) not in _FUNCTIONS or classes.is_users(function):
+        return False
+    held = [value for _, value in captures(function)]
+    cells = [value for cell in held if type(cell) is types.CellType for _, value in captures(cell)]
+    kinds = set(map(type, held + cells)) - {types.CellType, types.ModuleType}
+    return kinds <= _graph.SCALARS
 
 
 def _referent(x: Any) -> Any:

@@ -63,6 +63,13 @@ class Kind:
     # Whether all of its attributes are copied, unless a subclass has a hook that chooses.
     copies_every_attribute = False
 
+    # Takes the place of `copy` in the shortcut for plain objects. By default `deepcopy` does.
+    copy_plain: Callable[[Any, Any], Any] | None = None
+
+    def parts_if_plain(self, obj: Any, hidden: dict[int, dict[str, Any]]) -> list[Any] | None:
+        """Its parts, if the shortcut gets it right. It enters any `hidden_parts` that it reads."""
+        return None
+
     def copy_wrapper(self, cloner: Any, x: Any) -> Any:
         """Copies the data of a tensor that has no storage of its own."""
         raise NotImplementedError

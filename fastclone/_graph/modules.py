@@ -72,15 +72,18 @@ def refusal(obj: Any) -> tuple[str, str] | None:
     return kind_of(type(obj)).refusal
 
 
+def may_leave_out(cls: type) -> bool:
+    is_obeyed = issubclass(cls, nn.Module) or not copier_of(cls)
+    chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
+    return chooses_state and not hasattr(cls, "__deepcopy__")
+
+
 def left_out(obj: Any) -> set[str]:
     """The attributes that its `__getstate__` drops, such as a Lightning module's trainer.
 
     That takes a call of the hook, so ask only where it matters.
     """
-    cls = type(obj)
-    is_obeyed = issubclass(cls, nn.Module) or not copier_of(cls)
-    chooses_state = is_obeyed and classes.has_foreign_hook(cls, "__getstate__")
-    if chooses_state and not hasattr(cls, "__deepcopy__"):
+    if may_leave_out(type(obj)):
         with contextlib.suppress(Exception):
             state, own = obj.__getstate__(), attributes(obj)
             if type(state) is dict and state.keys() <= own.keys():

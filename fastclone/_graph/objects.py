@@ -215,10 +215,16 @@ def values_of(obj: Any) -> list[Any]:
 
     Post-accumulate hooks are left out. The optimizers that they hold are not the tensor's parts.
     """
-    if type(obj) is dict:
+    if (cls := type(obj)) is dict:
         return [value for item in obj.items() for value in item]
-    if type(obj) in (list, tuple):
+    if cls is list or cls is tuple:
         return list(obj)
+    if cls is types.MethodType:
+        return [obj.__self__, obj.__func__]
+    if is_ordinary_module(cls):
+        own = vars(obj)
+        tables = (t for t in map(own.get, torch_nn.REGISTRIES) if isinstance(t, dict))
+        return [*(value for table in tables for value in table.values()), *own.values()]
     return [value for name, value, _ in parts(obj) if name != autograd.POST_ACCUMULATE_HOOKS]
 
 

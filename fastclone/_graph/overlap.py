@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from .. import _native
-from .._internals import classes, functional, memory
+from .._internals import classes, functional, memory, sieves
 from .._internals.memory import Extent
 from .objects import is_a, is_array_class
 
@@ -57,9 +57,11 @@ def has_memory(obj: Any) -> bool:
 
 
 def candidates(objects: list[Any]) -> list[Any]:
-    """Those of some tensors and arrays that may overlap another: a native sieve for the rest."""
-    core = _native.load()
-    return core.overlapping(objects) if core else objects
+    """Those of some tensors and arrays that may overlap another."""
+    if core := _native.load():
+        return core.overlapping(objects)  # type: ignore[no-any-return]
+    found = sieves.may_overlap(objects)
+    return objects if found is None else [objects[at] for at in sorted(found)]
 
 
 def footprint(tensor: Tensor) -> Extent:

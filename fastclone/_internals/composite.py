@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import autograd, memory, stdlib
+from . import autograd, classes, memory, sieves, stdlib
 
 # Caches of C++ objects that belong to one wrapper.
 SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
 
+# Where these are all torchao's own general ones, they agree on what a tensor is made of.
+_TORCHAO_METHODS = (
+    "_apply_fn_to_data",
+    "__tensor_flatten__",
+    "__tensor_unflatten__",
+    "__torch_dispatch__",
+    "__torch_function__",
+)
 _COMPRESSED_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -20,6 +29,53 @@ def inner_tensors(wrapper: Any) -> Iterator[tuple[str, Any]]:
     """The tensors that hold a wrapper's data. A jagged tensor's offsets are its shape instead."""
     if hasattr(type(wrapper), "__tensor_flatten__") and not wrapper.is_nested:
         yield from ((name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0])
+
+
+def is_copied_as_its_parts(cls: Any) -> bool:
+    """Whether `clone` of this wrapper class is known only to wrap clones of its inner tensors.
+
+    `Tensor.__deepcopy__` then throws those clones away, as it copies all attributes once more.
+    """
+    if classes.class_attribute(cls, "__deepcopy__") is not vars(Tensor)["__deepcopy__"]:
+        return False
+    if cls is classes.loaded_class("torch.distributed.tensor.DTensor"):
+        return not classes.has_foreign_hook(Tensor, "__deepcopy__")
+    if not classes.derives_from(cls, "torchao.utils.TorchAOBaseTensor"):
+        return False
+    table = classes.class_attribute(cls, "_ATEN_OP_TABLE", {}).get(cls, {})
+    methods = [classes.class_attribute(cls, name) for name in _TORCHAO_METHODS]
+    functions = (
+        getattr(m, "__func__", m) for m in [*methods, table.get(torch.ops.aten.clone.default)]
+    )
+    return (
+        all(classes.defining_module(inspect.unwrap(f)) == "torchao.utils" for f in functions if f)
+        and torch.ops.aten.clone.default in table
+        and not classes.has_foreign_hook(Tensor, "__deepcopy__")
+    )
+
+
+def blank_like(wrapper: Any) -> Tensor | None:
+    """What `Tensor.__deepcopy__` would go on to fill, for a class that is copied as its parts.
+
+    None if this instance, or a mode that expects to see each operator, needs the real thing.
+    """
+    if sieves.are_operators_observed():
+        return None
+    with memory.no_torch_function():
+        if not (wrapper.is_leaf and wrapper.grad is None and wrapper.is_contiguous()):
+            return None
+        names, context = wrapper.__tensor_flatten__()
+        inner = {name: getattr(wrapper, name) for name in names}
+        if not all(
+            type(t) is Tensor and t.is_contiguous() for t in inner.values() if isinstance(t, Tensor)
+        ):
+            return None
+        with torch.no_grad():
+            blank: Tensor = wrapper.__tensor_unflatten__(
+                inner, context, wrapper.shape, wrapper.stride()
+            )
+        Tensor._clear_non_serializable_cached_data(wrapper)  # type: ignore[no-untyped-call]
+        return blank.requires_grad_(wrapper.requires_grad)
 
 
 def paired_inner_tensors(a: Any, b: Any) -> list[tuple[str, Tensor, Tensor]]:

@@ -23,6 +23,7 @@ _PACKED = frozenset(
     for name, dtype in vars(torch).items()
     if isinstance(dtype, torch.dtype) and re.fullmatch(r"u?int[1-7]|bits.*|float4.*", name)
 )
+_STRIDED_BY_KEYS: dict[int, bool] = {}
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -45,15 +46,16 @@ def is_functional(tensor: Tensor) -> bool:
 
 def is_strided(tensor: Tensor) -> bool:
     """Whether it is a view of a storage, described in full by its type, shape and strides."""
-    with no_torch_function():
-        keys = _C._dispatch_keys(tensor)
-        return (
-            tensor.layout == torch.strided
-            and _C._has_storage(tensor)
-            and not (keys.has(_C.DispatchKey.Python) or keys.has(_C.DispatchKey.Functionalize))
-            and not (tensor.is_quantized or tensor.is_nested)
-            and not _C._functorch.is_functorch_wrapped_tensor(tensor)
-        )
+    keys = _C._dispatch_keys(tensor)
+    if (known := _STRIDED_BY_KEYS.get(keys.raw_repr())) is None:
+        with no_torch_function():
+            known = _STRIDED_BY_KEYS[keys.raw_repr()] = (
+                tensor.layout == torch.strided
+                and not (keys.has(_C.DispatchKey.Python) or keys.has(_C.DispatchKey.Functionalize))
+                and not (tensor.is_quantized or tensor.is_nested)
+                and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+            )
+    return known and _C._has_storage(tensor)
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -67,8 +69,8 @@ def storage_id(tensor: Tensor) -> int:
 def extent_in_storage(tensor: Tensor) -> Extent:
     with no_torch_function():
         size, first = tensor.element_size(), int(tensor.storage_offset())
-        if tensor.numel() == 0:
-            return Extent(first * size, first * size)
+        if tensor.numel() == 0 or tensor.is_contiguous():
+            return Extent(first * size, (first + tensor.numel()) * size)
         last = first + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         return Extent(first * size, (last + 1) * size)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _graph
 from .._graph import overlap
 from .._graph.kind import Kind
-from .._internals import autograd, composite, memory
+from .._internals import autograd, classes, composite, memory, stdlib
 from .._pipeline import ties
 from .._pipeline.cloner import Cloner
 from .._restore.walk import Scope, Walk
@@ -19,19 +19,28 @@ from .._restore.walk import Scope, Walk
 class AnyTensor(Kind, of=["torch.Tensor"]):
     def copy_wrapper(self, cloner: Cloner, x: Any) -> Any:
         """Copies a wrapper subclass's data. It is cast last, as only the wrapper knows how to."""
-        names, context = (
-            x.__tensor_flatten__() if hasattr(type(x), "__tensor_flatten__") else ((), ())
-        )
+        can_flatten = hasattr(type(x), "__tensor_flatten__")
+        names, context = x.__tensor_flatten__() if can_flatten else ((), ())
         y: Any
         if inner := {name: getattr(x, name) for name in names}:
             cloner.resume_survey(inner)
-            copies = {name: cloner.copy(tensor) for name, tensor in inner.items()}
-            if x.is_nested:
+            copies = cloner.copy(inner)
+            with memory.no_torch_function():
+                is_nested, shape, strides = x.is_nested, x.shape, x.stride()
+            if is_nested:
                 _keep_ragged_size(inner, copies)
-            y = type(x).__tensor_unflatten__(copies, context, x.shape, x.stride())
+            y = type(x).__tensor_unflatten__(copies, context, shape, strides)
         else:
             y = x.clone()
         return cloner.stage.convert_wrapper(x, y)
+
+    def parts_if_plain(self, x: Any, hidden: object) -> list[Any] | None:
+        """Of a wrapper whose attributes are all that there is to it, as torchao's are."""
+        if not _is_copied_as_attributes(type(x)):
+            return None
+        with memory.no_torch_function():
+            is_bare = x.is_leaf and x.grad is None and not autograd.has_own_grad_dtype(x)
+            return [vars(x)] if is_bare and not autograd.hook_tables(x) else None
 
     def fixed_tensors(self, tensor: Any) -> list[tuple[Any, bool]]:
         """A wrapper's data, and a gradient with a type of its own."""
@@ -39,6 +48,11 @@ class AnyTensor(Kind, of=["torch.Tensor"]):
             return [(inner, False) for _, inner in composite.inner_tensors(tensor)]
         with memory.no_torch_function():
             return [(tensor.grad, False)] if autograd.has_own_grad_dtype(tensor) else []
+
+
+@classes.per_class
+def _is_copied_as_attributes(cls: type) -> bool:
+    return composite.is_copied_as_its_parts(cls) and not stdlib.slot_names(cls)
 
 
 def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> None:

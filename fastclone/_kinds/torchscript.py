@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
+import types
 from typing import Any
 
 import torch
 from torch.jit import _script
 
-from .._graph import is_a
+from .. import _native
+from .._graph import SCALARS, is_a
 from .._graph.kind import Kind
-from .._internals import torch_nn
+from .._internals import classes, torch_nn
 from .._pipeline.cloner import Cloner
+from .._pipeline.structure import StructureCopier
 
 _C: Any = torch._C
 _wrappers: Any = _script
@@ -26,21 +29,50 @@ def _innermost(module: Any) -> Any:
     return inner if "_c" in vars(inner) else None
 
 
-def _attributes(inner: Any) -> dict[str, Any]:
-    """Empty if one of them is of a scripted class that this process has no Python source for."""
-    try:
-        found = _C._jit_debug_module_iterators(inner._c)["named_attributes"]
-    except RuntimeError:
-        return {}
-    return {name: value for name, value in found if type(value) is not _C.ScriptModule}
+class _Parts(dict[str, Any]):
+    """The attributes and submodules that a wrapper's C++ object holds."""
+
+    # False if it has only the weights, as an attribute's scripted class has no Python source here.
+    is_complete = True
+    # The wrapper's own attributes that a copy takes over, once they are known.
+    kept: dict[str, Any] | None = None
+
+
+def _attributes(core: Any) -> _Parts:
+    native = _native.load()
+    held = native.script_attributes(core) if native else None
+    if held is None:
+        found = _C._jit_debug_module_iterators(core)["named_attributes"]
+        return _Parts((name, value) for name, value in found if type(value) is not _C.ScriptModule)
+    if types.EllipsisType in map(type, held.values()):
+        held.update([(name, core.getattr(name)) for name, value in held.items() if value is ...])
+    return _Parts(held)
+
+
+def _kept_attributes(wrapper: Any, core: Any) -> dict[str, Any]:
+    """Less the C++ object's methods, which a wrapper stores again when they are looked up."""
+    kept: dict[str, Any] = vars(wrapper).copy()
+    for name, value in vars(wrapper).items():
+        is_method = type(value) is _C.ScriptMethod
+        if is_method and value.owner == core and value.name == name:
+            del kept[name]
+    for name in _MACHINERY if "_c" in kept else ():
+        kept.pop(name, None)
+    return kept
 
 
 class ScriptModule(Kind, of=["torch.jit.ScriptModule"]):
-    def hidden_parts(self, module: Any) -> tuple[dict[str, Any], frozenset[str]]:
+    def hidden_parts(self, module: Any) -> tuple[_Parts, frozenset[str]]:
         if (inner := _innermost(module)) is None:
-            return {}, frozenset()
-        held = _attributes(inner) or {**inner._parameters, **inner._buffers}
-        return {**held, **dict(inner._modules.items())}, _MACHINERY
+            return _Parts(), frozenset()
+        own = vars(inner)
+        try:
+            held = _attributes(own["_c"])
+        except RuntimeError:
+            held = _Parts({**inner._parameters, **inner._buffers})
+            held.is_complete = False
+        held.update(own["_modules"].items())
+        return held, _MACHINERY
 
     def set_hidden_part(self, module: Any, name: str, value: Any) -> None:
         if (inner := _innermost(module)) is not None and inner._c.hasattr(name):
@@ -57,34 +89,65 @@ class ScriptModule(Kind, of=["torch.jit.ScriptModule"]):
         )
         return [n for n, v in objects if str(v._type().qualified_name()).endswith("ParamsBase")]
 
+    def parts_if_plain(self, x: Any, hidden: dict[int, dict[str, Any]]) -> list[Any] | None:
+        is_torchs = type(x) is _wrappers.RecursiveScriptModule or classes.is_torch(
+            type(x).__module__
+        )
+        if not is_torchs or (inner := _innermost(x)) is None:
+            return None
+        kept = _kept_attributes(x, vars(inner)["_c"])
+        if inner is not x:
+            return [kept]
+        hidden[id(x)] = held = self.hidden_parts(x)[0]
+        held.kept = kept
+        return [*held.values(), kept] if held.is_complete else None
+
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        if _innermost(x) is not x:
-            return cloner.copy_structure(x)
-        held, _ = self.hidden_parts(x)
-        cloner.resume_survey(held)
-        y = cloner.memo[id(x)] = object.__new__(type(x))
-        with torch.no_grad():
-            core = copy.copy(x._c) if _attributes(x) else copy.deepcopy(x._c)
-        vars(y).update(vars(x), _c=core)
-        copies = {name: cloner.copy(value) for name, value in held.items()}
-        for name, value in copies.items():
-            if value is held[name]:
+        return self.copy_plain(cloner, x, has_drops=bool(cloner.selection.drops))
+
+    def copy_plain(self, copier: StructureCopier, x: Any, has_drops: bool = False) -> Any:
+        if (inner := _innermost(x)) is not x:
+            left = vars(x).keys() - _kept_attributes(x, inner._c) if inner is not None else ()
+            return copier.copy_structure(x, without=left)
+        own = vars(x)
+        held: Any = copier.hidden.get(id(x)) or self.hidden_parts(x)[0]
+        if held.is_complete:
+            core = own["_c"].__copy__()
+        else:
+            with torch.no_grad():
+                core = copy.deepcopy(own["_c"])
+        y = copier.memo[id(x)] = object.__new__(type(x))
+        # A part may lead back here, and needs a wrapper that works.
+        attributes, children, copy_part = vars(y), {}, copier.copy
+        attributes.update(own, _c=core)
+        for name, value in held.items():
+            if type(value) in SCALARS:
                 continue
-            try:
-                core.setattr(
-                    name, _innermost(value)._c if is_a(value, torch.jit.ScriptModule) else value
-                )
-            except RuntimeError as error:
-                if not cloner.selection.drops:
-                    raise
-                raise TypeError(f"TorchScript has fixed the type of {name!r}") from error
-        children = {name: copies[name] for name, _ in x._modules.items()}
-        vars(y).update(
+            new = copy_part(value)
+            if is_a(value, torch.jit.ScriptModule):
+                children[name] = new
+            if new is not value:
+                _set(core, name, new, has_drops)
+        kept = held.kept or _kept_attributes(x, own["_c"])
+        copier.resume_survey(kept)
+        for name in own.keys() - kept.keys() - _MACHINERY:
+            del attributes[name]
+        attributes.update(
+            copy_part(kept),
             _parameters=_wrappers.OrderedDictWrapper(_C.ParameterDict(core)),
             _buffers=_wrappers.OrderedDictWrapper(_C.BufferDict(core)),
             _modules=_wrappers.OrderedModuleDict(core, children),
         )
-        return cloner.copy_structure(x, into=y, without=_MACHINERY)
+        return y
+
+
+def _set(core: Any, name: str, value: Any, has_drops: bool) -> None:
+    try:
+        core.setattr(name, _innermost(value)._c if is_a(value, torch.jit.ScriptModule) else value)
+    except RuntimeError as error:
+        if not has_drops:
+            raise
+        raise TypeError(f"TorchScript has fixed the type of {name!r}") from error
 
 
 class ScriptMethod(Kind, of=["torch._C.ScriptMethod"]):
@@ -102,10 +165,16 @@ class ScriptMethod(Kind, of=["torch._C.ScriptMethod"]):
 class ScriptObject(Kind, of=["torch._C.ScriptObject"]):
     yields_to = ()
 
+    def parts_if_plain(self, x: Any, hidden: object) -> list[Any] | None:
+        core = _native.load()
+        return [] if core and core.is_packed_weights(x) else None
+
     def copy(self, cloner: Cloner, x: Any) -> Any:
         """A C++ class such as packed quantized weights. torch's own copy shares its tensors."""
         if str(x._type().qualified_name()).endswith(".profiler._RecordFunction"):
             return x
+        if (ready := cloner.packed_copies.get(id(x))) is not None:
+            return ready
         if not x._has_method("__getstate__"):
             with torch.no_grad():
                 return copy.deepcopy(x)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _native
 from .._graph import overlap
-from .._internals import composite, memory
+from .._internals import composite, memory, sieves
 from .._internals.memory import Allocator
 
 _NATIVE_DESTINATIONS = ("cpu", "cuda", "xpu", "meta")
@@ -42,7 +42,7 @@ def batchable_storages(tensors: list[Tensor]) -> list[int]:
     core = _native.usable_core()
     if core is None:
         return [0] * len(tensors)
-    ids: list[int] = core.storage_ids(tensors)
+    ids: list[int] = core.storage_ids(tensors, True)
     return ids
 
 
@@ -84,7 +84,11 @@ def _copy_by_operators(request: Request, allocate: Allocator | None) -> Tensor:
 
 def storage_ids(tensors: list[Tensor]) -> list[int]:
     """Each tensor's storage `id`, or 0 for one that is not a readable view of a storage."""
-    storages = batchable_storages(tensors)
+    if _native.load():
+        storages = batchable_storages(tensors)
+    else:
+        wholes = zip(tensors, sieves.whole_storages(tensors), strict=True)
+        storages = [0 if whole is None else memory.storage_id(tensor) for tensor, whole in wholes]
     if all(storages):
         return storages
     return [

@@ -20,12 +20,13 @@ from .._graph import backrefs, closures, is_a
 from .._graph.kind import copier_of, kind_of
 from .._graph.lookups import reads_only_values
 from .._graph.routes import routes
-from .._internals import autograd, classes, composite, dynamo, handles, memory, stdlib, torch_nn
+from .._internals import autograd, classes, composite, forks, handles, memory, stdlib, torch_nn
 from .._protocol.copier import MISSING, Call, Copier, fill_attributes
-from .index import CAPTURING_ATOMS, Index, native_rules
+from .index import CAPTURING_ATOMS, Index, native_rules, not_bare
 from .memo import RoutedMemo
 from .options import Options
 from .share import Selection
+from .structure import StructureCopier
 from .survey import Survey
 from .tensors import Table, TensorStage, why_uncopyable
 
@@ -53,7 +54,7 @@ class Replica:
     has_history: bool = False
 
 
-class Cloner(Copier):
+class Cloner(StructureCopier):
     atoms = (stdlib.ATOMS - CAPTURING_ATOMS) | {torch.dtype}
 
     def __init__(
@@ -62,8 +63,10 @@ class Cloner(Copier):
         super().__init__(walker, memo)
         self.index, self.options = context.index, context.options
         self.selection, self.stage = context.selection, context.stage
-        self._state_cells = self.index.state_cells
+        self._state_cells, self.hidden = self.index.state_cells, self.index.hidden
         self._table, self._survey = table, Survey(self.index, self.stage)
+        # Where there is no walker to offer them to, the `id` of each tensor that needs no look.
+        self.finished: Container[int] = ()
         self._running_hooks: set[int] = set()
         self._copiers = classes.Answers(copier_of)
         self.ran_deepcopy_hook = False
@@ -90,8 +93,9 @@ class Cloner(Copier):
             self._prepare(tensors)
         if tensors:
             # The index cannot tell which have only data: a hook may have made or changed any.
-            plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and id(t) in table)
-            finished = list(filter(autograd.is_bare, plain))
+            plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and id(t) in table]
+            unusual = set(map(id, not_bare(plain)))
+            finished = [tensor for tensor in plain if id(tensor) not in unusual]
             self.walker.offer(finished, [table[id(tensor)] for tensor in finished])
         if arrays:
             self.walker.offer(*self.stage.copy_lone(arrays))
@@ -103,6 +107,8 @@ class Cloner(Copier):
     def call_for(self, x: Any) -> Call:
         cls: type = type(x)
         if issubclass(cls, Tensor):
+            if id(x) in self.finished:
+                return self._table.__getitem__, id(x)
             if id(x) in self.selection.aliased or not classes.has_foreign_hook(cls, "__deepcopy__"):
                 return self.copy_tensor, x
             return super().call_for(x)
@@ -114,6 +120,8 @@ class Cloner(Copier):
             return lambda x: closures.view_like(x, self.copy(_graph.viewed_dict(x))), x
         if issubclass(cls, functools.partial) and self._calls_dropped(x):
             return lambda x: None, x
+        if cls is functools.partial and not vars(x):
+            return self.copy_partial, x
         if issubclass(cls, dict) and _graph.attributes(x) is x and self.find_hook(x) is None:
             return self.copy_own_namespace, x
         if (copier := self._copiers[cls]) is not None:
@@ -188,25 +196,18 @@ class Cloner(Copier):
         if is_a(y, nn.Module) and (name := torch_nn.COMPILED_CALL) in _graph.attributes(x):
             vars(y)[name] = self.copy(_graph.attributes(x)[name])
 
-    def copy_structure(self, x: Any, into: Any = None, without: Container[str] = ()) -> Any:
-        """Copies attributes and slots as they are, past all of the class's hooks."""
-        y = self.memo[id(x)] = object.__new__(type(x)) if into is None else into
-        own = {name: value for name, value in _graph.attributes(x).items() if name not in without}
-        slots = [(slot, value) for slot, value in _graph.slots(x) if slot.__name__ not in without]
-        self.resume_survey([own, slots])
-        copy_part, attributes = self.copy, _graph.attributes(y)
-        attributes.update({name: copy_part(value) for name, value in own.items()})
-        for slot, value in slots:
-            slot.__set__(y, copy_part(value))
-        dynamo.restamp(x, y, attributes)
-        return y
-
     def copy_own_namespace(self, x: Any) -> Any:
         """For `self.__dict__ = self`, of which the copy protocol keeps only the items."""
         y = self.copy_reduced(x)
         if type(y) is type(x) and _graph.attributes(y) is not y:
             object.__setattr__(y, "__dict__", y)
         return y
+
+    @forks.cached_property
+    def packed_copies(self) -> dict[int, Any]:
+        """By `id`, copies of the source's packed weights, made on all threads at once."""
+        core = _native.load()
+        return core.copy_packed(self.index.others) if core else {}
 
     def copy_unconverted(self, state: Any) -> Any:
         """Copies state that only its owner understands, with no option applied."""
@@ -283,7 +284,8 @@ class Cloner(Copier):
         if id(x) not in self._table:
             if reason := why_uncopyable(x, self.options):
                 raise Refusal(reason)
-            self._prepare([x])
+            if not memory.is_wrapper(x):
+                self._prepare([x])
         y: Any = self._table.get(id(x))
         if y is None:
             with torch.no_grad():
@@ -372,6 +374,7 @@ def rebuilt(
 
     def make_cloner(walker: Any, memo: dict[Any, Any]) -> Cloner:
         replica.cloner = Cloner(walker, memo, context, replica.tensors)
+        replica.cloner.finished = () if walker else set(map(id, finished))
         return replica.cloner
 
     memo, recorded = context.selection.memo_entries(), autograd.operations_recorded()

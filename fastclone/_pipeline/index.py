@@ -6,7 +6,6 @@ import functools
 import itertools
 import types
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from .._graph.kind import copier_of, kind_of
 from .._graph.routes import routes
 from .._internals import autograd, classes, forks, handles, memory
 from .._protocol import categories
+from .._protocol.survey import RawSurvey
 
 if TYPE_CHECKING:
     from .. import _C
@@ -52,10 +52,25 @@ def native_rules(core: Any) -> _C.Rules:
     return categories.native_rules(core, classify)
 
 
+def raw_survey() -> _C.Survey | RawSurvey:
+    core = _native.load()
+    survey: _C.Survey | RawSurvey = (
+        core.Survey(native_rules(core), True) if core else RawSurvey(classify)
+    )
+    return survey
+
+
+def not_bare(tensors: list[Tensor], with_gradients: bool = True) -> list[Tensor]:
+    """Unless it is `with_gradients`, a parameter that has nothing else may be passed over."""
+    core = _native.load()
+    unusual = core.maybe_not_bare(tensors, with_gradients) if core else tensors
+    return list(itertools.filterfalse(autograd.is_bare, unusual))
+
+
 class Inventory:
     """Everything that `root` holds, short of the objects whose `id` is among the `ends`.
 
-    It is `_graph.reach`, with the native survey racing through the plain data in between.
+    It is `_graph.reach`, with the survey racing through the plain data in between.
     """
 
     def __init__(
@@ -65,48 +80,48 @@ class Inventory:
         values_of: Callable[[Any], list[Any]] = _graph.values_of,
         list_all: bool = True,
         notes_holders: bool = False,
+        with_gradients: bool = True,
     ) -> None:
-        core = _native.load()
-        survey = core.Survey(native_rules(core), True) if core else None
+        survey = raw_survey()
         self._survey = survey if notes_holders else None
-        # Without the native survey: by a part's `id`, those of its holders.
-        self._holders: dict[int, list[int]] = defaultdict(list)
         self.tensors: list[Tensor] = []
         self.arrays: list[Any] = []
         # If it is to `list_all`: the ends too, and some objects twice.
         self.everything: list[Any] = []
-
-        def following(obj: Any) -> list[Any]:
-            if list_all and type(obj) is not weakref.ref:
-                self.everything.append(_graph.attributes(obj))
-            if type(obj) in CAPTURING_ATOMS:
-                return []
-            values = [root] if obj is start else values_of(obj)
-            if not values:
-                return []
-            if survey:
-                if notes_holders:
-                    survey.note_holder(obj)
-                tensors, stops, listed = survey.scan(values, ends or None, list_all)
-            else:
-                tensors, listed = [], [v for v in values if type(v) not in _graph.SCALARS]
-                stops = [v for v in listed if id(v) not in ends]
-                for value in listed if notes_holders else ():
-                    self._holders[id(value)].append(id(obj))
+        # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
+        self.annotated: dict[int, Any] = {}
+        # What is not plain data: the hooked, the callable and the unknown.
+        self.others: list[Any] = []
+        # The parts of both, which the survey does not find by itself.
+        self._beyond_stops: list[Any] = []
+        seen: set[int] = set()
+        pending: list[tuple[object, list[Any]]] = [(seen, [root])]
+        for holder, values in pending:
+            if notes_holders:
+                survey.note_holder(holder)
+            tensors, stops, listed = survey.scan(values, ends or None, list_all)
             self.tensors += tensors
-            self.everything += listed if list_all else ()
+            self.everything += listed
             arrays, stops = overlap.plain_arrays_apart(stops)
             self.arrays += arrays
-            return stops + list(itertools.filterfalse(autograd.is_bare, tensors))
-
-        _, *reached = _graph.reach([start := object()], following)
-        # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
-        self.annotated = {id(obj): obj for obj in reached if is_a(obj, Tensor)}
-        # What is not plain data: the hooked, the callable and the unknown.
-        self.others = [obj for obj in reached if id(obj) not in self.annotated]
-        self.tensors = list((_graph.by_id(self.tensors) | self.annotated).values())
-        # One survey meets no array twice.
-        self.arrays = self.arrays if survey else list(_graph.by_id(self.arrays).values())
+            found, first = [], len(self._beyond_stops)
+            for obj in stops + not_bare(tensors, with_gradients):
+                if id(obj) in seen:
+                    continue
+                seen.add(id(obj))
+                if issubclass(cls := type(obj), Tensor):
+                    self.annotated[id(obj)] = obj
+                else:
+                    self.others.append(obj)
+                if list_all and cls is not weakref.ref:
+                    self.everything.append(_graph.attributes(obj))
+                if cls not in CAPTURING_ATOMS:
+                    found.append((obj, parts := values_of(obj)))
+                    self._beyond_stops += parts
+            # One scan for a whole level, unless it must know whose part each is.
+            pending += found if notes_holders or not found else [(None, self._beyond_stops[first:])]
+        if self.annotated:
+            self.tensors = list((_graph.by_id(self.tensors) | self.annotated).values())
 
     def others_leading_out(self, ends: dict[Any, Any]) -> list[Any]:
         """`others`, less the weak references to its tensors and those among `ends`, as an RNN's."""
@@ -117,21 +132,13 @@ class Inventory:
 
     def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
         """Tells whether a part may hold one with these `id`s, or anything but plain data."""
-        if self._survey is None:
-            return lambda _: True
         holders = self.holders_of([*keys, *map(id, self.others)])
         return lambda obj: id(obj) in holders
 
     def holders_of(self, keys: Iterable[int]) -> set[int]:
         """These `id`s, and those of all that holds one at any depth. It needs `notes_holders`."""
-        found = set(keys)
-        if self._survey is not None:
-            return set(self._survey.leading_to(list(found)))
-        pending = list(found)
-        while pending:
-            pending += (latest := set(self._holders[pending.pop()]) - found)
-            found |= latest
-        return found
+        assert self._survey is not None
+        return set(self._survey.leading_to(list(keys)))
 
     def objects(self) -> dict[int, Any]:
         return dict(zip(map(id, self.everything), self.everything, strict=True))
@@ -140,8 +147,10 @@ class Inventory:
 class Index(Inventory):
     """A source's inventory, with the tensors that storages and callables hold."""
 
-    def __init__(self, root: object, ends: dict[Any, Any]) -> None:
-        super().__init__(root, ends, list_all=False)
+    def __init__(self, root: object, ends: dict[Any, Any], with_gradients: bool = True) -> None:
+        # By a module's `id`, the parts that are not in its `__dict__`. Reading them is slow.
+        self.hidden: dict[int, dict[str, Any]] = {}
+        super().__init__(root, ends, self._values_of, False, with_gradients=with_gradients)
         self.root, self._ends = root, ends
         self.arrays += (o for o in self.others if overlap.is_array(o) and not o.dtype.hasobject)
         storages = (obj for obj in self.others if type(obj) is torch.UntypedStorage)
@@ -158,6 +167,13 @@ class Index(Inventory):
             map(type, self.others)
         )
         self.tensors += [*self.storage_views.values(), *tensors.values()]
+
+    def _values_of(self, obj: Any) -> list[Any]:
+        if (read := kind_of(type(obj)).hidden_parts) is None:
+            return _graph.values_of(obj)
+        self.hidden[id(obj)], machinery = read(obj)
+        own = [value for name, value in vars(obj).items() if name not in machinery]
+        return [*self.hidden[id(obj)].values(), *own]
 
     @forks.cached_property
     def state_cells(self) -> set[int]:
@@ -191,18 +207,27 @@ class Index(Inventory):
     @forks.cached_property
     def members(self) -> dict[int, Any]:
         """The mutable objects that the copy will have its own of, by `id`."""
-        objects = Inventory(self.root, self._ends, modules.kept_values).everything
-        shared = set(filter(handles.is_handle, set(map(type, objects))))
-        return _graph.by_id(obj for obj in objects if type(obj) not in shared) | self.captured
+        stops = [*self.others, *self.annotated.values()]
+        if any(map(modules.may_leave_out, set(map(type, stops)))):
+            objects = Inventory(self.root, self._ends, modules.kept_values).everything
+        else:
+            # All stops are known, so one scan will do.
+            objects = raw_survey().scan([self.root, *self._beyond_stops], self._ends or None, True)[
+                2
+            ]
+            objects += (_graph.attributes(obj) for obj in stops if type(obj) is not weakref.ref)
+        if shared := set(filter(handles.is_handle, set(map(type, objects)))):
+            objects = [obj for obj in objects if type(obj) not in shared]
+        return dict(zip(map(id, objects), objects, strict=True)) | self.captured
 
     @forks.cached_property
     def inert_functions(self) -> list[Any]:
         """The functions that lead nowhere, such as `F.relu`, and so need no look in a replica."""
+        atoms = (obj for obj in self._leading_out if type(obj) in CAPTURING_ATOMS)
         return [
             obj
-            for obj in self._leading_out
-            if type(obj) in CAPTURING_ATOMS
-            and not any(routes([obj], lambda part: not closures.is_holder(part)))
+            for obj in atoms
+            if closures.is_inert(obj) or not any(routes([obj], lambda x: not closures.is_holder(x)))
         ]
 
     @forks.cached_property

@@ -40,7 +40,7 @@ class Selection:
 
     def index_of(self, source: Any, options: Options) -> Index:
         """Of what is to be copied. What that shows to go with the selection is selected too."""
-        index = Index(source, {**self.memo_entries(), **self.aliased})
+        index = Index(source, {**self.memo_entries(), **self.aliased}, options.grads)
         if self._substitute(index.real_parameters):
             return self.index_of(source, options)
         if kept := [*self.shared.values(), *self.aliased.values()]:

@@ -25,14 +25,22 @@ class Survey:
         self, root: object, memo: dict[Any, Any], is_first: bool = False
     ) -> tuple[list[Tensor], list[Any]]:
         """The tensors, and the plain arrays."""
-        if self._native is None:
-            return [], []
         index = self._index
         if is_first and index.is_plain:
             # There is no hook to stop at, so it would find what the index has.
             return index.tensors, index.arrays
+        if self._native is None:
+            return [], []
         found: list[Tensor]
         found, stops, _ = self._native.scan(root, memo or None, False)
+        # The copy of a TorchScript module is sure to reach all of its parts.
+        while index.hidden and (scripted := [s for s in stops if id(s) in index.hidden]):
+            stops = [stop for stop in stops if id(stop) not in index.hidden]
+            parts = [list(index.hidden[id(module)].values()) for module in scripted]
+            more, further, _ = self._native.scan(parts, memo or None, False)
+            found, stops = found + more, stops + further
+        if not stops and not self._real:
+            return found, []
         arrays, stops = overlap.plain_arrays_apart(stops)
         unusual = [stop for stop in stops if _graph.is_a(stop, Tensor)]
         if self._real:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from .._internals import classes, stdlib, torch_nn
+from .._internals import classes, composite, stdlib, torch_nn
 from . import copier
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def classify(cls: type) -> Category:
             return "opaque"
         return "tensor" if cls is torch.Tensor else "parameter"
     if issubclass(cls, torch.Tensor):
-        return "opaque"
+        return "special" if composite.is_copied_as_its_parts(cls) else "opaque"
     hook = classes.class_attribute(cls, "__deepcopy__")
     if torch_nn.is_parametrized_copier(hook):
         return "special" if _is_ordinary_class(cls) else "opaque"

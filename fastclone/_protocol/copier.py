@@ -7,15 +7,16 @@ and calls back here for the rest.
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._internals import forks, memory, stdlib, torch_nn
+from .._internals import classes, composite, forks, memory, stdlib, torch_nn
 
 if TYPE_CHECKING:
     from .. import _C
@@ -26,6 +27,7 @@ MISSING: Any = object()
 Call = tuple[Callable[[Any], Any], Any]
 CONTAINERS = (dict, list, tuple)
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _BUILTIN_ITEMS: tuple[Iterable[Any], ...] = ([], deque(), {}.items(), OrderedDict().items())
 _BUILTIN_ITERATORS = frozenset(type(iter(items)) for items in _BUILTIN_ITEMS)
 
@@ -38,6 +40,13 @@ class Copier:
     def __init__(self, walker: _C.Walker | None, memo: dict[Any, Any]) -> None:
         self.memo = memo
         self.walker = walker
+        # Nobody has registered another way to copy these.
+        self.blank_when_empty = {
+            dict,
+            list,
+            *({set, OrderedDict} - stdlib.REDUCERS.keys() - stdlib.COPIERS.keys()),
+        }
+        self._is_copied_as_its_parts = classes.Answers(composite.is_copied_as_its_parts)
 
     @property
     def copy(self) -> Callable[[Any], Any]:
@@ -55,6 +64,13 @@ class Copier:
             return self.copy_unknown(x)
         finally:
             self.walker = walker
+        # Nobody has registered another way to copy these.
+        self.blank_when_empty = {
+            dict,
+            list,
+            *({set, OrderedDict} - stdlib.REDUCERS.keys() - stdlib.COPIERS.keys()),
+        }
+        self._is_copied_as_its_parts = classes.Answers(composite.is_copied_as_its_parts)
 
     def copy_unknown(self, x: Any) -> Any:
         # Containers are copied in line: with fewer frames a level, we nest deeper than `copy`.
@@ -65,7 +81,14 @@ class Copier:
         if cls is dict:
             y = memo[id(x)] = {}
             for key, value in x.items():
-                y[copy_part(key)] = copy_part(value)
+                # Most of a module's attributes are settled here, without a call.
+                if (part := type(value)) in _SCALARS and id(value) not in memo:
+                    new = value
+                elif part in self.blank_when_empty and _is_blank(value) and id(value) not in memo:
+                    self.remember(value, new := part())
+                else:
+                    new = copy_part(value)
+                y[key if type(key) is str and id(key) not in memo else copy_part(key)] = new
         elif cls is list:
             y = memo[id(x)] = []
             for item in x:
@@ -101,6 +124,13 @@ class Copier:
             return lambda x: registered(x, self.memo), x
         if issubclass(cls, type):
             return lambda x: x, x
+        is_wrapper = issubclass(cls, Tensor) and self._is_copied_as_its_parts[cls]
+        if (
+            is_wrapper
+            and "__deepcopy__" not in vars(x)
+            and (y := composite.blank_like(x)) is not None
+        ):
+            return functools.partial(self.fill_wrapper, y), x
         hook = self.find_hook(x)
         if hook is None:
             return self.copy_reduced, x
@@ -138,6 +168,15 @@ class Copier:
                 setattr(y, slot, self.copy(getattr(x, slot)))
         return y
 
+    def fill_wrapper(self, y: Any, x: Any) -> Any:
+        """The rest of what `Tensor.__deepcopy__` does, but through this rebuild."""
+        copy_part = self.copy
+        for slot in stdlib.slot_names(type(x)):
+            if hasattr(x, slot):
+                setattr(y, slot, copy_part(getattr(x, slot)))
+        y.__dict__ = copy_part(x.__dict__)
+        return y
+
     def reduce(self, x: Any) -> Any:
         return reduce(x)
 
@@ -162,6 +201,10 @@ class Copier:
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
         set_state(x, y, state)
+
+
+def _is_blank(container: Any) -> bool:
+    return not container and not (type(container) is OrderedDict and container.__dict__)
 
 
 # The walker calls the functions below as well.

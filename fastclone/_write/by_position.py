@@ -19,6 +19,7 @@ from .names import joined
 from .operation import Operation
 from .plan import Pairs, Plan
 from .roles import Role, managers_of, native_rules
+from .trees import Tree, uniform_trees
 
 _Sides = tuple[list[Any], list[Any]]
 
@@ -53,8 +54,6 @@ def pair_by_position(
     target: nn.Module, source: nn.Module, operation: Operation
 ) -> Positions | None:
     """None if the whole of them must be paired by name."""
-    if (core := _native.usable_core()) is None:
-        return None
     sides, roles = [target, source], roles_for(operation)
     for side, root in enumerate(sides):
         *outer, sides[side] = wrappers.layers_of(root)
@@ -62,10 +61,26 @@ def pair_by_position(
             return None
         if roles[side] & Role.LOADS and loading.takes_over_loading(sides[side]):
             return None
-    found = Positions(*core.pair_by_position(*sides, native_rules(), *roles, None))
+    if core := _native.usable_core():
+        found = Positions(*core.pair_by_position(*sides, native_rules(), *roles, None))
+    elif (trees := uniform_trees(sides, roles)) is not None:
+        found = _positions_in(*trees)
+    else:
+        return None
     for managers, root in zip(found.managers, sides, strict=True):
         managers += managers_of(root)
     return found
+
+
+def _positions_in(ours: Tree, theirs: Tree) -> Positions:
+    sides = zip(ours, theirs, strict=True)
+    parameters, buffers, caching = sides
+    tensors = [*itertools.chain(*parameters, *buffers)]
+    are_exact = {Tensor, nn.Parameter}.issuperset(map(type, tensors))
+    are_ordinary = are_exact and not (any(map(vars, tensors)) and modules.may_refuse_any(tensors))
+    return Positions(
+        parameters, buffers, [], caching, ([], []), are_ordinary, ([], []), ([], []), []
+    )
 
 
 def cache_pairs(found: Positions, operation: Operation) -> _Sides:

@@ -27,12 +27,6 @@ OFFLOADED = (
 )
 NO_MEAN = "it differs, but cannot be averaged, as it is not made of floats. Leave it out with skip="
 
-# Every back end converts between these, and averages the floats among them.
-_COMMON_TYPES = frozenset(
-    getattr(torch, name)
-    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
-) | {torch.bfloat16, torch.float64}
-
 
 class Verdict(NamedTuple):
     # These can be done in any order.
@@ -160,7 +154,7 @@ def _writes(write: Write, weight: float) -> Iterator[Write]:
         for part, ours, theirs in inner:
             yield from _writes(Write(f"{name}.{part}", ours, theirs, False), weight)
         return
-    if not {target.dtype, source.dtype} <= _COMMON_TYPES and not (
+    if not {target.dtype, source.dtype} <= operators.COMMON_TYPES and not (
         target.is_quantized or source.is_quantized
     ):
         kinds = ((tensor.dtype, tensor.device) for tensor in (target, source))
@@ -268,7 +262,7 @@ def _children(module: Any) -> list[Any]:
 def unreadable(tensors: Mapping[str, Any], module: nn.Module) -> list[Problem]:
     """Those of a module's tensors that its own saver or loader must not be let loose on."""
     core = _native.load()
-    if core and all(core.storage_ids(list(tensors.values()))):
+    if core and all(core.storage_ids(list(tensors.values()), False)):
         return []
     away = offloaded([module]) if any(tensor.is_meta for tensor in tensors.values()) else set()
     return [

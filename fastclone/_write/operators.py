@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +23,13 @@ _SMALLEST_BUCKET = 1 << 16
 _LARGEST_BUCKET = 1 << 23
 _LARGEST_SWAPPED = 1 << 19
 
+# Every back end converts between these, and averages the floats among them.
+COMMON_TYPES = frozenset(
+    getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
+) | {torch.bfloat16, torch.float64}
+
+_form, _is_cpu = operator.attrgetter("shape", "dtype"), operator.attrgetter("is_cpu")
 _Pairs = list[tuple[Tensor, Tensor]]
 
 
@@ -57,6 +68,49 @@ def prepare_lerp(
             _lerp_alone(target, source, lerp)
 
     return run
+
+
+@torch.no_grad()
+def prepare_ordinary_lerp(
+    targets: list[Tensor], sources: list[Tensor], weight: float, step: int, doubtful: Sequence[int]
+) -> Callable[[], None]:
+    """As `prepare_lerp`, where all pairs but the `doubtful` are contiguous and of one type.
+
+    On the CPU, `lerp_` alone does for most. It goes wrong only where the side that it starts from
+    is not finite, or is near that.
+    """
+    starts, easy = targets if weight < 0.5 else sources, list[int]()
+    is_candidate = [True] * len(targets)
+    for at in doubtful[: bisect.bisect_left(doubtful, len(targets))]:
+        is_candidate[at] = False
+    on_cpu = map(operator.and_, map(_is_cpu, targets), map(_is_cpu, sources))
+    candidates = list(
+        itertools.compress(itertools.count(), map(operator.and_, is_candidate, on_cpu))
+    )
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for at, form in zip(candidates, map(_form, map(targets.__getitem__, candidates)), strict=True):
+        groups[form].append(at)
+    for (shape, dtype), group in groups.items():
+        count = max(1, _SMALLEST_BUCKET // max(1, shape.numel())) if shape else 1
+        for some in (group[at : at + count] for at in range(0, len(group), count)):
+            if dtype.itemsize >= 4 and _are_moderate(list(map(starts.__getitem__, some))):
+                easy += some
+    hard = sorted({*range(len(targets))} - {*easy}) if len(easy) < len(targets) else []
+    rest = prepare_lerp([targets[at] for at in hard], [sources[at] for at in hard], weight, step)
+
+    @torch.no_grad()
+    def run() -> None:
+        rest()
+        if easy:
+            fused.lerp_all(*(list(map(s.__getitem__, easy)) for s in (targets, sources)), weight)
+
+    return run
+
+
+def _are_moderate(tensors: list[Tensor]) -> bool:
+    """Whether even the sum of their squares is finite."""
+    flat = (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).view(-1)
+    return math.isfinite(torch.dot(flat, flat))
 
 
 def _lerp_bucket(olds: list[Tensor], news: list[Tensor], lerp: Lerp, scratch: Scratch) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import operator
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._internals import autograd, memory
+from .._internals import autograd, forks, memory, sieves
 from . import operators
 from .operation import Operation
 
@@ -68,6 +70,28 @@ def set_counts(written: Iterable[Any], counts: dict[int, int]) -> None:
                 _set_count(target, count)
 
 
+def _doubtful(targets: list[Any], sources: list[Any], changed: int) -> Sequence[int]:
+    """All pairs but those of two ordinary tensors alike, each with a whole storage to itself."""
+    count, both = len(targets), targets + sources
+    storages = sieves.whole_storages(both)
+    if sieves.lacks_any(storages):
+        if (tied := sieves.may_overlap(both)) is None:
+            return range(count)
+        tied.update(at for at, storage in enumerate(storages) if storage is None)
+    else:
+        tied = sieves.overlapping_storages(both, storages)
+    types, theirs = (list(map(operator.attrgetter("dtype"), side)) for side in (targets, sources))
+    are_alike = map(
+        operator.and_, map(operator.is_, types, theirs), map(Tensor.is_same_size, targets, sources)
+    )
+    tied.update(itertools.compress(range(count), map(operator.not_, are_alike)))
+    if rare := set(types) - operators.COMMON_TYPES:
+        tied.update(at for at in range(count) if types[at] in rare)
+    if integers := {dtype for dtype in set(types[:changed]) if not dtype.is_floating_point}:
+        tied.update(at for at in range(changed) if types[at] in integers)
+    return sorted({at % count for at in tied})
+
+
 class Writes:
     """Run it before anything can change the tensors."""
 
@@ -79,12 +103,17 @@ class Writes:
         self.changed = changed if operation.averages or operation.swaps else 0
         core, weight = _native.usable_core(), None if operation.swaps else operation.weight
         self._native = native = core and core.Update(targets, sources, self.changed, weight)
-        everything = range(len(targets))
-        # The pairs that need a closer look, and those that are left to torch's operators.
-        self.doubtful: Sequence[int] = native.doubtful if native else everything
-        self.leftovers: Sequence[int] = native.leftovers if native else everything
+        # The pairs that are left to torch's operators.
+        self.leftovers: Sequence[int] = native.leftovers if native else range(len(targets))
         # The other pairs that were to be averaged, but hold no floats.
         self.unaveraged: Sequence[int] = native.unaveraged if native else ()
+
+    @forks.cached_property
+    def doubtful(self) -> Sequence[int]:
+        """The pairs that need a closer look."""
+        if self._native:
+            return self._native.doubtful  # type: ignore[no-any-return]
+        return _doubtful(self.targets, self.sources, self.changed)
 
     def part(self, is_wanted: Sequence[bool]) -> Writes:
         """Some of the pairs, planned anew."""
@@ -96,7 +125,7 @@ class Writes:
         torch.clear_autocast_cache()
         if not self.leftovers:
             return self._run_natively(self._step(()))
-        changed = [at for at in self.leftovers if at < self.changed]
+        changed = self.leftovers[: bisect.bisect_left(self.leftovers, self.changed)]
         step, (ours, theirs) = self._step(changed), self._sides(changed)
         if self.operation.swaps:
             operators.exchange(ours, theirs)
@@ -107,7 +136,11 @@ class Writes:
                 raise
         else:
             # All scratch comes first, so that running out of memory changes nothing.
-            lerp = operators.prepare_lerp(ours, theirs, self.operation.weight, step)
+            work = ours, theirs, self.operation.weight, step
+            if self._native or not changed:
+                lerp = operators.prepare_lerp(*work)
+            else:
+                lerp = operators.prepare_ordinary_lerp(*work, self.doubtful)
             self._run_natively(step)
             lerp()
         operators.copy(*self._sides(self.leftovers[len(changed) :]), self.operation.non_blocking)
@@ -117,7 +150,7 @@ class Writes:
             self._native.run(self.operation.non_blocking, step)
 
     def _sides(self, chosen: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
-        return [self.targets[at] for at in chosen], [self.sources[at] for at in chosen]
+        return [*map(self.targets.__getitem__, chosen)], [*map(self.sources.__getitem__, chosen)]
 
     def _step(self, changed_by_operators: Sequence[int]) -> int:
         first = self._native.first_rounded if self._native else None

@@ -96,7 +96,7 @@ def test_a_hooked_object_takes_one_more(native_calls):
 
 
 def test_what_is_not_batched_does_not_hold_back_the_rest(native_calls):
-    source = [Net(), torch.eye(2).to_sparse(), torch.empty(2, device="meta"), Net()]
+    source = [Net(), torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.cfloat).conj(), Net()]
     with native_calls(1):
         assert copied_by_torch(source) == 2
 

@@ -156,7 +156,7 @@ class _Recopier(Cloner):
     ) -> None:
         super().__init__(None, {}, context, table)
         self._replacements, self._stale, self._objects = replacements, stale, objects
-        self._state_cells = set()
+        self._state_cells, self.blank_when_empty = set(), set()
 
     def final(self, obj: Any) -> Any:
         obj = self._replacements.final(obj)
