@@ -15,14 +15,18 @@ if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB headers CONFIGURE_DEPENDS csrc/*.h)
-
-# Headers are <fastclone/batch.h> in the build tree too, so add_subdirectory works alike.
-foreach(header IN LISTS headers)
-  get_filename_component(name "${header}" NAME)
-  configure_file("${header}" "include/fastclone/${name}" COPYONLY)
+# The headers are gathered in the build tree, so add_subdirectory works as an installed copy does.
+set(include_dir "${PROJECT_BINARY_DIR}/include/fastclone")
+foreach(folder IN ITEMS ops memory cpu device)
+  file(GLOB found CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+  list(APPEND sources ${found})
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc" csrc/${folder}/*.h)
+  foreach(header IN LISTS headers)
+    configure_file("csrc/${header}" "${include_dir}/${header}" COPYONLY)
+  endforeach()
 endforeach()
+# The library's public header.
+file(CONFIGURE OUTPUT "${include_dir}/batch.h" CONTENT "#include \"ops/batch.h\"\n")
 
 add_library(fastclone ${sources})
 add_library(fastclone::fastclone ALIAS fastclone)
@@ -47,7 +51,7 @@ write_basic_package_version_file(fastcloneConfigVersion.cmake COMPATIBILITY Same
 
 install(TARGETS fastclone EXPORT fastcloneTargets)
 install(EXPORT fastcloneTargets NAMESPACE fastclone:: DESTINATION "${config_dir}")
-install(FILES ${headers} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fastclone")
+install(DIRECTORY "${include_dir}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(FILES
   "${PROJECT_BINARY_DIR}/fastcloneConfig.cmake"
   "${PROJECT_BINARY_DIR}/fastcloneConfigVersion.cmake"

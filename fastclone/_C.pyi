@@ -58,10 +58,10 @@ class SealedTensors:
 
     def __init__(self, requests: Sequence[_Request], /) -> None: ...
     def map(self, requests: Sequence[_Request], /) -> list[Tensor] | None:
-        """Copy-on-write copies, dressed as `requests` say. None if no mapping can be had."""
+        """Copy-on-write copies, each laid out as its request's source. None if there is no room."""
 
-    def remap(self, requests: Sequence[_Request], /) -> list[Tensor] | None:
-        """Likewise, but each laid out as its request's source is."""
+def swap_memory(ours: list[Tensor], theirs: list[Tensor], /) -> None:
+    """Pair by pair, exchanges the memory of two storages of one size."""
 
 def bind_deepcopy(
     rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
@@ -125,7 +125,7 @@ class Update:
         """Each `step` gives the rounding other noise."""
 
 class Mean:
-    """Will write the weighted mean of lists of tensors. csrc/mean.h describes the arguments."""
+    """Will write the weighted mean of lists of tensors. csrc/ops/mean.h describes the arguments."""
 
     def __init__(
         self,

@@ -55,6 +55,7 @@ class _Kept:
         stand_ins: dict[int, Any] | None = None,
         goes_home: bool = True,
     ) -> Any:
+        _lease = self.store.lease
         copier = self.store.copy_home if goes_home else self.store.copy_out
         device = None if device is None else checked_device(device)
         options = Options(device, grads=True, copier=copier)
@@ -74,7 +75,7 @@ class _Kept:
 
     def state_dict(self) -> Any:
         """Of a copy, as a saver may change its module. If none could, only tensors are copied."""
-        module = wrappers.unwrap(self.template)
+        module, _lease = wrappers.unwrap(self.template), self.store.lease
         if isinstance(module, nn.Module) and loading.saves_as_torch_does(module):
             with memory.ordinary_tensors():
                 state = module.state_dict()
@@ -143,6 +144,8 @@ class Snapshot(Opaque, Generic[_T]):
         selection = resolve(x, share, drop, checked._replace(device=None))
         store = Store()
         (replica,), index = run_steps(x, checked._replace(copier=store.copy_in), selection)
+        if share_memory:
+            store.seal()
         aliases = _graph.by_id(replica.tensors[key] for key in selection.aliased)
         hooked = replica.cloner.hooked() if replica.cloner else []
         for _, other in hooked:
@@ -169,8 +172,9 @@ class Snapshot(Opaque, Generic[_T]):
     def clone(self, *, device: Device | None = None) -> _T:
         """What `clone` would have given when the snapshot was taken.
 
-        For CPU tensors on Linux it copies no data: the kernel copies a page when it is first
-        written. Elsewhere, and for a small snapshot, it copies at once.
+        For CPU tensors on Linux it copies no data, once the first call has moved the snapshot to
+        pages that can be shared: the kernel copies a page when it is first written. Elsewhere,
+        and for a small snapshot, it copies at once.
 
         Args:
             device: where the copy goes, if not to the devices that the original had.
@@ -182,6 +186,8 @@ class Snapshot(Opaque, Generic[_T]):
             (True, False)
         """
         kept = self._open()
+        if kept.store.serves_the_cpu() if device is None else checked_device(device).type == "cpu":
+            kept.store.seal()
         result: _T = kept.copy_out(kept.template, device)
         return result
 
@@ -314,5 +320,5 @@ def _global_state(group: Any) -> dict[int, tuple[Any, Any]]:
 
 def contents_of(snapshot: Snapshot[Any]) -> Contents:
     kept = snapshot._open()
-    source = Source(kept.template, kept.dropped_places, kept.copy_out, kept.save)
+    source = Source(kept.template, kept.dropped_places, kept.copy_out, kept.save, kept.store.lease)
     return Contents(source, kept.selection.shared, kept.originals, kept.global_state)

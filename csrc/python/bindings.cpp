@@ -7,9 +7,9 @@
 
 #include <system_error>
 
-#include "../overlap.h"
-#include "../snapshot.h"
-#include "../update.h"
+#include "../memory/overlap.h"
+#include "../ops/snapshot.h"
+#include "../ops/update.h"
 #include "binding_helpers.h"
 #include "bridge.h"
 #include "script_bindings.h"
@@ -245,19 +245,17 @@ void bind_tensors(py::module_& module) {
   });
   py::class_<SealedTensors>(module, "SealedTensors", py::module_local())
       .def(py::init([](const py::list& asked) {
-        std::vector<SealedTensors::Request> requests;
+        std::vector<at::Tensor> sources;
         for (py::handle item : asked) {
           const Request request(item);
           const at::Tensor& source = request.source();
           TORCH_CHECK(is_readable(source), "only ordinary tensors can be frozen");
-          requests.push_back({alias_of(source), request.dtype()});
+          sources.push_back(alias_of(source));
         }
         ++native_calls;
-        return without_gil_if(true, [&] { return std::make_unique<SealedTensors>(requests); });
+        return without_gil_if(true, [&] { return std::make_unique<SealedTensors>(sources); });
       }))
-      .def("map", [](const SealedTensors& sealed,
-                     const py::list& asked) { return map_sealed(sealed, sealed.layouts(), asked); })
-      .def("remap", [](const SealedTensors& sealed, const py::list& asked) {
+      .def("map", [](const SealedTensors& sealed, const py::list& asked) {
         std::vector<Layout> layouts;
         for (py::handle item : asked) {
           const Request request(item);
@@ -266,6 +264,11 @@ void bind_tensors(py::module_& module) {
         }
         return map_sealed(sealed, layouts, asked);
       });
+  module.def("swap_memory", [](const py::list& ours, const py::list& theirs) {
+    for (size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i) {
+      swap_memory(exact_tensor(ours[i]).storage(), exact_tensor(theirs[i]).storage());
+    }
+  });
   module.def("are_operators_observed", are_operators_observed);
   module.def("native_calls", [] { return native_calls.load(); });
   module.def("force_fused", force_fused);

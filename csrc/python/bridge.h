@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "../batch.h"
+#include "../ops/batch.h"
 #include "ref.h"
 
 namespace fastclone::python {

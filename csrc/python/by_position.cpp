@@ -2,7 +2,7 @@
 #include <deque>
 #include <set>
 
-#include "../prefetch.h"
+#include "../cpu/prefetch.h"
 #include "bridge.h"
 #include "shortcuts.h"
 

@@ -1,5 +1,5 @@
 // The entry point of deepcopy.
-#include "../pages.h"
+#include "../memory/pages.h"
 #include "bridge.h"
 #include "walker.h"
 

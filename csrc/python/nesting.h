@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "../system.h"
+#include "../memory/system.h"
 
 namespace fastclone::python {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "../overlap.h"
-#include "../pages.h"
+#include "../memory/overlap.h"
+#include "../memory/pages.h"
 #include "bridge.h"
 #include "nesting.h"
 #include "walker.h"

@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "../prefetch.h"
+#include "../cpu/prefetch.h"
 #include "ref.h"
 
 namespace fastclone::python {

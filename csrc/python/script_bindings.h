@@ -4,7 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/jit/api/object.h>
 
-#include "../packed.h"
+#include "../ops/packed.h"
 #include "binding_helpers.h"
 
 namespace fastclone::python {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "../batch.h"
+#include "../ops/batch.h"
 #include "ref.h"
 
 namespace fastclone::python {

@@ -1,9 +1,9 @@
 // The in-place calls of the Python module.
 #pragma once
 
-#include "../mean.h"
-#include "../prefetch.h"
-#include "../update.h"
+#include "../cpu/prefetch.h"
+#include "../ops/mean.h"
+#include "../ops/update.h"
 #include "binding_helpers.h"
 #include "shortcuts.h"
 

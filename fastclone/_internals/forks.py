@@ -17,12 +17,14 @@ _T = TypeVar("_T")
 # releases a half-imported module's lock in the child.
 importing = threading.RLock()
 
+# Held while a snapshot moves to its file, so that a child never finds it half moved.
+sealing = threading.RLock()
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=importing.acquire,
-        after_in_parent=importing.release,
-        after_in_child=importing.release,
-    )
+    for _lock in (importing, sealing):
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
 
 
 def import_module(name: str) -> ModuleType:

@@ -56,9 +56,8 @@ class Root(NamedTuple):
 
 
 def source_files(pattern: str) -> list[Path]:
-    """The core's files, then the bindings', less the hidden ones that editors leave."""
-    found = [*sorted(SOURCES.glob(pattern)), *sorted(SOURCES.glob(f"python/{pattern}"))]
-    return [path for path in found if not path.name.startswith(".")]
+    """The files of all folders, less the hidden ones that editors leave."""
+    return [path for path in sorted(SOURCES.rglob(pattern)) if not path.name.startswith(".")]
 
 
 def key() -> str:

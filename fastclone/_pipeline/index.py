@@ -34,6 +34,9 @@ def classify(cls: type) -> categories.Category:
     if handles.is_handle(cls):
         return "constant"
     category = categories.classify(cls)
+    if category == "special" and issubclass(cls, Tensor):
+        # A wrapper's kind knows which of its tensors can be read yet.
+        return "opaque"
     if category == "object" and backrefs.call_of(cls):
         # The Cloner must see it, for the globals that it names.
         category = "transparent"

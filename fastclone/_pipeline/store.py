@@ -1,10 +1,9 @@
-"""Keeps a snapshot's tensors in sealed files, and makes its copies by mapping them."""
+"""Keeps a snapshot's tensors, from its first clone on in a sealed file that copies map."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._internals import memory
+from .._internals import forks, memory
 from .._internals.memory import Allocator
 from .batch import Request, batchable_storages, copy_batch
 
@@ -25,7 +24,7 @@ _SMALLEST_FILE = 1 << 20
 
 class _File(NamedTuple):
     native: _C.SealedTensors
-    # A plain view of each slot in the snapshot's own mapping, which keeps that address taken.
+    # The bytes of each slot in the snapshot's own mapping, which keep that address taken.
     slots: list[Request]
 
 
@@ -34,9 +33,13 @@ class Store:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._files: list[_File] = []
-        # By the address of a frozen tensor: its file, and its slot in that.
-        self._places: dict[int, tuple[int, int]] = {}
+        # Whoever reads the tensors holds this meanwhile. If another thread seals them, their old
+        # memory goes in here, and so outlives the read.
+        self.lease: list[object] = []
+        self._unsealed: list[Tensor] = []
+        self._file: _File | None = None
+        # By a sealed tensor's address, its slot in the file.
+        self._slots: dict[int, int] = {}
         # By `_key`: a tensor that is kept away from its device, and that device.
         self._homes: dict[int, tuple[Tensor, torch.device]] = {}
 
@@ -45,30 +48,45 @@ class Store:
             # Each of those storages holds a descriptor. A file is shared memory for one in all,
             # and a forked child shares even ordinary pages that nobody writes.
             allocate = None
-        chosen = [] if allocate else [at for at, r in _mappable(requests) if r.source.numel()]
-        mapped = self._new_file([requests[position] for position in chosen])
-        copies = _with_the_rest(requests, dict(zip(chosen, mapped, strict=False)), allocate)
+        copies = copy_batch(requests, allocate)
         for request, copy in zip(requests, copies, strict=True):
             self.nbytes += memory.nbytes_of(copy)
             if copy.device != request.source.device:
                 self._homes[_key(copy)] = copy, request.source.device
+        self._unsealed += [] if allocate else copies
         return copies
 
-    def _new_file(self, requests: list[Request]) -> list[Tensor]:
-        """Empty if the tensors are better, or can only be, copied eagerly."""
-        sizes = (r.source.numel() * (r.dtype or r.source.dtype).itemsize for r in requests)
+    def serves_the_cpu(self) -> bool:
+        """Whether a copy that goes home could map some of the tensors that are still unsealed."""
+        return any(t.is_cpu and _key(t) not in self._homes for t in self._unsealed)
+
+    def seal(self) -> None:
+        """Moves the tensors into a file that copies can map, if that is worth it and can be done.
+
+        It takes several times as long as a copy, and a rollback never needs it.
+        """
+        if _native.usable_core() is None:
+            return
+        with forks.sealing, memory.ordinary_tensors():
+            # An array over a tensor has fixed its address.
+            kept = itertools.compress(self._unsealed, batchable_storages(self._unsealed))
+            storages = [t.untyped_storage() for t in kept if t.is_cpu]
+            wholes = [memory.bytes_of(s) for s in storages if s.nbytes() and s.resizable()]
+            if sum(map(len, wholes)) >= _SMALLEST_FILE:
+                with contextlib.suppress(OSError):
+                    self._move_to_a_file(wholes)
+            self._unsealed = []
+
+    def _move_to_a_file(self, wholes: list[Tensor]) -> None:
         core: Any = _native.load()
-        if sum(sizes) < _SMALLEST_FILE:
-            return []
-        with contextlib.suppress(OSError):
-            native = core.SealedTensors(requests)
-            tensors: list[Tensor] = native.map(requests) or []
-            slots = [Request(tensor.detach(), None, None, Tensor, False) for tensor in tensors]
-            for slot, tensor in enumerate(tensors):
-                self._places[memory.address_of(tensor)] = len(self._files), slot
-            self._files += [_File(native, slots)] if tensors else []
-            return tensors
-        return []
+        slots = [Request(whole, None, None, Tensor, False) for whole in wholes]
+        file = core.SealedTensors(slots)
+        if (mapped := file.map(slots)) is None:
+            return
+        self.lease.append(mapped)
+        core.swap_memory(wholes, mapped)
+        self._file, self.lease = _File(file, slots), []
+        self._slots = {memory.address_of(whole): slot for slot, whole in enumerate(wholes)}
 
     def copy_home(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
         """Onto the devices that the originals had."""
@@ -77,35 +95,31 @@ class Store:
         return self.copy_out(requests, allocate)
 
     def copy_out(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
-        wanted: dict[int, dict[int, int]] = defaultdict(dict)
-        for position, request in _mappable(requests):
-            place = self._places.get(memory.address_of(request.source))
-            if place is not None and self._fills_slot(request, *place):
-                wanted[place[0]][place[1]] = position
+        positions = {
+            slot: position
+            for position, request in (_mappable(requests) if self._slots else ())
+            if (slot := self._slot_filled_by(request)) is not None
+        }
         mapped: dict[int, Tensor] = {}
-        for file, positions in wanted.items():
-            mapped.update(self._map(self._files[file], positions, requests))
-        return _with_the_rest(requests, mapped, allocate)
+        if positions and (file := self._file):
+            asked = (
+                requests[positions[n]] if n in positions else r for n, r in enumerate(file.slots)
+            )
+            if (tensors := file.native.map(list(asked))) is not None:
+                mapped = {at: tensors[slot] for slot, at in positions.items()}
+        rest = iter(copy_batch([r for at, r in enumerate(requests) if at not in mapped], allocate))
+        return [mapped[at] if at in mapped else next(rest) for at in range(len(requests))]
 
     def _home(self, request: Request) -> torch.device | None:
         found = self._homes.get(_key(request.source))
         return None if found is None else found[1]
 
-    def _fills_slot(self, request: Request, file: int, slot: int) -> bool:
-        kept = self._files[file].slots[slot].source
-        return (
-            request.dtype is None
-            and memory.address_of(kept) == memory.address_of(request.source)
-            and (request.source.is_contiguous() or memory.is_dense(request.source))
-            and request.source.nbytes == kept.nbytes
-        )
-
-    def _map(
-        self, file: _File, positions: dict[int, int], requests: list[Request]
-    ) -> dict[int, Tensor]:
-        slots = [requests[positions[n]] if n in positions else r for n, r in enumerate(file.slots)]
-        tensors = file.native.remap(slots)
-        return {} if tensors is None else {at: tensors[slot] for slot, at in positions.items()}
+    def _slot_filled_by(self, request: Request) -> int | None:
+        source, slot = request.source, self._slots.get(memory.address_of(request.source))
+        if slot is None or self._file is None or request.dtype is not None:
+            return None
+        is_dense = source.is_contiguous() or memory.is_dense(source)
+        return slot if is_dense and source.nbytes == self._file.slots[slot].source.nbytes else None
 
 
 def _mappable(requests: list[Request]) -> Iterator[tuple[int, Request]]:
@@ -113,14 +127,6 @@ def _mappable(requests: list[Request]) -> Iterator[tuple[int, Request]]:
     storages = batchable_storages([request.source for request in requests])
     native = itertools.compress(enumerate(requests), storages)
     return ((at, r) for at, r in native if (r.device or r.source.device).type == "cpu")
-
-
-def _with_the_rest(
-    requests: list[Request], mapped: dict[int, Tensor], allocate: Allocator | None
-) -> list[Tensor]:
-    """For each request, the mapped tensor at its position, or else an ordinary copy."""
-    rest = iter(copy_batch([r for at, r in enumerate(requests) if at not in mapped], allocate))
-    return [mapped[at] if at in mapped else next(rest) for at in range(len(requests))]
 
 
 def _key(tensor: Tensor) -> int:

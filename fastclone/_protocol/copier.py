@@ -64,13 +64,6 @@ class Copier:
             return self.copy_unknown(x)
         finally:
             self.walker = walker
-        # Nobody has registered another way to copy these.
-        self.blank_when_empty = {
-            dict,
-            list,
-            *({set, OrderedDict} - stdlib.REDUCERS.keys() - stdlib.COPIERS.keys()),
-        }
-        self._is_copied_as_its_parts = classes.Answers(composite.is_copied_as_its_parts)
 
     def copy_unknown(self, x: Any) -> Any:
         # Containers are copied in line: with fewer frames a level, we nest deeper than `copy`.

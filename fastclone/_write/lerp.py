@@ -1,4 +1,4 @@
-"""The arithmetic of an average, in torch's operators. csrc/loops.h has the CPU's own."""
+"""The arithmetic of an average, in torch's operators. csrc/cpu/loops.h has the CPU's own."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Lerp:
         return units.add_(noise, alpha=2.0**-spare_bits).floor_().mul_(limits.eps).mul_(power)
 
     def _noise(self, like: Tensor, scratch: Scratch) -> Tensor:
-        """Random low bits for each element: the hash of a counter that csrc/rounding.h has."""
+        """Random low bits for each element: the hash of a counter that csrc/cpu/rounding.h has."""
         count, out = like.numel(), _bits(scratch.old)
         flat = out if out is None else out.view(-1)
         bits = torch.arange(count, dtype=torch.int32, device=like.device, out=flat).view(like.shape)

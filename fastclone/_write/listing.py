@@ -40,6 +40,8 @@ class Source(NamedTuple):
     # Gives a part's state dict, with a prefix. A saver may change its module, so a snapshot has
     # its own way.
     save: Saver = loading.save
+    # Keeps a snapshot's memory readable while this is held.
+    lease: object = None
 
     def copy_around(self, part: Any, live: dict[int, Any]) -> Any:
         """A copy of a part, in which `live` objects take the places of those with their `id`s."""

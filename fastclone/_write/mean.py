@@ -56,6 +56,7 @@ class Reader:
     def __init__(self, into: Any, skip: Skip) -> None:
         self.into, self._skip = into, skip
         self._is_first = True
+        self._leases: list[object] = []
         # The first source's keys, with None for values, and the formats of its modules.
         self._first = Listing(None)
         self._keys: list[str] = []
@@ -70,6 +71,7 @@ class Reader:
 
     def read(self, source: Source) -> State:
         given, listing = source.value, None
+        self._leases.append(source.lease)
         if isinstance(given, nn.Module):
             saved, listing = self._read_module(source)
         elif isinstance(given, Mapping):
@@ -192,7 +194,7 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
         return None
     if (keys := _keys_for_one_pass(sources, reader.skipped)) is None:
         return None
-    # As `MeanSteps` in csrc/kernels.h wants them: positive weights, negative ones, then zeros.
+    # As `MeanSteps` in csrc/cpu/kernels.h wants them: positive weights, negative ones, then zeros.
     order = sorted(range(len(sources)), key=lambda n: (shares[n] == 0, shares[n] < 0))
     totals = Totals()
     recipe = [totals.step_for(shares[n]) for n in order if shares[n]]

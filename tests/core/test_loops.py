@@ -230,7 +230,7 @@ def winner_of(job):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_contest_ends_with_a_winner(job):
+def test_timing_the_loops_ends_with_a_choice(job):
     if "fresh" in job and fastclone.info().huge_pages == "unavailable":
         pytest.skip("nothing is mapped on this system")
     winner = winner_of(job)

@@ -198,7 +198,7 @@ def test_a_compiled_function_is_stamped_with_its_id():
 # memory
 
 
-def test_unobserved_runs_no_subclass_code():
+def test_no_torch_function_runs_no_subclass_code():
     lazy = nn.UninitializedParameter()
     with pytest.raises(ValueError):
         lazy.numel()

@@ -134,7 +134,7 @@ def test_a_wheel_with_a_binary_is_tagged_typed_and_ready(environment, wheel):
     assert wheel.name.endswith(sysconfig.get_platform().replace("-", "_") + ".whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    assert {"fastclone/py.typed", "fastclone/_C.pyi", "fastclone/csrc/batch.h"} <= names
+    assert {"fastclone/py.typed", "fastclone/_C.pyi", "fastclone/csrc/ops/batch.h"} <= names
     assert all(name.startswith(("fastclone/", "torch_fastclone-")) for name in names)
 
     environment.pip("install", wheel, PIP_COMPILE=None)

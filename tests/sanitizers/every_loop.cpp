@@ -6,10 +6,10 @@
 #include <random>
 #include <thread>
 
-#include "contest.h"
+#include "cpu/fastest_loop.h"
+#include "cpu/instructions.h"
+#include "cpu/rounding.h"
 #include "expect.h"
-#include "instructions.h"
-#include "rounding.h"
 
 namespace every_loop {
 
@@ -120,7 +120,7 @@ void compare_mean() {
 void check_candidates() {
   const auto copy = [](auto span) { fastclone::copy_span(span, Target::kUsed); };
   const auto assign = [](auto& to, auto from) { to = from; };
-  for (size_t number = 0; number < fastclone::Contest::kMostLoops; ++number) {
+  for (size_t number = 0; number < fastclone::FastestLoop::kMostLoops; ++number) {
     fastclone::force_loop(static_cast<int>(number));
     compare<uint8_t, uint8_t>(copy, assign);
     compare<at::BFloat16, float>(copy, assign);
@@ -139,8 +139,8 @@ void check_candidates() {
   compare_mean<float, at::BFloat16>();
 }
 
-// Several threads take part in one contest.
-void check_contest() {
+// Several threads time the loops of one job.
+void check_timing_on_threads() {
   const auto take_part = [] {
     std::vector<char> a(size_t{128} << 10, 1), b(a.size(), 2);
     for (int turn = 0; turn < 199; ++turn) {

@@ -10,10 +10,10 @@
 #include <mutex>
 #include <string_view>
 
-#include "batch.h"
 #include "expect.h"
-#include "pages.h"
-#include "system.h"
+#include "memory/pages.h"
+#include "memory/system.h"
+#include "ops/batch.h"
 
 namespace simulated {
 

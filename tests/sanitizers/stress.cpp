@@ -14,11 +14,11 @@
 #include <system_error>
 #include <thread>
 
-#include "batch.h"
 #include "expect.h"
-#include "mean.h"
-#include "snapshot.h"
-#include "update.h"
+#include "ops/batch.h"
+#include "ops/mean.h"
+#include "ops/snapshot.h"
+#include "ops/update.h"
 
 // In page_sizes.cpp.
 namespace simulated {
@@ -29,7 +29,7 @@ void describe();
 // In every_loop.cpp.
 namespace every_loop {
 void check_candidates();
-void check_contest();
+void check_timing_on_threads();
 }  // namespace every_loop
 
 namespace {
@@ -78,11 +78,12 @@ void expect_equal(const Tensors& copies, const Tensors& sources) {
 
 // Empty where the system has no images.
 Tensors through_image(const Tensors& sources) {
-  std::vector<fastclone::SealedTensors::Request> requests;
-  for (const at::Tensor& source : sources) requests.push_back({source, at::kFloat});
+  std::vector<fastclone::Layout> layouts;
+  for (const at::Tensor& source : sources) {
+    layouts.push_back(fastclone::Layout::compact(source, source.scalar_type()));
+  }
   try {
-    const fastclone::SealedTensors image(requests);
-    return image.map(image.layouts()).value();
+    return fastclone::SealedTensors(sources).map(layouts).value();
   } catch (const std::system_error&) {
     return {};
   }
@@ -252,7 +253,7 @@ int main() {
   c10::SetCPUAllocator(&flaky_allocator, /*priority=*/1);
   setenv("FASTCLONE_KEEP_SECONDS", "1000", /*overwrite=*/1);
   every_loop::check_candidates();
-  every_loop::check_contest();
+  every_loop::check_timing_on_threads();
   const Tensors large = make_sources({3'600'001, 3, 4096, 4097, 700'001, 1});
   const Tensors many = make_sources({30'001, 5000, 7}, 64);
   const Tensors sources = make_sources({1'100'000, 3, 5000});

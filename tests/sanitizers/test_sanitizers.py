@@ -36,7 +36,8 @@ def run(command, **variables):
 
 
 def compile_stress(folder, *flags, cxx="g++", torch=TORCH):
-    sources = [*sorted((REPOSITORY / "csrc").glob("*.cpp")), *sorted(HERE.glob("*.cpp"))]
+    core = [p for p in sorted(REPOSITORY.glob("csrc/*/*.cpp")) if p.parent.name != "python"]
+    sources = [*core, *sorted(HERE.glob("*.cpp"))]
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
     command = [cxx, "-std=c++20", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", *flags]
     command += [f"-I{REPOSITORY / 'csrc'}", "-isystem", torch / "include", folder / "all.cpp"]

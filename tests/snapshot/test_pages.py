@@ -2,11 +2,16 @@
 
 import contextlib
 import ctypes
+import errno
 import gc
 import os
+import platform
 import signal
+import struct
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +34,7 @@ resource = pytest.importorskip("resource")
 pytestmark = on_linux
 
 MCL_FUTURE = 2
+FALLOCATE = 285
 WRITES = {
     "in_place": lambda t: t.zero_(),
     "numpy": lambda t: t.numpy().fill(0),
@@ -38,6 +44,13 @@ WRITES = {
     "freed": lambda t: t.untyped_storage().resize_(0),
     "copy_into": lambda t: fastclone.copy_into(nn.ParameterList([t]), {"0": torch.zeros_like(t)}),
 }
+
+
+def sealed(x, **options):
+    """A snapshot that its first clone has moved to a file, if it could."""
+    snapshot = Snapshot(x, **options)
+    snapshot.clone()
+    return snapshot
 
 
 @contextlib.contextmanager
@@ -82,7 +95,7 @@ def forked(work):
 def test_a_copy_takes_only_the_pages_that_it_writes(options):
     source = large()
     source(torch.randn(2, 4)).sum().backward()
-    snapshot = Snapshot(source, **options)
+    snapshot = sealed(source, **options)
     gc.collect()
     before = private_bytes()
     copies = [snapshot.clone() for _ in range(5)]
@@ -181,6 +194,75 @@ def test_descriptors_and_mappings_are_given_back():
     assert held() == (mappings, descriptors)
 
 
+@pytest.mark.native
+@maps_memory
+def test_only_a_clone_or_shared_memory_makes_the_file():
+    before, source = held(), large()
+    snapshot = Snapshot(source)
+    assert_same(snapshot.restore(large()), source)
+    assert_same(snapshot.state_dict(), source.state_dict())
+    assert held() == before
+    assert is_mapped(snapshot.clone()[2].weight)
+    assert_same(snapshot.restore(large()), source)
+    shared = Snapshot(source, share_memory=True)
+    assert held()[1] == before[1] + 2
+    assert_same(shared.clone(), source)
+
+
+def test_a_first_clone_does_not_disturb_readers_on_other_threads():
+    source, targets = large(), [large(), large()]
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(20):
+            snapshot = Snapshot(source)
+            jobs = [pool.submit(snapshot.restore, target) for target in targets]
+            jobs += [pool.submit(snapshot.clone) for _ in range(2)]
+            for job in jobs:
+                assert_same(job.result(), source)
+
+
+@pytest.mark.native
+@maps_memory
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the number of the system call")
+def test_a_file_that_the_system_has_no_pages_for_means_eager_copies():
+    """Written through a mapping, such a file would raise SIGBUS."""
+
+    def without_pages():
+        source = large()
+        assert is_mapped(Snapshot(source).clone()[2].weight)
+        fail_system_call(FALLOCATE, errno.ENOSPC)
+        model = Snapshot(source, share_memory=True).clone()
+        assert not is_mapped(model[2].weight)
+        assert_same(model, source)
+
+    with forked(without_pages):
+        pass
+
+
+def fail_system_call(number, error):
+    """For the rest of this process's life, by a seccomp filter."""
+    load_number, jump_if_equal, give, fail, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, number)]
+    steps += [(give, 0, 0, fail | error), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    no_new_privileges, set_seccomp, as_filter, prctl = 38, 22, 2, ctypes.CDLL(None).prctl
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(set_seccomp, as_filter, program, 0, 0) == 0
+
+
+@pytest.mark.native
+@maps_memory
+def test_memory_that_the_system_refuses_is_a_runtime_error():
+    def short_of_memory():
+        source = torch.empty(1 << 28)
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        with limited(resource.RLIMIT_AS, mapped + (64 << 20)), pytest.raises(RuntimeError):
+            Snapshot(source)
+
+    with forked(short_of_memory):
+        pass
+
+
 def test_a_failed_snapshot_holds_nothing():
     before, source = held(), large()
     source.stream = (n for n in range(3))
@@ -204,7 +286,7 @@ def test_a_system_error_means_eager_copies(kind):
     source = large()
     Snapshot(source).clone()  # Whatever is imported on need, while files can still be opened.
     with limited(getattr(resource, kind), 0):
-        snapshot = Snapshot(source)
+        snapshot = sealed(source)
     model = snapshot.clone()
     assert not is_mapped(model[2].weight)
     assert_same(model, source)
@@ -224,7 +306,7 @@ def test_any_number_of_snapshots_leave_descriptors_for_others(options, tmp_path)
     target = numbered(-1)
     with limited(resource.RLIMIT_NOFILE, 256):
         before = open_descriptors()
-        league = [Snapshot(numbered(number), **options) for number in range(300)]
+        league = [sealed(numbered(number), **options) for number in range(300)]
         assert open_descriptors() <= before + 32
         torch.save(league[-1].clone().state_dict(), tmp_path / "last.pt")
         for number, snapshot in enumerate(league):
@@ -243,14 +325,14 @@ def test_a_snapshot_that_ends_makes_room_for_another_in_a_forked_child_too():
         assert held()[1] == 32 and not is_next_mapped()
         league[0].close()
         assert is_next_mapped()
-        league.append(Snapshot(numbered(0)))
+        league.append(sealed(numbered(0)))
         assert not is_next_mapped()
         del league[1]
         assert is_next_mapped()
 
     gc.collect()
     with limited(resource.RLIMIT_NOFILE, 256):
-        league = [Snapshot(numbered(number)) for number in range(40)]
+        league = [sealed(numbered(number)) for number in range(40)]
         with forked(make_room):
             make_room()
 
@@ -259,7 +341,7 @@ def test_a_process_that_is_short_of_descriptors_keeps_its_last():
     with limited(resource.RLIMIT_NOFILE, 256), contextlib.ExitStack() as files:
         while open_descriptors() < 250:
             files.enter_context(open(os.devnull))
-        league = [Snapshot(numbered(number)) for number in range(10)]
+        league = [sealed(numbered(number)) for number in range(10)]
         assert open_descriptors() == 250
         assert_same(league[-1].clone(), numbered(9))
 
@@ -269,7 +351,7 @@ def test_a_process_that_is_short_of_descriptors_keeps_its_last():
 def test_a_daemon_that_reuses_the_descriptor_gets_right_copies_and_keeps_its_file(tmp_path):
     (tmp_path / "other").write_bytes(bytes(2 << 20))
     before = set(image_descriptors())
-    snapshot = Snapshot(numbered(7))
+    snapshot = sealed(numbered(7))
     (descriptor,) = set(image_descriptors()) - before
 
     def daemon():
@@ -295,7 +377,7 @@ def test_locked_memory_costs_the_sharing_but_not_the_values():
         source = [torch.randn(1 << 19) for _ in range(3)]
         assert library.mlockall(MCL_FUTURE) == 0
         assert_same(fastclone.clone(source)[1], source[1])
-        snapshot = Snapshot(source)
+        snapshot = sealed(source)
         before = private_bytes()
         copy = snapshot.clone()
         assert private_bytes() == before + snapshot.nbytes
@@ -308,11 +390,13 @@ def test_locked_memory_costs_the_sharing_but_not_the_values():
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("method", ["map", "remap"])
-def test_a_shortage_of_mappings_means_eager_copies(method, monkeypatch):
-    monkeypatch.setattr(_native.load().SealedTensors, method, lambda file, requests: None)
+@pytest.mark.parametrize("earlier_clones", [0, 1])
+def test_a_shortage_of_mappings_means_eager_copies(earlier_clones, monkeypatch):
     source = large()
     snapshot = Snapshot(source)
+    for _ in range(earlier_clones):
+        snapshot.clone()
+    monkeypatch.setattr(_native.load().SealedTensors, "map", lambda file, requests: None)
     model = snapshot.clone()
     assert not is_mapped(model[2].weight)
     model[2].weight.data.zero_()

@@ -202,6 +202,15 @@ SealedFile::~SealedFile() {
 bool SealedFile::is_open() const { return identity_of(descriptor_) == identity_; }
 
 std::shared_ptr<char> SealedFile::map_for_writing(size_t nbytes) {
+  // If the system refused a page only when it was written, that would raise SIGBUS. An interrupted
+  // call gives back all that it has taken, so each takes little enough to end between two signals.
+  constexpr size_t kStep = size_t{2} << 20;
+  for (size_t at = 0; at < nbytes; at += kStep) {
+    const auto length = static_cast<off_t>(std::min(kStep, nbytes - at));
+    while (fallocate(descriptor_, 0, static_cast<off_t>(at), length) != 0) {
+      if (errno != EINTR) fail("fallocate");
+    }
+  }
   void* mapped = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
   if (mapped == MAP_FAILED) fail("mmap");
   // A child that had it too would keep the file from being sealed.

@@ -39,7 +39,7 @@ thread_local size_t open_scopes = 0;
 thread_local bool scope_repeats = false;
 
 // Decides how much to keep. A copy repeats if one of about its size has lately been freed.
-class Habit {
+class RecentCopies {
  public:
   size_t allowance() const { return *std::max_element(repeated_.begin(), repeated_.end()); }
   double seconds_since_copy() const { return seconds_now() - last_copy_; }
@@ -72,12 +72,12 @@ class Habit {
 struct Pool {
   std::mutex mutex;
   Regions regions;
-  Habit habit;
+  RecentCopies recent;
   bool has_timer = false;
 
   void forget() {
     regions.release_kept();
-    habit = {};
+    recent = {};
   }
 };
 
@@ -99,8 +99,8 @@ void keep_time() {
   for (;;) {
     std::this_thread::sleep_for(kTick);
     const std::lock_guard<std::mutex> lock(pool.mutex);
-    if (pool.habit.is_over()) pool.forget();
-    if (pool.habit.seconds_since_copy() > 0.5) pool.regions.offer_kept();
+    if (pool.recent.is_over()) pool.forget();
+    if (pool.recent.seconds_since_copy() > 0.5) pool.regions.offer_kept();
     if (pool.regions.kept_bytes() == 0) return void(pool.has_timer = false);
   }
 }
@@ -110,8 +110,8 @@ void keep_time() {
 void release_block(void* data) {
   c10::profiledCPUMemoryReporter().Delete(data);
   const std::lock_guard<std::mutex> lock(pool.mutex);
-  const size_t allowance = pool.habit.is_over() ? 0 : pool.habit.allowance();
-  pool.habit.note_freed(pool.regions.free(static_cast<char*>(data), allowance));
+  const size_t allowance = pool.recent.is_over() ? 0 : pool.recent.allowance();
+  pool.recent.note_freed(pool.regions.free(static_cast<char*>(data), allowance));
   if (pool.regions.kept_bytes() > 0 && !pool.has_timer) {
     pool.has_timer = os::run_detached(keep_time);
     if (!pool.has_timer) pool.forget();
@@ -147,7 +147,7 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
   const double patience = seconds_to_keep();
   Blocks rest(wanted.alignment());
   const std::lock_guard<std::mutex> lock(pool.mutex);
-  pool.habit.note_copy(wanted.mapping_size(), patience);
+  pool.recent.note_copy(wanted.mapping_size(), patience);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const size_t nbytes = wanted.all()[i].nbytes;
     char* block = pool.regions.reuse(round_up(nbytes, wanted.alignment()), wanted.mapping_size());
@@ -155,7 +155,7 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
   }
   // There were pages enough, but cut to fit other copies. A loop that made do with some of them
   // would hand the same misfits on for ever, so it starts afresh.
-  if (pool.habit.is_steady() &&
+  if (pool.recent.is_steady() &&
       std::min(rest.mapping_size(), pool.regions.kept_bytes()) >= kSmallestMapping) {
     for (c10::DataPtr& block : blocks) {
       if (block) pool.regions.free(static_cast<char*>(block.release_context()), /*allowance=*/0);
@@ -166,7 +166,7 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
   }
   // What did not fit must not pile up beside what takes its place.
   if (rest.mapping_size() >= kSmallestMapping ||
-      pool.regions.kept_bytes() > pool.habit.allowance()) {
+      pool.regions.kept_bytes() > pool.recent.allowance()) {
     pool.regions.release_kept();
   }
   return rest;

@@ -9,10 +9,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "pages.h"
-#include "plan.h"
+#include "../cpu/strided.h"
+#include "../memory/pages.h"
+#include "../memory/plan.h"
 #include "staging.h"
-#include "strided.h"
 
 namespace fastclone {
 namespace {

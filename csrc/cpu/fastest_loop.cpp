@@ -1,4 +1,4 @@
-#include "contest.h"
+#include "fastest_loop.h"
 
 #include <algorithm>
 #include <chrono>
@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kShortestTimed = size_t{128} << 10;
 // About 32 GB. The winner of a noisy moment must not serve for ever.
-constexpr size_t kPiecesBetweenContests = size_t{1} << 17;
+constexpr size_t kPiecesBetweenTrials = size_t{1} << 17;
 
 }  // namespace
 
@@ -18,11 +18,11 @@ std::string Loop::name() const {
          (lanes > 1 ? ", " + std::to_string(lanes) + " lanes" : "");
 }
 
-bool Contest::run(const Span& span, double weight, Target target) {
+bool FastestLoop::run(const Span& span, double weight, Target target) {
   if (const int number = forced; number >= 0) return loops_[number % count_].run(span, weight);
   if (target == Target::kInCache) return loops_[0].run(span, weight);
   if (span.nbytes() < kShortestTimed) return loops_[winner_].run(span, weight);
-  const size_t piece = pieces_++ % kPiecesBetweenContests, trials = count_ * kStreak * kRounds;
+  const size_t piece = pieces_++ % kPiecesBetweenTrials, trials = count_ * kStreak * kRounds;
   if (piece == trials) decide();
   if (piece >= trials) return loops_[winner_].run(span, weight);
   const auto start = std::chrono::steady_clock::now();
@@ -32,7 +32,7 @@ bool Contest::run(const Span& span, double weight, Target target) {
   return is_done;
 }
 
-void Contest::decide() {
+void FastestLoop::decide() {
   float best = std::numeric_limits<float>::infinity();
   for (size_t loop = 0; loop < count_; ++loop) {
     std::array<float, kRounds * kStreak / 2> samples;

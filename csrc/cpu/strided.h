@@ -1,7 +1,7 @@
 // Averages CPU tensors that have gaps, or that are laid out differently.
 #pragma once
 
-#include "fused.h"
+#include "../device/fused.h"
 
 namespace fastclone {
 

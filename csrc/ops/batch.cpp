@@ -2,7 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 
-#include "pages.h"
+#include "../memory/pages.h"
 
 namespace fastclone {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "../cpu/prefetch.h"
 #include "plan.h"
-#include "prefetch.h"
 
 namespace fastclone {
 namespace {

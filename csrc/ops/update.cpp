@@ -1,6 +1,6 @@
 #include "update.h"
 
-#include "plan.h"
+#include "../memory/plan.h"
 
 namespace fastclone {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "pages.h"
-#include "plan.h"
-#include "prefetch.h"
-#include "threads.h"
+#include "../cpu/prefetch.h"
+#include "../cpu/threads.h"
+#include "../memory/pages.h"
+#include "../memory/plan.h"
 
 namespace fastclone {
 namespace {

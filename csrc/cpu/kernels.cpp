@@ -4,9 +4,9 @@
 
 #include <memory>
 
-#include "contest.h"
+#include "../memory/plan.h"
+#include "fastest_loop.h"
 #include "loops.h"
-#include "plan.h"
 #include "threads.h"
 
 namespace fastclone {
@@ -22,15 +22,15 @@ bool copy_by_memcpy(const Span& span, double) {
 }
 
 template <typename Set, typename Work, size_t kLanes, bool kStreams>
-void enter(Contest& contest) {
+void enter(FastestLoop& candidates) {
   constexpr auto sweep = loops::sweep<Set, Work, kLanes, kStreams>;
-  contest.enter({[](const Span& span, double weight) {
-                   return Set::template run<sweep, const Span&>(span, weight);
-                 },
-                 Set::kName, kLanes, kStreams});
+  candidates.enter({[](const Span& span, double weight) {
+                      return Set::template run<sweep, const Span&>(span, weight);
+                    },
+                    Set::kName, kLanes, kStreams});
 }
 
-struct Job : Contest {
+struct Job : FastestLoop {
   template <typename Work>
   Job(const char* name, Work) : name(name) {
     if constexpr (std::is_same_v<Work, loops::Copy>) enter({copy_by_memcpy, "memcpy", 1, false});
@@ -154,6 +154,6 @@ std::vector<std::string> chosen_loops() {
   return lines;
 }
 
-void force_loop(int number) { Contest::forced = number; }
+void force_loop(int number) { FastestLoop::forced = number; }
 
 }  // namespace fastclone

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "rounding.h"
-#include "ties.h"
+#include "../cpu/rounding.h"
+#include "../memory/ties.h"
 #include "transfers.h"
 
 namespace fastclone {

@@ -22,7 +22,7 @@ struct Loop {
   std::string name() const;
 };
 
-class Contest {
+class FastestLoop {
  public:
   static constexpr size_t kMostLoops = 10;
 

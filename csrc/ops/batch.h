@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan.h"
+#include "../memory/plan.h"
 #include "transfers.h"
 
 namespace fastclone {

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "pages.h"
-#include "plan.h"
-#include "transfers.h"
+#include "../memory/pages.h"
+#include "../memory/plan.h"
+#include "../ops/transfers.h"
 
 namespace fastclone {
 namespace {

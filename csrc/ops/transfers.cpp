@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "pages.h"
-#include "plan.h"
-#include "prefetch.h"
-#include "system.h"
-#include "threads.h"
+#include "../cpu/prefetch.h"
+#include "../cpu/threads.h"
+#include "../memory/pages.h"
+#include "../memory/plan.h"
+#include "../memory/system.h"
 
 namespace fastclone {
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "ties.h"
+#include "../memory/ties.h"
 #include "transfers.h"
 
 namespace fastclone {

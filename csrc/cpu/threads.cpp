@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "system.h"
+#include "../memory/system.h"
 
 // at::parallel_for is a header template that runs serially unless its caller is built with
 // OpenMP. This exported function (torch 2.10 and later) needs no such flag.

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "fused.h"
-#include "kernels.h"
+#include "../cpu/kernels.h"
+#include "../device/fused.h"
 
 namespace fastclone {
 

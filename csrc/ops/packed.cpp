@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "threads.h"
+#include "../cpu/threads.h"
 
 namespace fastclone {
 namespace {
