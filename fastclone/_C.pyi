@@ -135,6 +135,7 @@ class Mean:
         positives: int,
         totals: tuple[float, float],
         leader: int,
+        are_new: bool,
         /,
     ) -> None: ...
     @property

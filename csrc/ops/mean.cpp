@@ -43,7 +43,7 @@ class Footprint {
   }
 
   bool overlaps(const at::Tensor& source) const {
-    if (source.numel() == 0) return false;
+    if (parts_.empty() || source.numel() == 0) return false;
     const char *begin = first_byte(source), *end = begin + spanned_bytes(source);
     const auto after = std::partition_point(
         parts_.begin(), parts_.end(), [&](const Part& part) { return part.range.begin < end; });
@@ -65,7 +65,7 @@ at::ScalarType sum_type(const std::vector<at::Tensor>& row) {
 }  // namespace
 
 Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
-           size_t leader)
+           size_t leader, bool are_new)
     : recipe_(std::move(recipe)) {
   const size_t steps = recipe_.steps.size();
   const bool has_negative = recipe_.positives < steps;
@@ -76,6 +76,7 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
     if (!is_readable(target) || !target.is_non_overlapping_and_dense() || !is_writable(target))
       return;
     if (has_negative && (!target.is_cpu() || is_fused_forced())) return;
+    if (are_new) continue;
     materialise(target);
     footprint.add(i, target);
   }

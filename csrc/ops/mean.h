@@ -13,9 +13,9 @@ class Mean {
  public:
   // The sources are the recipe's, then any that have no weight and are only checked. A single
   // integer comes from the source with the index `leader`. A target may be one of its sources.
-  // Nothing is written yet.
+  // If the targets `are_new`, none is looked for among the sources. Nothing is written yet.
   Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
-       size_t leader);
+       size_t leader, bool are_new = false);
 
   // The targets that hold several integers. They get the leader's, if the caller finds all equal.
   const std::vector<size_t>& unaveraged() const { return unaveraged_; }

@@ -12,6 +12,7 @@
 #include "../ops/update.h"
 #include "binding_helpers.h"
 #include "bridge.h"
+#include "collector.h"
 #include "script_bindings.h"
 #include "shortcuts.h"
 #include "walker.h"
@@ -125,6 +126,7 @@ py::object empty_like(const py::list& tensors) {
   if (!std::all_of(tensors.begin(), tensors.end(),
                    [](py::handle t) { return is_readable(exact_tensor(t)); }))
     return py::none();
+  const CollectorPause pause;
   Batch batch;
   std::vector<Ref> made;
   made.reserve(tensors.size());

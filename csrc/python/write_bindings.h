@@ -40,14 +40,15 @@ inline void run_update(Update& plan, bool non_blocking, uint64_t step) {
 }
 
 inline Mean plan_mean(const py::list& targets, const py::list& sources, std::vector<double> steps,
-                      size_t positives, std::pair<double, double> totals, size_t leader) {
+                      size_t positives, std::pair<double, double> totals, size_t leader,
+                      bool are_new) {
   if (positives == 0 || positives > steps.size() || steps.size() > sources.size() ||
       leader >= steps.size())
     throw py::value_error("the steps do not fit the sources");
   std::vector<Items> lists;
   for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
   return Mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
-              {std::move(steps), positives, totals.first, totals.second}, leader);
+              {std::move(steps), positives, totals.first, totals.second}, leader, are_new);
 }
 
 inline void run_mean(const Mean& mean) {

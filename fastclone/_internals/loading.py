@@ -122,6 +122,14 @@ def is_extra_state(key: object) -> bool:
     return isinstance(key, str) and key.rpartition(".")[2] == EXTRA_STATE
 
 
+def may_have_extra_state(keys: list[Any]) -> bool:
+    """One search is several times as fast as asking of each key."""
+    try:
+        return EXTRA_STATE in "".join(keys)
+    except TypeError:
+        return True
+
+
 def saves_more_than_tensors(module: Any) -> bool:
     """Whether the module itself, and not a hook, may put more in its state dict."""
     return any(_overrides(type(module), name) for name in (SAVE_METHODS[1], "get_extra_state"))

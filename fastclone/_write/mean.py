@@ -59,7 +59,7 @@ class Reader:
         self._leases: list[object] = []
         # The first source's keys, with None for values, and the formats of its modules.
         self._first = Listing(None)
-        self._keys: list[str] = []
+        self.keys: list[str] = []
         # If so, `dict.values` gives each source's entries in the same order.
         self.have_same_keys = True
         # The paths that are skipped, the first source's keys under them, and what was dropped.
@@ -92,14 +92,14 @@ class Reader:
 
     def _respelled(self, saved: Mapping[str, Any]) -> State:
         # An OrderedDict's own iterators are several times as slow as those of the dict under it.
-        if type(saved) in (dict, OrderedDict) and list(dict.keys(saved)) == self._keys:  # type: ignore[arg-type]
+        if type(saved) in (dict, OrderedDict) and list(dict.keys(saved)) == self.keys:  # type: ignore[arg-type]
             return saved  # type: ignore[return-value]
         listing = DictListing(saved, self._first)
         # It may be the first source that has a wrapper's prefix.
         if not listing.values.keys() <= self._first.values.keys():
             listing.rename(DictListing(self._first.values, listing).keys)
         if listing.values.keys() == self._first.values.keys():
-            return {key: listing.values[key] for key in self._keys}
+            return {key: listing.values[key] for key in self.keys}
         self.have_same_keys = False
         return listing.values
 
@@ -125,7 +125,7 @@ class Reader:
             self.omitted = listing.values.keys() - DictListing(saved, listing).values.keys()
             state.update((name, listing.values[name]) for name in self.omitted)
         self._first.values = self._first.saved = dict.fromkeys(state)
-        self._keys = list(state)
+        self.keys = list(state)
         self._metadata = loading.metadata_of(saved)
         if self._skip:
             self.skipped = self._skipped_keys(given, state, listing)
@@ -202,10 +202,11 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
     positives = sum(share > 0 for share in shares)
 
     def write(targets: list[Tensor], keys: list[str], prepare: Any = lambda: None) -> bool:
-        is_whole = len(keys) == len(first) and keys == list(first)
+        is_whole = keys == reader.keys
         rows = (sources[n] for n in order)
         lists = [list(dict.values(r)) if is_whole else list(map(r.__getitem__, keys)) for r in rows]
-        mean = core.Mean(targets, lists, recipe, positives, (*totals.by_sign.values(),), leader)
+        by_sign, are_new = (*totals.by_sign.values(),), reader.into is None
+        mean = core.Mean(targets, lists, recipe, positives, by_sign, leader, are_new)
         unaveraged = ([row[at] for row in lists] for at in mean.unaveraged)
         if not mean.is_simple or not all(equality.are_equal(r[:-1], r[1:]) for r in unaveraged):
             return False
@@ -216,8 +217,10 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
     if reader.into is None:
         with one_copy():
             result = _new_tensors(core, first, keys)
-            is_written = result is not None and write([result[key] for key in keys], keys)
-        return reader.result_of(result) if is_written and result is not None else None
+            if result is None:
+                return None
+            made = result.values() if len(keys) == len(result) else map(result.__getitem__, keys)
+            return reader.result_of(result) if write(list(made), keys) else None
     plan = reader.plan_into(first)
     if plan.problems or plan.calls or plan.last or plan.copies:
         return None
@@ -242,12 +245,7 @@ def _keys_for_one_pass(sources: list[State], skipped: set[str]) -> list[str] | N
     """Those of the tensors, if the sources agree in all else."""
     first = sources[0]
     keys = list(first)
-    # One search is several times as fast as asking of each key.
-    if (
-        not skipped
-        and are_tensors(first.values())
-        and loading.EXTRA_STATE not in "".join(map(str, keys))
-    ):
+    if not skipped and are_tensors(first.values()) and not loading.may_have_extra_state(keys):
         return keys
     tensors = [k for k in keys if is_a(first[k], Tensor) and not loading.is_extra_state(k)]
     rest = first.keys() - {*tensors} - skipped
@@ -259,10 +257,11 @@ def _keys_for_one_pass(sources: list[State], skipped: set[str]) -> list[str] | N
 def _new_tensors(core: Any, first: State, keys: list[str]) -> State | None:
     """A state like `first`, in which the tensors with these keys are yet to be written."""
     # A clone has the same ties.
-    tied = set(map(id, overlap.candidates(list(first.values()))))
+    values = list(first.values())
+    tied = set(map(id, overlap.candidates(values)))
     fresh = [key for key in keys if id(first[key]) not in tied] if tied else keys
     with memory.ordinary_tensors():
-        tensors = core.empty_like(list(map(first.__getitem__, fresh)))
+        tensors = core.empty_like(values if len(fresh) == len(first) else [first[k] for k in fresh])
     if tensors is None:
         return None
     result = dict(zip(fresh, tensors, strict=True))
