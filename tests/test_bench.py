@@ -39,7 +39,9 @@ def run(tmp_path, monkeypatch):
         (["clone"], 23 if find_spec("peft") else 22),
         (["inplace"], 16),
         (["averaging"], 6),
-        (["snapshot"], 5),
+        (["snapshot"], 6),
+        (["kinds"], 20),
+        (["fallback", "--only", "modules"], 4),
         (["accelerator", "--only", "7B"], 1),
         pytest.param(["one-thread", "no-huge-pages", "--only", "MLP"], 2, marks=linux),
         pytest.param(["memory", "--only", "MLP"], 1, marks=linux),
@@ -52,6 +54,14 @@ def test_suite_runs(run, arguments, rows):
     report = run(*arguments)
     assert len(report["rows"]) == rows
     assert all(row["name"] in tables.markdown(report) for row in report["rows"])
+
+
+@pytest.mark.native
+@pytest.mark.smoke
+def test_a_peer_has_its_rows_if_it_is_installed(run):
+    rows = {"timm": 2, "diffusers": 2, "ema_pytorch": 2, "tensordict": 4, "flwr": 2}
+    report = run("peers", "averaging", "--only", "BERT", "--only", "ResNet")
+    assert len(report["rows"]) == 2 + sum(n for name, n in rows.items() if find_spec(name))
 
 
 @linux
