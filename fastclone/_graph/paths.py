@@ -162,7 +162,10 @@ class Patterns:
         return found
 
     def _candidates(self, named: list[tuple[str, Place]]) -> dict[str, list[tuple[str, Place]]]:
-        """For each glob, the paths that hold the piece of it which the fewest other globs have."""
+        """For each glob, the paths that hold the piece of it which the fewest other globs have.
+
+        Trying each of many globs on each path, as `fnmatch` would, takes quadratic time.
+        """
         if len(self._globs) <= _FEW_PATTERNS:
             return dict.fromkeys(self._globs, named)
         pieces = {glob: set(re.split(r"[.*]", glob)) - {""} or {""} for glob in self._globs}
