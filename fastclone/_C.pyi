@@ -75,9 +75,10 @@ def clone_if_plain(
     rules: Rules,
     make_general: Callable[[Walker, dict[Any, Any]], object],
     look_into: Callable[[Any], Any],
+    choose: Callable[[list[Tensor]], list[Tensor] | None] | None,
     x: object,
     /,
-) -> tuple[Any] | None:
+) -> tuple[Any, list[Tensor]] | None:
     """Described in _pipeline/plain.py."""
 
 def is_packed_weights(obj: object, /) -> bool:

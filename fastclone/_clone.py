@@ -87,12 +87,14 @@ def clone(
     """
     has_no_options = (
         (device is None and dtype is None and requires_grad is None)
-        and (share is None and drop is None)
+        and share is drop is None
         and grads is pin_memory is share_memory is False
     )
     if has_no_options and (copies := clone_if_plain(x)):
         return copies[0]  # type: ignore[no-any-return]
     options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
+    if not has_no_options and share is drop is None and (copies := clone_if_plain(x, options)):
+        return copies[0]  # type: ignore[no-any-return]
     (replica,), _ = run_steps(x, options, resolve(x, share, drop, options))
     return replica.result  # type: ignore[no-any-return]
 

@@ -198,10 +198,10 @@ void bind_graph(py::module_& module) {
   });
   module.def("clone_if_plain",
              [](std::shared_ptr<Rules> rules, py::handle make_general, py::handle look_into,
-                py::handle root) -> py::object {
-               Ref copy =
-                   clone_if_plain(std::move(rules), own(make_general), look_into.ptr(), root.ptr());
-               return copy ? to_python(tuple_of(copy)) : py::none();
+                py::handle choose, py::handle root) -> py::object {
+               Ref found = clone_if_plain(std::move(rules), own(make_general), look_into.ptr(),
+                                          choose.ptr(), root.ptr());
+               return found ? to_python(std::move(found)) : py::none();
              });
   module.def("bind_deepcopy",
              [](std::shared_ptr<Rules> rules, py::handle make_general, py::handle declined) {

@@ -1,4 +1,4 @@
-// The shortcut for a clone, with no options, of an object that needs none of its steps.
+// The shortcut for a clone of an object that needs none of its steps.
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -66,10 +66,12 @@ std::optional<Plain> survey_if_plain(Rules& rules, PyObject* look_into, PyObject
 }  // namespace
 
 Ref clone_if_plain(std::shared_ptr<Rules> rules, const Ref& make_general, PyObject* look_into,
-                   PyObject* root) {
+                   PyObject* choose, PyObject* root) {
   if (Nesting::count() > 0 || are_operators_observed()) return {};
   std::optional<Plain> plain = survey_if_plain(*rules, look_into, root);
   if (!plain) return {};
+  const Ref chosen = choose == Py_None ? list_of({}) : call(choose, list_of(plain->tensors).get());
+  if (chosen.get() == Py_None) return {};
   std::optional<c10::InferenceMode> trainable;
   if (c10::InferenceMode::is_enabled()) trainable.emplace(false);
   const OneCopy scope;
@@ -78,11 +80,17 @@ Ref clone_if_plain(std::shared_ptr<Rules> rules, const Ref& make_general, PyObje
   const std::unique_ptr<Walker, void (*)(Walker*)> closer(walker.get(),
                                                           [](Walker* open) { open->close(); });
   for (const Ref& constant : plain->constants) walker->offer_one(constant, constant);
-  if (plain->entered.empty()) return walker->deepcopy(root);
-  for (const auto& [source, copy] : copy_packed_among(plain->entered, /*with_own_tensors=*/true)) {
-    walker->offer_one(source, copy);
+  std::optional<std::vector<Ref>> ahead;
+  if (!plain->entered.empty()) {
+    for (const auto& [source, copy] :
+         copy_packed_among(plain->entered, /*with_own_tensors=*/true)) {
+      walker->offer_one(source, copy);
+    }
+    ahead = std::move(plain->tensors);
   }
-  return walker->deepcopy(root, std::move(plain->tensors));
+  const Ref copy = walker->deepcopy(root, std::move(ahead));
+  const Ref copies = walker->copy(chosen);
+  return Ref::steal(PyTuple_Pack(2, copy.get(), copies.get()));
 }
 
 }  // namespace fastclone::python

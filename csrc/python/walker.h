@@ -112,10 +112,10 @@ class Walker : public std::enable_shared_from_this<Walker> {
   size_t python_calls_ = 0;
 };
 
-// The clone of a plain object, and null for any other. `look_into` is
-// described in fastclone/_pipeline/plain.py.
+// For a plain object, a tuple of its clone and the copies of the tensors that `choose` returns.
+// Null for any other. `look_into` and `choose` are described in fastclone/_pipeline/plain.py.
 Ref clone_if_plain(std::shared_ptr<Rules> rules, const Ref& make_general, PyObject* look_into,
-                   PyObject* root);
+                   PyObject* choose, PyObject* root);
 
 // A Python function deepcopy(x, memo), which returns `declined` for what it leaves to Python.
 Ref bind_deepcopy(std::shared_ptr<Rules> rules, const Ref& make_general, const Ref& declined);

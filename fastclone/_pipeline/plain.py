@@ -1,8 +1,9 @@
-"""The shortcut for a `clone`, with no options, of an object that needs none of its steps.
+"""The shortcut for a `clone` of an object that needs none of its steps.
 
 An object is plain if its tensors are bare and apart, no user's hook takes part in its copy, and no
 callable in it can reach anything mutable but its own parts. `deepcopy`'s one walk then gives its
 clone, with a little help from the kinds. The steps take several times as long.
+Of the options it serves `requires_grad`, and those that find nothing to do.
 """
 
 from __future__ import annotations
@@ -11,35 +12,40 @@ import functools
 import types
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _graph, _native
-from .._graph import closures, is_a
+from .._graph import closures, is_a, modules
 from .._graph.kind import kind_of
 from .._graph.routes import routes
-from .._internals import handles
+from .._internals import autograd, handles, memory
 from .._protocol import categories
 from .._protocol.copier import Call
 from . import index
+from .options import Options
 from .structure import StructureCopier
 
 if TYPE_CHECKING:
     from .. import _C
 
 
-def clone_if_plain(x: Any) -> tuple[Any] | None:
+def clone_if_plain(x: Any, options: Options | None = None) -> tuple[Any] | None:
     """A tuple of the copy, or None if it is not plain."""
-    if (core := _native.load()) is None:
+    if (core := _native.load()) is None or (options and options.allocate):
         return None
     survey = _PlainSurvey()
+    choose = options and functools.partial(survey.choose, options)
     try:
-        found: tuple[Any] | None = core.clone_if_plain(
-            _rules(core), survey.copier, survey.look_into, x
-        )
+        found = core.clone_if_plain(_rules(core), survey.copier, survey.look_into, choose, x)
     except RecursionError:
         # The steps can go deeper, and have their own error.
         return None
-    return found
+    if found is None:
+        return None
+    copy, chosen = found
+    for parameter in chosen:
+        parameter.requires_grad = not parameter.requires_grad
+    return (copy,)
 
 
 def _classify(cls: type) -> categories.Category:
@@ -55,6 +61,7 @@ def _rules(core: Any) -> _C.Rules:
 class _PlainSurvey:
     def __init__(self) -> None:
         self._hidden: dict[int, dict[str, Any]] = {}
+        self._entered: list[Any] = []
 
     def copier(self, walker: _C.Walker, memo: dict[Any, Any]) -> StructureCopier:
         copier = _PlainCopier(walker, memo)
@@ -73,7 +80,30 @@ class _PlainSurvey:
             return obj if closures.is_inert(obj) or _reaches_only_constants(obj) else None
         if _graph.is_value(obj):
             return obj
+        self._entered.append(obj)
         return kind_of(cls).parts_if_plain(obj, self._hidden)
+
+    def choose(self, options: Options, tensors: list[Tensor]) -> list[Tensor] | None:
+        """The parameters whose copies get the other `requires_grad`. None if more is asked."""
+        wrappers = [obj for obj in self._entered if is_a(obj, Tensor)]
+        every, wanted = tensors + wrappers, options.requires_grad
+        with memory.no_torch_function():
+            if (
+                (options.device and {t.device for t in every} != {options.device})
+                or (
+                    options.dtype
+                    and {t.dtype for t in every if t.is_floating_point()} != {options.dtype}
+                )
+                or (options.grads and any(t.grad is not None for t in every))
+                or (wanted is not None and any(t.requires_grad != wanted for t in wrappers))
+            ):
+                return None
+        if wanted is None:
+            return []
+        others = [t for t in tensors if t.requires_grad != wanted]
+        if not all(type(t) is nn.Parameter for t in others):
+            others = list(filter(modules.parameter_test(self._entered), others))
+        return list(filter(autograd.can_train, others)) if wanted else others
 
 
 def _reaches_only_constants(function: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`clone` with no options takes a shortcut, which must give what the steps give."""
+"""`clone` takes a shortcut through plain objects, which must give what the steps give."""
 
 import functools
 
@@ -21,11 +21,11 @@ from tests.support.unusual import UNUSUAL
 pytestmark = pytest.mark.native
 
 
-def agrees_with_the_steps(source):
+def agrees_with_the_steps(source, **options):
     """Whether the shortcut took it."""
-    if (copies := clone_if_plain(source)) is None:
+    if (copies := clone_if_plain(source, Options(**options) if options else None)) is None:
         return False
-    (replica,), _ = run_steps(source, Options(), Selection())
+    (replica,), _ = run_steps(source, Options(**options), Selection())
     assert_same(source, replica.result, copies[0])
     assert fastclone.audit(source, copies[0]).ok
     return True
@@ -58,6 +58,35 @@ PLAIN = {
 @each(PLAIN)
 def test_it_takes_what_people_copy(build):
     assert agrees_with_the_steps(build())
+
+
+@each(PLAIN)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_it_sets_requires_grad_as_the_steps_do(build, requires_grad):
+    codes = nn.Parameter(torch.ones(2, dtype=torch.int8), False)
+    frozen, leaf = nn.Linear(2, 2).requires_grad_(False), torch.ones(2, requires_grad=True)
+    source = [build(), codes, frozen, leaf, torch.ones(2)]
+    assert agrees_with_the_steps(source, requires_grad=requires_grad) or requires_grad
+    assert agrees_with_the_steps(source[1:], requires_grad=requires_grad)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_taken"),
+    [
+        ({"device": torch.device("cpu")}, True),
+        ({"device": torch.device("meta")}, False),
+        ({"dtype": torch.float32}, True),
+        ({"dtype": torch.float64}, False),
+        ({"grads": True}, True),
+    ],
+    ids=str,
+)
+def test_it_serves_only_the_options_that_find_nothing_to_do(options, is_taken):
+    assert agrees_with_the_steps(nn.BatchNorm1d(2), **options) == is_taken
+
+
+def test_it_leaves_gradients_to_the_steps():
+    assert not agrees_with_the_steps(trained(), grads=True)
 
 
 def closing_over_itself():
