@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,6 +66,10 @@ def pair_by_position(
         found = Positions(*core.pair_by_position(*sides, native_rules(), *roles, None))
     elif (trees := uniform_trees(sides, roles)) is not None:
         found = _positions_in(*trees)
+        # Trees are listed level by level, and a 16-bit average's noise depends on the order.
+        targets = found.parameters[0] + found.buffers[0] if operation.averages else []
+        if min(map(operator.attrgetter("itemsize"), targets), default=4) < 4:
+            return None
     else:
         return None
     for managers, root in zip(found.managers, sides, strict=True):

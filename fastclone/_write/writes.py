@@ -113,6 +113,9 @@ class Writes:
         """The pairs that need a closer look."""
         if self._native:
             return self._native.doubtful  # type: ignore[no-any-return]
+        if self.operation.weight == 0:
+            # The closer look leaves out what is not to move, which even a NaN must not change.
+            return range(len(self.targets))
         return _doubtful(self.targets, self.sources, self.changed)
 
     def part(self, is_wanted: Sequence[bool]) -> Writes:
