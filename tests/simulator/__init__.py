@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import ctypes
 import dataclasses
 from collections import Counter
 
@@ -33,9 +34,13 @@ def install():
 
 
 @contextlib.contextmanager
-def mps_mode():
-    """Makes MPS torch's accelerator, as `torch.accelerator` and a backward pass on it need."""
+def mps_mode(*, pins=False):
+    """Makes MPS torch's accelerator, as `torch.accelerator` and a backward pass on it need.
+
+    Unless it `pins`, memory that is asked for as pinned is the device's, as in torch 2.13.
+    """
     ops.set_accelerator(torch.device("mps"))
+    ops.set_mps_pins(pins)
     try:
         yield
     finally:
@@ -85,3 +90,14 @@ def failing_allocation(after=0, *, pinned=False):
         yield
     finally:
         ops.fail_after(-1, pinned)
+
+
+@contextlib.contextmanager
+def calling_before_waits(function):
+    """Lets a test look at the host's memory in the middle of a call."""
+    pointer = ctypes.CFUNCTYPE(None)(function)
+    ops.call_before_waits(ctypes.cast(pointer, ctypes.c_void_p).value)
+    try:
+        yield
+    finally:
+        ops.call_before_waits(0)

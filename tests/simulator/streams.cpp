@@ -99,6 +99,8 @@ Queue& queue_of(c10::Device device) {
 enum : int64_t { kAllowWaits, kWarnOfWaits, kRefuseWaits };
 std::atomic<int64_t> sync_debug_mode = kAllowWaits;
 
+std::atomic<void (*)()> before_wait = nullptr;
+
 thread_local c10::DeviceIndex current_gpu = 0;
 
 struct Event {
@@ -180,6 +182,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
 // torch allows one accelerator at a time, and finds it by asking which was built.
 std::atomic<c10::DeviceType> accelerator = at::kCUDA;
+// Asked for pinned memory on MPS, torch 2.13 and older hand out the device's own.
+std::atomic<bool> mps_pins = false;
 
 template <typename Interface, c10::DeviceType kType>
 struct Hooks final : Interface {
@@ -190,7 +194,9 @@ struct Hooks final : Interface {
   c10::DeviceIndex deviceCount() const override { return Guard(kType).deviceCount(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(kType).index(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    return kType == at::kMPS && !mps_pins ? device_allocator(kType) : pinned_allocator();
+  }
 };
 
 template <c10::DeviceType kType, typename Interface>
@@ -232,6 +238,7 @@ void stall() {
   TORCH_CHECK(sync_debug_mode != kRefuseWaits, kMessage);
   if (sync_debug_mode == kWarnOfWaits) TORCH_WARN(kMessage);
   count("waits");
+  if (const auto call = before_wait.load()) call();
 }
 
 void wait_for(c10::Device device) {
@@ -250,6 +257,9 @@ TORCH_LIBRARY_FRAGMENT(simulator, library) {
     c10::impl::getDeviceGuardImpl(device.type())->synchronizeDevice(device.index());
   });
   library.def("set_accelerator", [](c10::Device device) { accelerator = device.type(); });
+  library.def("set_mps_pins", [](bool pins) { mps_pins = pins; });
+  library.def("call_before_waits",
+              [](int64_t function) { before_wait = reinterpret_cast<void (*)()>(function); });
   library.def("get_sync_debug_mode", [] { return sync_debug_mode.load(); });
   library.def("set_sync_debug_mode", [](int64_t mode) { sync_debug_mode = mode; });
 }

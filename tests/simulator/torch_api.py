@@ -1,9 +1,15 @@
 """The parts of torch's Python API that a CPU build leaves out, answered by the simulator."""
 
+import types
+
 import torch
 
 ops = torch.ops.simulator
 TOTAL_MEMORY = 16 << 30
+# Too old for Triton, so that no library tries to compile for it.
+PROPERTIES = types.SimpleNamespace(
+    name="simulated GPU", major=5, minor=0, total_memory=TOTAL_MEMORY
+)
 
 
 def gpu(device=None):
@@ -53,7 +59,7 @@ def patch():
         _maybe_exchange_device=exchange_device,
         is_available=lambda: True,
         device_count=lambda: 2,
-        get_device_name=lambda device=None: "simulated GPU",
+        _get_device_properties=lambda index: PROPERTIES,
         mem_get_info=lambda device=None: (
             TOTAL_MEMORY - torch.cuda.memory_allocated(device),
             TOTAL_MEMORY,
