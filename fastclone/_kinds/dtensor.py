@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._errors import Refusal
@@ -34,6 +35,12 @@ class DTensor(Kind, of=[_DTENSOR]):
         if shard.dtype != spec.tensor_meta.dtype:
             spec.tensor_meta = spec.tensor_meta._replace(dtype=shard.dtype)
         return type(x)(shard, spec, requires_grad=shard.requires_grad)
+
+    def before_write(self, tensor: Any) -> None:
+        """A shard that FSDP2 has offloaded may still be on its way to the device."""
+        shard, device_type = tensor._local_tensor, tensor._spec.mesh.device_type
+        if device_type != "cpu" and shard.is_cpu and shard.is_pinned():
+            torch.get_device_module(device_type).current_stream().synchronize()
 
     def shards(self, target: Any, source: Any) -> tuple[Tensor, Tensor]:
         if type(target) is not type(source):

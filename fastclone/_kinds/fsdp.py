@@ -47,24 +47,33 @@ def _holders(record: Any) -> list[tuple[Any, str]]:
     return [(info.module, info.param_name), *ties]
 
 
+def _is_offloaded(group: Any) -> bool:
+    return group.device.type != "cpu" and any(r.offload_to_cpu for r in group.fsdp_params)
+
+
+def _must_be_told(group: Any) -> bool:
+    """Whether it has read its shards for a forward pass, or may still be reading them."""
+    return not group.is_sharded or group._all_gather_result is not None or _is_offloaded(group)
+
+
 class InsideFsdp(Kind, of=["torch.nn.Module"]):
     def managers_above(self, root: Any) -> list[Any]:
-        """The FSDP2 modules above `root` that have gathered some parameter of it.
+        """The FSDP2 modules above `root` that must be told of a write to some parameter of it.
 
         A module does not know its parent, so this goes through torch's table of all such modules.
         """
         states = sys.modules.get(_MODULE_STATES)
         if states is None or not states._module_state_mapping or _is_managed(root):
             return []
-        gathered = [
+        readers = [
             module
             for module in list(states._module_state_mapping)
-            if _is_managed(module) and not all(group.is_sharded for group in _groups(module))
+            if _is_managed(module) and any(map(_must_be_told, _groups(module)))
         ]
-        inside = set(map(id, root.modules())) if gathered else set()
+        inside = set(map(id, root.modules())) if readers else set()
         return [
             module
-            for module in gathered
+            for module in readers
             if id(module) not in inside
             and any(id(m) in inside for r in _managed_parameters([module]) for m, _ in _holders(r))
         ]
@@ -90,6 +99,10 @@ class FsdpModule(Kind, of=[_MODULE]):
             if group._all_gather_result is not None:
                 group.wait_for_unshard()
             group._to_sharded()
+            if _is_offloaded(group):
+                # FSDP2 does not wait for the uploads that read its shards on the host. By now,
+                # the current stream follows them all.
+                group.device_handle.current_stream(group.device).synchronize()
 
     def restore(self, walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
         """While they are not synchronised, gradients pile up beside the gathered parameters."""

@@ -96,6 +96,8 @@ class Plan:
             )
             with contextlib.nullcontext() if is_one_call else signals.deferred():
                 self.tell_managers()
+                for tensor in also_changed:
+                    modules.before_write(tensor)
                 for rehearsal in self.rehearsals:
                     rehearsal.attempt(is_rehearsal=True)
                     # Its loaders may have moved a storage.
