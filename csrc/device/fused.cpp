@@ -19,10 +19,6 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-// From this size on a launch costs nothing beside the copy, and a plain copy is the device's own
-// memcpy, which a multi-tensor kernel does not match.
-constexpr size_t kWorthOwnLaunch = size_t{16} << 20;
-
 std::atomic<bool> fused_forced{false};
 
 // The multi-tensor kernel takes 16-bit floats through float, which rewrites NaNs, and has no
@@ -50,18 +46,11 @@ struct Group {
   Tensors to, from;
   Change change;
   bool has_scratch;
-  // Flat, and like the targets.
-  at::Tensor scratch;
 
   std::vector<int64_t> sizes() const {
     std::vector<int64_t> all;
     for (const at::Tensor& tensor : to) all.push_back(tensor.numel());
     return all;
-  }
-
-  void allocate_scratch() {
-    if (!has_scratch) return;
-    scratch = new_flat(scratch_capacity(sizes()), to[0].scalar_type(), to[0].device());
   }
 
   bool takes(const Transfer& t) const {
@@ -80,7 +69,7 @@ void join(std::vector<Group>& groups, Transfer transfer) {
   auto group =
       std::find_if(groups.begin(), groups.end(), [&](const Group& g) { return g.takes(transfer); });
   if (group == groups.end()) {
-    group = groups.insert(group, {{}, {}, transfer.change, needs_scratch(transfer), {}});
+    group = groups.insert(group, {{}, {}, transfer.change, needs_scratch(transfer)});
   }
   group->to.push_back(std::move(transfer.to));
   group->from.push_back(std::move(transfer.from));
@@ -107,35 +96,48 @@ void blend_all(const Tensors& to, const Tensors& from, double weight) {
   (to[0].scalar_type() == at::kFloat ? blend_wide<float> : blend_wide<double>)(to, from, weight);
 }
 
+// Two lists that one fused call takes as they are.
+void schedule_lists(Schedule& schedule, Tensors to, Tensors from, Change change) {
+  schedule.add([to = std::move(to), from = std::move(from), change](FreshPages&) {
+    change.is_copy() ? copy_all(to, from) : blend_all(to, from, change.weight);
+  });
+}
+
 // The scratch buffer holds each piece in its target's layout.
-void run_load(const Group& group, const std::vector<Piece>& load) {
+void schedule_load(Schedule& schedule, const Group& group, const at::Tensor& scratch,
+                   const std::vector<Piece>& load) {
   const bool is_swap = group.change.is_swap();
   Tensors to, spare;
   std::vector<Transfer> arrivals, departures;
   for (const auto& [tensor, first, count, place] : load) {
     const at::IntArrayRef order = group.to[tensor].strides();
     const Stretch ours{flat_piece(group.to[tensor], first, count), order, first};
-    const Stretch aside{flat_piece(group.scratch, place, count), order, first};
+    const Stretch aside{flat_piece(scratch, place, count), order, first};
     to.push_back(ours.flat), spare.push_back(aside.flat);
     (is_swap ? ours : aside).add_reads(group.from[tensor], arrivals);
     if (is_swap) aside.add_writes(group.from[tensor], departures);
   }
-  if (is_swap) copy_all(spare, to);
-  run_fused(arrivals);
-  is_swap ? run_fused(departures) : blend_all(to, spare, group.change.weight);
+  if (is_swap) schedule_lists(schedule, spare, to, Change::copy());
+  schedule_fused(schedule, arrivals);
+  if (is_swap) return schedule_fused(schedule, departures);
+  schedule_lists(schedule, std::move(to), std::move(spare), group.change);
 }
 
-void run_group(const Group& group) {
-  if (group.change.is_copy()) return copy_all(group.to, group.from);
-  if (!group.has_scratch) return blend_all(group.to, group.from, group.change.weight);
-  for (const auto& load : split_into_loads(group.sizes(), group.scratch.numel())) {
-    run_load(group, load);
+void schedule_group(Schedule& schedule, Group group) {
+  if (!group.has_scratch) {
+    return schedule_lists(schedule, std::move(group.to), std::move(group.from), group.change);
+  }
+  // Not the schedule's buffer, which the arrivals may pass through.
+  const std::vector<int64_t> sizes = group.sizes();
+  const at::Tensor scratch =
+      new_flat(scratch_capacity(sizes), group.to[0].scalar_type(), group.to[0].device());
+  for (const auto& load : split_into_loads(sizes, scratch.numel())) {
+    schedule_load(schedule, group, scratch, load);
   }
 }
 
 bool is_fusable_copy(const at::Tensor& to, const at::Tensor& from) {
-  return to.device() == from.device() && are_dense_alike(to, from) &&
-         to.nbytes() < kWorthOwnLaunch &&
+  return are_dense_alike(to, from) && to.nbytes() < kWorthOwnLaunch &&
          (to.dtype() == from.dtype() ||
           (is_common_float(to.scalar_type()) && is_common_float(from.scalar_type())));
 }
@@ -198,29 +200,36 @@ bool can_blend_fused(const at::Tensor& to, const at::Tensor& from) {
   return is_on_arrival || (to.is_non_overlapping_and_dense() && to.itemsize() > 2);
 }
 
-void run_fused(const std::vector<Transfer>& transfers, bool non_blocking) {
+void schedule_fused(Schedule& schedule, const std::vector<Transfer>& transfers, bool non_blocking) {
   std::vector<Group> groups;
   std::vector<Transfer> with_host, queued;
   for (const Transfer& transfer : transfers) {
     const auto& [to, from, change] = transfer;
     const bool crosses = to.is_cpu() != from.is_cpu();
     if (crosses && (change.is_copy() || to.is_cpu())) {
-      (non_blocking && change.is_copy() ? queued : with_host).push_back(transfer);
+      (non_blocking && can_queue(transfer) ? queued : with_host).push_back(transfer);
+    } else if (change.is_copy() && to.device() != from.device()) {
+      queued.push_back(transfer);
     } else if (change.is_copy() && !is_fusable_copy(to, from)) {
-      to.copy_(from, non_blocking);
+      schedule.add([transfer](FreshPages&) { transfer.to.copy_(transfer.from); });
     } else if (!change.is_copy() && !change.is_swap() && is_blend_for_cpu_kernel(to, from)) {
-      blend_strided(to, from, change);
+      schedule.add([t = transfer](FreshPages&) { blend_strided(t.to, t.from, t.change); });
     } else if (to.dtype() == from.dtype() && (change.is_copy() || change.is_swap())) {
       join(groups, {as_bits(to), as_bits(from), change});
     } else {
       join(groups, transfer);
     }
   }
-  // All first, so that running out of memory does not leave a swap half done.
-  for (Group& group : groups) group.allocate_scratch();
-  std::for_each(groups.begin(), groups.end(), run_group);
-  queue_with_host(queued);
-  run_with_host(with_host);
+  for (Group& group : groups) schedule_group(schedule, std::move(group));
+  schedule_queued(schedule, std::move(queued));
+  schedule_with_host(schedule, std::move(with_host));
+}
+
+void run_fused(const std::vector<Transfer>& transfers) {
+  Schedule schedule;
+  schedule_fused(schedule, transfers);
+  FreshPages none;
+  schedule.run(none);
 }
 
 std::vector<std::vector<Piece>> split_into_loads(const std::vector<int64_t>& sizes,

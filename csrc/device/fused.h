@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "schedule.h"
+
 namespace fastclone {
 
 // What a write does: moves the target `weight` of the way to the source, or exchanges the two.
@@ -27,8 +29,16 @@ struct Transfer {
 
 bool can_blend_fused(const at::Tensor& to, const at::Tensor& from);
 
-// Waits for a device only where the host takes part in a transfer, and if `non_blocking` not then.
-void run_fused(const std::vector<Transfer>& transfers, bool non_blocking = false);
+// From this size on a launch costs nothing beside the copy, and a plain copy is the device's own
+// memcpy, which a multi-tensor kernel does not match.
+constexpr size_t kWorthOwnLaunch = size_t{16} << 20;
+
+// The steps wait for a device only where the host takes part, and if `non_blocking` not then.
+void schedule_fused(Schedule& schedule, const std::vector<Transfer>& transfers,
+                    bool non_blocking = false);
+
+// Schedules them, and runs the steps at once.
+void run_fused(const std::vector<Transfer>& transfers);
 
 // A piece of one of several gapless tensors, and its place in a scratch buffer. Both count
 // elements.

@@ -41,29 +41,42 @@ void for_each_route(std::vector<Transfer> pending, Work work) {
   }
 }
 
-// Copies on one route, as steps that need no wait if they run in order. Where a layout or a type
-// changes, torch would allocate for each, and might go through pageable memory. Here the device
-// makes the change in one scratch buffer, which its stream lets each piece use in turn.
-std::vector<Transfer> as_steps(const std::vector<Transfer>& copies) {
-  std::vector<Transfer> steps, changed;
+// The side of a copy that can be sent or received in flat pieces, if there is one.
+const at::Tensor* flat_side(const Transfer& t) {
+  if (t.to.is_cpu() || t.from.is_cpu()) {
+    return is_in_reach_of_device(on_host(t)) ? &on_host(t) : nullptr;
+  }
+  if (t.to.is_non_overlapping_and_dense()) return &t.to;
+  return t.from.is_non_overlapping_and_dense() ? &t.from : nullptr;
+}
+
+// Copies on one route, as bare ones that need no wait if they run in order. Where a layout or a
+// type changes, torch would allocate for each, and might go through pageable memory. Here a device
+// makes the change in the schedule's buffer, which its stream lets each piece use in turn.
+std::vector<Transfer> without_temporaries(Schedule& schedule, const std::vector<Transfer>& copies) {
+  std::vector<Transfer> steps;
+  std::vector<std::pair<const Transfer*, const at::Tensor*>> changed;
   std::vector<int64_t> sizes;
   for (const Transfer& t : copies) {
-    const bool is_changed = !is_one_block(t) && is_in_reach_of_device(on_host(t));
-    (is_changed ? changed : steps).push_back(t);
-    if (is_changed) sizes.push_back(static_cast<int64_t>(on_host(t).nbytes()));
+    if (const at::Tensor* flat = is_one_block(t) ? nullptr : flat_side(t)) {
+      changed.emplace_back(&t, flat);
+      sizes.push_back(static_cast<int64_t>(flat->nbytes()));
+    } else {
+      steps.push_back(t);
+    }
   }
   if (changed.empty()) return steps;
   const int64_t capacity =
       std::min(*std::max_element(sizes.begin(), sizes.end()), scratch_capacity(sizes));
-  const at::Tensor scratch = new_flat(capacity, at::kByte, on_device(changed[0]).device());
-  for (const Transfer& t : changed) {
-    const at::Tensor& host = on_host(t);
-    const int64_t most = capacity / host.element_size();
-    for (int64_t first = 0; first < host.numel(); first += most) {
-      const Layout piece = Layout::flat(std::min(most, host.numel() - first), host.scalar_type());
-      const Stretch aside{piece.over(scratch.storage()), host.strides(), first};
-      aside.add_reads(t.from, steps);
-      aside.add_writes(t.to, steps);
+  for (const auto& [t, flat] : changed) {
+    const c10::Storage scratch =
+        schedule.buffer((flat == &t->to ? t->from : t->to).device(), capacity);
+    const int64_t most = capacity / flat->element_size();
+    for (int64_t first = 0; first < flat->numel(); first += most) {
+      const Layout piece = Layout::flat(std::min(most, flat->numel() - first), flat->scalar_type());
+      const Stretch aside{piece.over(scratch), flat->strides(), first};
+      aside.add_reads(t->from, steps);
+      aside.add_writes(t->to, steps);
     }
   }
   return steps;
@@ -94,16 +107,32 @@ void run_and_wait(const std::vector<Transfer>& transfers, Work meanwhile) {
 struct Load {
   std::vector<Transfer> with_device;
   Transfers on_host;
+  // The tensors on the host that a download writes.
+  std::vector<at::Tensor> targets;
 };
 
-// torch gathers a tensor with gaps on the device, and needs no wait if the host's is contiguous.
+void run_loads(const std::vector<Load>& loads, bool is_download, FreshPages& fresh) {
+  if (!is_download) loads[0].on_host.run();
+  for (size_t n = 0; n < loads.size(); ++n) {
+    // Going down, the host empties the other half. Going up, it fills it.
+    const size_t other = is_download ? n - 1 : n + 1;
+    run_and_wait(loads[n].with_device, [&] {
+      if (other < loads.size()) loads[other].on_host.run();
+      fresh.populate_for(loads[n].targets);
+    });
+  }
+  if (is_download) loads.back().on_host.run();
+}
+
+// A tensor with gaps is gathered on the device.
 c10::DimVector staged_order(const at::Tensor& on_device) {
   return on_device.is_non_overlapping_and_dense() ? c10::DimVector(on_device.strides())
                                                   : c10::contiguous_strides(on_device.sizes());
 }
 
 // All are on one route. The buffer holds the types and the layouts that the device has.
-void run_staged(const std::vector<Transfer>& transfers, std::vector<Transfer> direct) {
+void schedule_staged(Schedule& schedule, const std::vector<Transfer>& transfers,
+                     const std::vector<Transfer>& direct) {
   const bool is_download = transfers[0].to.is_cpu();
   std::vector<int64_t> sizes;
   size_t total = 0;
@@ -114,9 +143,7 @@ void run_staged(const std::vector<Transfer>& transfers, std::vector<Transfer> di
   size_t half = kLeastHalf;
   while (half < kMostHalf && 6 * half < total) half *= 2;
   const auto pieces = split_into_loads(sizes, static_cast<int64_t>(half));
-  const at::Tensor buffer =
-      new_flat(static_cast<int64_t>(half * std::min<size_t>(2, pieces.size())), at::kByte, at::kCPU,
-               /*pinned=*/true);
+  const c10::Storage buffer = schedule.buffer(at::kCPU, half * std::min<size_t>(2, pieces.size()));
 
   std::vector<Load> loads(pieces.size());
   for (size_t n = 0; n < loads.size(); ++n) {
@@ -127,45 +154,52 @@ void run_staged(const std::vector<Transfer>& transfers, std::vector<Transfer> di
       const int64_t offset = (static_cast<int64_t>(n % 2 * half) + place) / size;
       const Layout piece{{count}, {1}, offset, on_device(whole).scalar_type()};
       const c10::DimVector order = staged_order(on_device(whole));
-      const Stretch staged{piece.over(buffer.storage()), order, first};
+      const Stretch staged{piece.over(buffer), order, first};
       std::vector<Transfer> for_host;
       staged.add_reads(whole.from, is_download ? loads[n].with_device : for_host);
       staged.add_writes(whole.to, is_download ? for_host : loads[n].with_device);
-      for (const Transfer& t : for_host) loads[n].on_host.add(t.to, t.from, whole.change);
+      for (const Transfer& t : for_host) {
+        loads[n].on_host.add(t.to, t.from, whole.change);
+        if (is_download) loads[n].targets.push_back(t.to);
+      }
     }
+    loads[n].with_device = without_temporaries(schedule, loads[n].with_device);
   }
   auto& first = loads[0].with_device;
   first.insert(first.begin(), direct.begin(), direct.end());
-
-  if (!is_download) loads[0].on_host.run();
-  for (size_t n = 0; n < loads.size(); ++n) {
-    // Going down, the host empties the other half. Going up, it fills it.
-    const size_t other = is_download ? n - 1 : n + 1;
-    run_and_wait(loads[n].with_device, [&] {
-      if (other < loads.size()) loads[other].on_host.run();
-    });
-  }
-  if (is_download) loads.back().on_host.run();
+  schedule.add([loads = std::move(loads), is_download](FreshPages& fresh) {
+    run_loads(loads, is_download, fresh);
+  });
 }
 
 }  // namespace
 
-void run_with_host(const std::vector<Transfer>& transfers) {
+void schedule_with_host(Schedule& schedule, std::vector<Transfer> transfers) {
   if (transfers.size() == 1 && is_one_block(transfers[0])) {
-    return void(transfers[0].to.copy_(transfers[0].from));
+    return schedule.add([t = transfers[0]](FreshPages& fresh) {
+      fresh.populate_for(on_host(t));
+      t.to.copy_(t.from);
+    });
   }
-  for_each_route(transfers, [](const std::vector<Transfer>& route) {
+  for_each_route(std::move(transfers), [&](const std::vector<Transfer>& route) {
     std::vector<Transfer> direct, staged;
     for (const Transfer& t : route) {
       (is_bare(t) && is_in_reach_of_device(on_host(t)) ? direct : staged).push_back(t);
     }
-    direct = as_steps(direct);
-    staged.empty() ? run_and_wait(direct, [] {}) : run_staged(staged, std::move(direct));
+    direct = without_temporaries(schedule, direct);
+    if (!staged.empty()) return schedule_staged(schedule, staged, direct);
+    schedule.add([direct = std::move(direct)](FreshPages&) { run_and_wait(direct, [] {}); });
   });
 }
 
-void queue_with_host(const std::vector<Transfer>& transfers) {
-  for_each_route(transfers, [](const std::vector<Transfer>& route) { queue_all(as_steps(route)); });
+bool can_queue(const Transfer& t) {
+  return t.change.is_copy() && (is_one_block(t) || is_in_reach_of_device(on_host(t)));
+}
+
+void schedule_queued(Schedule& schedule, std::vector<Transfer> copies) {
+  for_each_route(std::move(copies), [&](const std::vector<Transfer>& route) {
+    schedule.add([steps = without_temporaries(schedule, route)](FreshPages&) { queue_all(steps); });
+  });
 }
 
 }  // namespace fastclone

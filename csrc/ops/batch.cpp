@@ -1,5 +1,6 @@
 #include "batch.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 
 #include "../memory/pages.h"
@@ -12,6 +13,9 @@ constexpr size_t kSmallestMappedStorage = size_t{16} << 10;
 
 constexpr size_t kFewTensors = 12;
 
+// A device takes several times as long over so many bytes as the host does over a fused call.
+constexpr size_t kWorthEarlyLaunch = size_t{128} << 20;
+
 constexpr char kChanged[] = "a tensor changed while it was being copied";
 
 void check_readable(const at::Tensor& source) {
@@ -22,6 +26,12 @@ void check_readable(const at::Tensor& source) {
 // An allocator, or the caller, may have run any code since the copy was laid out.
 void check_unchanged(const at::Tensor& source, const at::Tensor& copy) {
   TORCH_CHECK(is_readable(source) && source.sizes() == copy.sizes(), kChanged);
+}
+
+void launch(const std::vector<Transfer>& copies) {
+  for (const Transfer& copy : copies) TORCH_CHECK(fits_storage(copy.from), kChanged);
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  run_fused(copies);
 }
 
 // In the view's own type where that fits, so that it fuses with its neighbours.
@@ -49,8 +59,23 @@ at::Tensor Batch::add(const at::Tensor& source, std::optional<at::ScalarType> dt
   }
   at::Tensor copy = layout.over(allocate_alone(nbytes, destination));
   if (allocator_ && destination.is_cpu()) check_unchanged(source, copy);
-  transfers_.add(copy, source);
+  const bool is_on_accelerator = !destination.is_cpu() && !destination.is_meta();
+  if (is_on_accelerator && launches_early_ && nbytes > 0 && copy.device() == source.device()) {
+    add_within_device(copy, source);
+  } else {
+    transfers_.add(copy, source);
+  }
   return copy;
+}
+
+void Batch::add_within_device(const at::Tensor& copy, const at::Tensor& source) {
+  Transfer transfer{alias_of(copy), alias_of(source), Change::copy()};
+  if (copy.nbytes() >= kWorthOwnLaunch) return launch({std::move(transfer)});
+  unlaunched_.push_back(std::move(transfer));
+  unlaunched_bytes_ += copy.nbytes();
+  if (unlaunched_bytes_ < kWorthEarlyLaunch) return;
+  unlaunched_bytes_ = 0;
+  launch(std::exchange(unlaunched_, {}));
 }
 
 at::Tensor Batch::add_with_storage(const at::Tensor& source) {
@@ -76,6 +101,7 @@ at::Tensor Batch::defer(Layout layout, c10::Storage storage, at::Tensor from) {
 }
 
 void Batch::allocate() {
+  transfers_.add_by_operators(std::move(unlaunched_));
   TORCH_CHECK(transfers_.follow_sources(), kChanged);
   std::vector<c10::DataPtr> memory = allocate_deferred();
   auto next = memory.begin();

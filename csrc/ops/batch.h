@@ -21,10 +21,15 @@ std::vector<at::Tensor> clone_tensors(at::TensorList sources);
 using CpuAllocator = std::function<c10::Storage(size_t nbytes)>;
 
 // Hands out each copy as its source is added, so that a caller can build around it at once. A
-// large copy has no elements until allocate(), and no copy has its values until fill().
+// large copy has no elements until allocate(), and no copy is sure to have its values until fill().
+// Large copies within a device are launched as they are added, so that it works while the host
+// does.
 class Batch {
  public:
   explicit Batch(CpuAllocator allocator = nullptr);
+
+  // For a caller that wants the tensors alone, and will not call fill().
+  void leave_unfilled() { launches_early_ = false; }
 
   // A gapless copy of the elements of `source`, which must be readable or a plain meta tensor.
   at::Tensor add(const at::Tensor& source, std::optional<at::ScalarType> dtype = std::nullopt,
@@ -50,6 +55,7 @@ class Batch {
     c10::Storage source, copy;
   };
 
+  void add_within_device(const at::Tensor& copy, const at::Tensor& source);
   at::Tensor defer(Layout layout, c10::Storage storage, at::Tensor from);
   c10::Storage allocate_alone(size_t nbytes, at::Device device) const;
   std::vector<c10::DataPtr> allocate_deferred();
@@ -58,6 +64,10 @@ class Batch {
   std::vector<Deferred> deferred_;
   ska::flat_hash_map<const c10::StorageImpl*, StorageCopy> storages_;
   Transfers transfers_;
+  // The copies within a device that are too small for a launch of their own, and their bytes.
+  std::vector<Transfer> unlaunched_;
+  size_t unlaunched_bytes_ = 0;
+  bool launches_early_ = true;
 };
 
 }  // namespace fastclone

@@ -62,6 +62,8 @@ at::ScalarType sum_type(const std::vector<at::Tensor>& row) {
   return row[1].scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+bool is_narrow(const std::vector<at::Tensor>& row) { return row[1].scalar_type() != sum_type(row); }
+
 }  // namespace
 
 Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
@@ -146,18 +148,34 @@ void Mean::bump_versions() const {
   }
 }
 
+std::vector<Mean::Group> Mean::groups_with_scratch() const {
+  const auto kind_of = [](const Row& row) { return std::pair(row[0].device(), sum_type(row)); };
+  std::vector<Group> groups;
+  for (const Row& row : on_devices_) {
+    const auto found = std::find_if(groups.begin(), groups.end(), [&](const Group& group) {
+      return kind_of(*group.rows[0]) == kind_of(row);
+    });
+    Group& group = found == groups.end() ? groups.emplace_back() : *found;
+    group.rows.push_back(&row);
+    group.sizes.push_back(row[0].numel());
+  }
+  for (auto& [rows, sizes, sums, widened] : groups) {
+    const auto [device, wide] = kind_of(*rows[0]);
+    sums = new_flat(scratch_capacity(sizes), wide, device);
+    if (std::any_of(rows.begin(), rows.end(), [](const Row* row) { return is_narrow(*row); })) {
+      widened = new_flat(sums.numel(), wide, device);
+    }
+  }
+  return groups;
+}
+
 void Mean::run() const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  // A group has one device, and one type for its sums.
-  const auto kind_of = [](const Row& row) { return std::pair(row[0].device(), sum_type(row)); };
-  std::vector<std::vector<const Row*>> groups;
-  for (const Row& row : on_devices_) {
-    auto group = std::find_if(groups.begin(), groups.end(),
-                              [&](const auto& rows) { return kind_of(*rows[0]) == kind_of(row); });
-    (group == groups.end() ? groups.emplace_back() : *group).push_back(&row);
-  }
-  for (const auto& rows : groups) run_on_device(rows);
-  integers_.run();
+  // All scratch comes first, so that running out of memory changes nothing.
+  const std::vector<Group> groups = groups_with_scratch();
+  const Schedule integer_steps = integers_.schedule();
+  for (const Group& group : groups) run_on_device(group);
+  integers_.run(integer_steps);
 
   // A huge page to a task, since a new target is yet to be faulted in.
   const size_t stride = nbytes_ < kBeyondCache ? kPiece : 8 * kPiece;
@@ -192,25 +210,15 @@ void Mean::run_piece(size_t from, size_t to, Target target) const {
 }
 
 // A running mean in a scratch buffer, which keeps equal values as they are.
-void Mean::run_on_device(const std::vector<const Row*>& rows) const {
-  const Row& head = *rows[0];
-  std::vector<int64_t> sizes;
-  for (const Row* row : rows) sizes.push_back(row->front().numel());
-  const int64_t capacity = scratch_capacity(sizes);
-  const at::ScalarType wide = sum_type(head);
-  const auto is_narrow = [&](const Row* row) { return (*row)[1].scalar_type() != wide; };
-  const at::Tensor sums = new_flat(capacity, wide, head[0].device());
-  // Fused arithmetic takes one type, so narrower sources arrive here first.
-  const at::Tensor widened = std::any_of(rows.begin(), rows.end(), is_narrow)
-                                 ? new_flat(capacity, wide, head[0].device())
-                                 : at::Tensor();
-  for (const auto& load : split_into_loads(sizes, capacity)) {
+void Mean::run_on_device(const Group& group) const {
+  const auto& [rows, sizes, sums, widened] = group;
+  for (const auto& load : split_into_loads(sizes, sums.numel())) {
     for (size_t n = 0; n < recipe_.steps.size(); ++n) {
       const Change change{recipe_.steps[n]};
       std::vector<Transfer> casts, step;
       for (const auto& [row, first, count, place] : load) {
         at::Tensor source = flat_piece((*rows[row])[n + 1], first, count);
-        if (is_narrow(rows[row]) && !change.is_copy()) {
+        if (is_narrow(*rows[row]) && !change.is_copy()) {
           casts.push_back({flat_piece(widened, place, count), source, Change::copy()});
           source = casts.back().to;
         }

@@ -37,10 +37,18 @@ class Mean {
   };
   // A target, then its sources.
   using Row = std::vector<at::Tensor>;
+  // Rows with one device and one type for their sums, and their scratch buffers.
+  struct Group {
+    std::vector<const Row*> rows;
+    std::vector<int64_t> sizes;
+    // Fused arithmetic takes one type, so narrower sources arrive in `widened` first.
+    at::Tensor sums, widened;
+  };
 
   void add(const at::Tensor& target, c10::ArrayRef<const at::Tensor*> sources);
   void run_piece(size_t from, size_t to, Target target) const;
-  void run_on_device(const std::vector<const Row*>& rows) const;
+  std::vector<Group> groups_with_scratch() const;
+  void run_on_device(const Group& group) const;
 
   MeanSteps recipe_;
   std::vector<size_t> unaveraged_;

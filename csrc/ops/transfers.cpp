@@ -105,10 +105,17 @@ void Transfers::run_range(const std::vector<Write>& writes, size_t from, size_t 
   }
 }
 
-void Transfers::run(bool non_blocking) const {
+Schedule Transfers::schedule(bool non_blocking) const {
+  Schedule steps;
+  if (!by_operators_.empty()) schedule_fused(steps, by_operators_, non_blocking);
+  return steps;
+}
+
+void Transfers::run(const Schedule& by_operators) const {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   // First, so that a device works while the host does.
-  if (!by_operators_.empty()) run_fused(by_operators_, non_blocking);
+  FreshPages fresh(mapping_, mapping_size_);
+  by_operators.run(fresh);
   const size_t nbytes = mapping_size_ + scattered_size_;
   const auto unless_small = [&](Target target) {
     return nbytes < kBeyondCache ? Target::kInCache : target;
@@ -124,7 +131,7 @@ void Transfers::run(bool non_blocking) const {
       return run_range(scattered_, from, from + kPiece, unless_small(Target::kUsed));
     }
     const size_t start = task * stride, end = std::min(mapping_size_, start + stride);
-    os::populate(mapping_ + start, end - start);
+    if (start >= fresh.populated()) os::populate(mapping_ + start, end - start);
     for (size_t from = start; from < end; from += kPiece) {
       run_range(mapped_, from, std::min(end, from + kPiece), unless_small(Target::kFresh));
     }

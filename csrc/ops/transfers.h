@@ -1,6 +1,8 @@
 // A list of writes, done together: CPU memory is split over threads by bytes, the rest is fused.
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <vector>
 
 #include "../cpu/kernels.h"
@@ -31,6 +33,10 @@ class Transfers {
 
   void reserve(size_t writes) { scattered_.reserve(writes); }
   void add(const at::Tensor& to, const at::Tensor& from, Change change = Change::copy());
+  // For writes that are not direct, between aliases that nobody else holds.
+  void add_by_operators(std::vector<Transfer> writes) {
+    std::move(writes.begin(), writes.end(), std::back_inserter(by_operators_));
+  }
 
   // Gives stochastic rounding other noise.
   void advance_counters(uint32_t distance);
@@ -42,7 +48,11 @@ class Transfers {
   bool is_slow() const;
 
   // Needs no Python lock: every address was read beforehand. `non_blocking` is as for Tensor.copy_.
-  void run(bool non_blocking = false) const;
+  void run(bool non_blocking = false) const { run(schedule(non_blocking)); }
+
+  // The same in two steps, of which only the first allocates memory on a device.
+  Schedule schedule(bool non_blocking = false) const;
+  void run(const Schedule& by_operators) const;
 
  private:
   struct Write {

@@ -128,6 +128,7 @@ py::object empty_like(const py::list& tensors) {
     return py::none();
   const CollectorPause pause;
   Batch batch;
+  batch.leave_unfilled();
   std::vector<Ref> made;
   made.reserve(tensors.size());
   for (py::handle tensor : tensors) {
