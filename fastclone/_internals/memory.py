@@ -172,11 +172,11 @@ def offset_within(outer: Tensor, inner: Tensor) -> int | None:
     return None
 
 
-def overlapping_alike(tensors: list[Tensor]) -> list[Tensor]:
+def overlapping_alike(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Uninitialised tensors that overlap each other just as these do."""
     extents = [extent_in_memory(tensor) for tensor in tensors]
     first = min(extent.start for extent in extents) // 16 * 16
-    storage = new_storage(max(extent.end for extent in extents) - first, tensors[0].device)
+    storage = new_storage(max(extent.end for extent in extents) - first, device)
     return [
         with_signs_of(
             t, view_of(storage, t.dtype, (start - first) // t.itemsize, t.shape, t.stride())

@@ -15,8 +15,8 @@ from .._graph import is_a, modules, overlap
 from .._graph.kind import kind_of
 from .._internals import composite, memory, torch_nn
 from . import operators
-from .operators import same_values
 from .ties import Write, is_same_view, untangle
+from .values import same_values
 
 # A name, and what is wrong with it.
 Problem = tuple[str, str]
@@ -66,16 +66,15 @@ def check(
     problems += _forbidden_overlaps(writes, read if spares_sources else [], spared)
     unwritable = {name for name, _ in problems}
 
-    tangled: dict[int, Tensor] = {}
-    untangled: list[Write] = []
-    for overlapping in overlap.groups(((w.target, w) for w in writes), overlap.footprint):
-        group = [write for _, write in overlapping]
-        tangled.update((id(write), write.target) for write in group)
-        try:
-            untangled += untangle(group, weight, step)
-        except Refusal as error:
-            problems.append((group[0].name, str(error)))
-            unwritable.update(write.name for write in group)
+    overlapping = overlap.groups(((w.target, w) for w in writes), overlap.footprint)
+    groups = [[write for _, write in group] for group in overlapping]
+    tangled = {id(write): write.target for group in groups for write in group}
+    untangled, contradictory = untangle(groups, weight, step)
+    for group in contradictory:
+        others = ", ".join(repr(write.name) for write in group[1:])
+        what = f"tied to {others} in the target, but their new values differ"
+        problems.append((group[0].name, what))
+        unwritable.update(write.name for write in group)
     writes = [write for write in writes if id(write) not in tangled] + untangled
     # Only now: an average that stays put still overrules a copy into the same memory.
     writes = [write for write in writes if not (write.changes and weight == 0)]

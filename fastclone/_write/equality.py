@@ -12,7 +12,7 @@ from .. import _graph
 from .._graph import is_a, overlap
 from .._internals import composite, memory
 from .checks import is_same_tensor
-from .operators import same_values
+from .values import same_values
 
 
 def has_mean(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 import operator
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from .._internals import fused, memory
 from .lerp import NO_SCRATCH, Lerp, Scratch, wide_type
+from .pieces import pieces
+from .transit import Transit
 
 # Averaging goes through flat buckets. Each is this fraction of the work, within these numbers of
 # elements: large enough to need few launches, small enough that its scratch does not matter.
@@ -33,15 +36,16 @@ _form, _is_cpu = operator.attrgetter("shape", "dtype"), operator.attrgetter("is_
 _Pairs = list[tuple[Tensor, Tensor]]
 
 
-@torch.no_grad()
-def copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        if target.dtype == source.dtype:
-            target, source = memory.as_bits(target), memory.as_bits(source)
-        # A lazy tensor cannot be copied into any other kind.
-        target.copy_(
-            source.to(target.device) if memory.is_functional(source) else source, non_blocking
-        )
+def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    prepare_copy(targets, sources)()
+
+
+def prepare_copy(
+    targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False
+) -> Callable[[], None]:
+    """Allocates the scratch, and returns what copies each source."""
+    transit = Transit(zip(targets, sources, strict=True), non_blocking)
+    return functools.partial(transit.copy_all, targets, sources)
 
 
 @torch.no_grad()
@@ -57,13 +61,14 @@ def prepare_lerp(
         (groups[target.device, target.dtype] if is_grouped else lone).append((target, source))
     lerp = Lerp(weight, step)
     work = [(Scratch.of(_capacity(pairs), *kind), pairs) for kind, pairs in groups.items()]
+    transit = Transit(pair for scratch, pairs in work for pair in _arrivals(pairs, scratch))
 
     @torch.no_grad()
     def run() -> None:
         for scratch, pairs in work:
             for bucket in _buckets(pairs):
                 olds, news = (list(side) for side in zip(*bucket, strict=True))
-                _lerp_bucket(olds, news, lerp, scratch)
+                _lerp_bucket(olds, news, lerp, scratch, transit)
         for target, source in lone:
             _lerp_alone(target, source, lerp)
 
@@ -113,10 +118,19 @@ def _are_moderate(tensors: list[Tensor]) -> bool:
     return math.isfinite(torch.dot(flat, flat))
 
 
-def _lerp_bucket(olds: list[Tensor], news: list[Tensor], lerp: Lerp, scratch: Scratch) -> None:
+def _arrivals(pairs: _Pairs, scratch: Scratch) -> Iterator[tuple[Tensor, Tensor]]:
+    """Stand-ins for the copies into the scratch, if any comes from another device."""
+    if any(not source.is_cpu and source.device != scratch.new.device for _, source in pairs):
+        for _, new in itertools.chain.from_iterable(_buckets(pairs)):
+            yield scratch.new[: new.numel()].view(new.shape), new
+
+
+def _lerp_bucket(
+    olds: list[Tensor], news: list[Tensor], lerp: Lerp, scratch: Scratch, transit: Transit
+) -> None:
     scratch = scratch.first(sum(old.numel() for old in olds))
     fused.copy_all(fused.split_like(scratch.old, olds), olds)
-    fused.copy_all(fused.split_like(scratch.new, olds), news)
+    (transit.copy_all if transit else fused.copy_all)(fused.split_like(scratch.new, olds), news)
     result = lerp(scratch.old, scratch.new, olds[0].dtype, scratch)
     fused.copy_all(olds, fused.split_like(result, olds))
 
@@ -144,7 +158,7 @@ def exchange(ours: list[Tensor], theirs: list[Tensor]) -> None:
         for pair in zip(ours, theirs, strict=True):
             a, b = map(memory.as_bits, pair)
             are_strided = memory.is_strided(a) and memory.is_strided(b)
-            for left, right in _pieces(a, b, _LARGEST_SWAPPED) if are_strided else [(a, b)]:
+            for left, right in pieces(a, b, _LARGEST_SWAPPED) if are_strided else [(a, b)]:
                 _exchange_one(left, right)
                 done.append((left, right))
     except BaseException:
@@ -176,7 +190,7 @@ def _buckets(pairs: _Pairs) -> Iterator[_Pairs]:
             # In memory order, a channels-last target still fuses with the rest.
             order = memory.dims_in_memory_order(target)
             target, source = target.permute(order), source.permute(order)
-        for piece in _pieces(target, source, most):
+        for piece in pieces(target, source, most):
             if filled + piece[0].numel() > most:
                 yield bucket
                 bucket, filled = [], 0
@@ -184,21 +198,3 @@ def _buckets(pairs: _Pairs) -> Iterator[_Pairs]:
             filled += piece[0].numel()
     if bucket:
         yield bucket
-
-
-def _pieces(target: Tensor, source: Tensor, most: int) -> Iterator[tuple[Tensor, Tensor]]:
-    if target.numel() <= most:
-        yield target, source
-        return
-    dim = next(dim for dim, size in enumerate(target.shape) if size > 1)
-    rows = max(1, most // (target.numel() // target.shape[dim]))
-    for halves in zip(target.split(rows, dim), source.split(rows, dim), strict=True):  # type: ignore[no-untyped-call]
-        yield from _pieces(halves[0], halves[1], most)
-
-
-def same_values(target: Tensor, source: Tensor) -> bool:
-    """Whether copying `source` would leave `target` as it is. It waits for the device."""
-    if target.layout != torch.strided:
-        target, source = target.to_dense(), source.to_dense()
-    a, b = memory.as_bits(target), memory.as_bits(source.to(target.device, target.dtype))
-    return bool(((a == b) | ((a != a) & (b != b))).all())

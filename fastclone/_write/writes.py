@@ -130,6 +130,9 @@ class Writes:
             return self._run_natively(self._step(()))
         changed = self.leftovers[: bisect.bisect_left(self.leftovers, self.changed)]
         step, (ours, theirs) = self._step(changed), self._sides(changed)
+        # All scratch comes first, so that running out of memory changes nothing.
+        copied = self._sides(self.leftovers[len(changed) :])
+        copy = operators.prepare_copy(*copied, self.operation.non_blocking)
         if self.operation.swaps:
             operators.exchange(ours, theirs)
             try:
@@ -138,7 +141,6 @@ class Writes:
                 operators.exchange(ours, theirs)
                 raise
         else:
-            # All scratch comes first, so that running out of memory changes nothing.
             work = ours, theirs, self.operation.weight, step
             if self._native or not changed:
                 lerp = operators.prepare_lerp(*work)
@@ -146,7 +148,7 @@ class Writes:
                 lerp = operators.prepare_ordinary_lerp(*work, self.doubtful)
             self._run_natively(step)
             lerp()
-        operators.copy(*self._sides(self.leftovers[len(changed) :]), self.operation.non_blocking)
+        copy()
 
     def _run_natively(self, step: int) -> None:
         if self._native and self.targets:
