@@ -72,12 +72,22 @@ def checked_options(
     if (pin_memory or share_memory) and target is not None and target.type != "cpu":
         option = "pin_memory" if pin_memory else "share_memory"
         raise ValueError(f"{option} is for CPU tensors, so it conflicts with device={device!r}")
-    if pin_memory and not torch.accelerator.is_available():
-        raise RuntimeError("pin_memory needs an accelerator, and torch has found none")
+    if pin_memory:
+        _check_pinning()
     allocate = memory.new_pinned_storage if pin_memory else None
     return Options(
         target, dtype, requires_grad, grads, memory.new_shared_storage if share_memory else allocate
     )
+
+
+def _check_pinning() -> None:
+    if not torch.accelerator.is_available():
+        raise RuntimeError("pin_memory needs an accelerator, and torch has found none")
+    # On MPS, some versions of torch answer with the device's memory, which the host cannot use.
+    if (found := memory.new_pinned_storage(1).device.type) != "cpu":
+        raise RuntimeError(
+            f"torch {torch.__version__} cannot pin CPU memory for {found}. Leave out pin_memory"
+        )
 
 
 def check_flags(**flags: Any) -> None:

@@ -107,3 +107,36 @@ def test_a_host_copy_is_complete_on_return():
     model = with_views()
     expected = kit.values(model)
     assert_close(dict(clone(model, device="cpu").state_dict()), expected, rtol=0, atol=0)
+
+
+PINNING = {
+    "clone": lambda model: clone(model, device="cpu", pin_memory=True),
+    "clones": lambda model: fastclone.clones(model, 2, device="cpu", pin_memory=True)[1],
+    "EMA": lambda model: fastclone.EMA(model, decay=0.5, device="cpu", pin_memory=True).module,
+    "Snapshot": lambda model: Snapshot(model, pin_memory=True).clone(),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+@pytest.mark.parametrize("call", PINNING)
+def test_pin_memory_is_refused_where_torch_cannot_pin(call, device):
+    with pytest.raises(RuntimeError, match=r"cannot pin CPU memory for mps\. Leave out pin_memory"):
+        PINNING[call](layers().to(device))
+
+
+@pytest.mark.parametrize("call", PINNING)
+def test_pin_memory_serves_where_torch_can_pin(call):
+    model = with_views()
+    with simulator.mps_mode(pins=True):
+        twin = PINNING[call](model)
+        assert {p.is_pinned() for p in twin.parameters()} == {call != "Snapshot"}
+    kit.assert_holds(twin, kit.values(model))
+
+
+def test_a_spelled_out_tie_fits_a_type_that_the_device_lacks():
+    source = with_views()
+    target = clone(source, device="cpu", dtype=torch.float64)
+    for parameter in target.parameters():
+        parameter.detach().zero_()
+    state = {name: tensor.clone() for name, tensor in source.state_dict().items()}
+    assert_close(kit.values(copy_into(target, state)), kit.values(source), check_dtype=False)
