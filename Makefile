@@ -129,8 +129,7 @@ $(WHEEL_TOOLS)/.ready: scripts/wheel-tools.txt
 
 # For a machine that has its own CUDA torch: uses the python on PATH and installs nothing.
 gpu:
-	$(NATIVE) python -m pytest -m gpu $(GPU_TESTS)
-	$(NATIVE) python -m bench --device cuda $(ARGS)
+	scripts/gpu.sh $(ARGS) -- $(GPU_TESTS)
 
 # torch goes in first and alone, or a test library would pull in the newest one.
 $(READY): pyproject.toml

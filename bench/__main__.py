@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -21,19 +22,38 @@ def main(argv: list[str] | None = None) -> None:
         note("A --brief run has few rounds: confirm a verdict with a full run of its row.")
     report = Report(machine=system.describe(config.device), notes=notes, rows=[])
     print(tables.machine_line(report), end="\n\n", flush=True)
-    for suite in arguments.suites:
-        for row in SUITES[suite](config):
-            wanted = any(text.lower() in row.name.lower() for text in arguments.only or [""])
-            if wanted and (result := _measure(suite, row)):
-                print(tables.figures_table(result), end="\n\n", flush=True)
-                report["rows"].append(result)
-                results.save(report, arguments.json)  # Each time, so a run cut short is kept.
-        if system.busy():
-            note(f"Other work was running during the {suite} suite: distrust its times.")
-    if not report["rows"]:
-        raise SystemExit("no row was measured; --only takes part of a row's name")
-    results.save(report, arguments.json)
-    print(tables.summary(report), f"Written to {arguments.json}", sep="\n\n")
+    problems: list[str] = []
+    try:
+        for suite in arguments.suites:
+            for row in SUITES[suite](config):
+                if any(text.lower() in row.name.lower() for text in arguments.only or [""]):
+                    _add_row(report, suite, row, problems, arguments.json)
+            if system.busy():
+                note(f"Other work was running during the {suite} suite: distrust its times.")
+    except KeyboardInterrupt:
+        problems.append("The run was interrupted, so later rows are missing.")
+    for problem in problems:
+        note(problem)
+    if report["rows"]:
+        results.save(report, arguments.json)
+        print(tables.summary(report), f"Written to {arguments.json}", sep="\n\n")
+    if problems or not report["rows"]:
+        none = "no row was measured; --only takes part of a row's name"
+        raise SystemExit("\n".join(problems) or none)
+
+
+def _add_row(report: Report, suite: str, row: Row, problems: list[str], path: Path) -> None:
+    """A row that fails does not cost the later ones."""
+    try:
+        result = _measure(suite, row)
+    except Exception as error:
+        traceback.print_exc()
+        problems.append(f"FAILED {suite}: {row.name} ({error!r}).")
+        return
+    if result:
+        print(tables.figures_table(result), end="\n\n", flush=True)
+        report["rows"].append(result)
+        results.save(report, path)  # Each time, so a run that is killed is kept.
 
 
 def _measure(suite: str, row: Row) -> Result | None:

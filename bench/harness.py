@@ -105,7 +105,11 @@ def interleave(samplers: Mapping[str, Sampler], config: Config) -> Figures:
     samples: dict[str, list[float]] = {name: [] for name in names}
     least, seconds = (1, BRIEF_ROW_SECONDS) if config.brief else (MIN_ROUNDS, ROW_SECONDS)
     deadline = time.monotonic() + seconds
-    with system.frozen_heap() if config.brief else nullcontext():
+    if not config.on_cpu:
+        # The heap is frozen here too, or the device would lower its clock between samples. Garbage
+        # that was frozen would hold on to the device's memory.
+        gc.collect()
+    with system.frozen_heap() if config.brief or not config.on_cpu else nullcontext():
         for done in range(config.rounds or MAX_ROUNDS):
             if config.rounds is None and done >= least and time.monotonic() > deadline:
                 break

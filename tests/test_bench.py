@@ -13,7 +13,8 @@ from bench import chart, lookalikes, models, results, tables
 from bench.__main__ import main
 from bench.checks import DECAY, WrongCopy, check_average, check_copy, check_data, spoil
 from bench.copiers import WARM_HEAP
-from bench.harness import Config, Contender, interleave
+from bench.harness import Config, Contender, Row, interleave
+from bench.suites import SUITES
 from bench.worker import in_fresh_process
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own accounts")
@@ -42,7 +43,7 @@ def run(tmp_path, monkeypatch):
         (["snapshot"], 6),
         (["kinds"], 20),
         (["fallback", "--only", "modules"], 4),
-        (["accelerator", "--only", "7B"], 1),
+        (["accelerator", "--only", "7B"], 2),
         pytest.param(["one-thread", "no-huge-pages", "--only", "MLP"], 2, marks=linux),
         pytest.param(["memory", "--only", "MLP"], 1, marks=linux),
         pytest.param(["growth", "--only", "modules"], 1, marks=linux),
@@ -82,6 +83,34 @@ def test_first_and_repeated_copies_give_a_chart(run):
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("error", "kept", "words"),
+    [
+        (WrongCopy, ["first", "last"], "FAILED plain: bad"),
+        (KeyboardInterrupt, ["first"], "missing"),
+    ],
+)
+def test_a_row_that_fails_fails_the_run_and_loses_no_other(
+    run, tmp_path, monkeypatch, error, kept, words
+):
+    def good():
+        return {results.SUBJECT: results.figure("seconds", 1)}, []
+
+    def bad():
+        raise error
+
+    rows = [Row("first", good), Row("bad", bad), Row("last", good)]
+    monkeypatch.setitem(SUITES, "plain", lambda config: rows)
+    monkeypatch.setattr("bench.harness.notes", notes := [])
+    monkeypatch.setattr("bench.__main__.notes", notes)
+    with pytest.raises(SystemExit, match=words):
+        run("plain")
+    report = results.load(tmp_path / "results.json")
+    assert [row["name"] for row in report["rows"]] == kept
+    assert words in report["notes"][-1]
 
 
 def test_contenders_alternate_and_every_sample_is_checked():

@@ -1,6 +1,7 @@
 """Copies on an accelerator, and off it, beside torch's way and one flat copy of the same bytes."""
 
 import copy
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,24 +22,32 @@ _EACH = "a `copy_` for each tensor"
 
 
 def rows(config: Config) -> Iterator[Row]:
-    def beside_a_flat_copy(name: str, case: inplace.Case, idiom: str) -> Outcome:
-        ours, theirs = inplace.contenders(name, case, config)
-        flat = limits(name, config, [USED_LIMIT])
-        return contest({SUBJECT: ours, idiom: theirs, **flat}, {idiom: 1}, config)
+    """The main targets come first, since `make gpu` stops at a deadline."""
 
-    for name in (models.RESNET, models.BERT):
-        yield Row(f"deepcopy, {name}", partial(_deepcopy, name, config))
-        for call, case, idiom in (
-            ("ema_update", inplace.ema_of_module, inplace.LERP),
-            ("copy_into", inplace.from_module, inplace.LOAD),
-            ("restore", inplace.restoring, inplace.LOAD),
-            ("swap", averaging.swapping, averaging.SWAP_LOOP),
-        ):
-            yield Row(f"{call}, {name}", partial(beside_a_flat_copy, name, case, idiom))
-        yield Row(f"average of 5, {name}", partial(averaging.mean, name, 1, config))
-        yield Row(f"EMA.update, {name}", partial(averaging.ema, name, 1, config))
+    def in_place(call: str, name: str, case: inplace.Case, idiom: str, bound: float) -> Row:
+        return Row(f"{call}, {name}", partial(_in_place, name, case, idiom, bound, config))
+
+    def main_rows(name: str, deepcopy_bounds: dict[str, float], lerp_bound: float) -> Iterator[Row]:
+        yield Row(f"deepcopy, {name}", partial(_deepcopy, name, deepcopy_bounds, config))
+        yield Row(f"deepcopy from a cold allocator, {name}", partial(_cold, name, config))
+        yield in_place("ema_update", name, inplace.ema_of_module, inplace.LERP, lerp_bound)
+
+    def averages(name: str) -> Iterator[Row]:
+        yield Row(f"EMA.update, {name}", partial(averaging.ema, name, 2, config))
+        yield Row(f"average of 5, {name}", partial(averaging.mean, name, 2, config))
+
+    yield from main_rows(models.RESNET, {STANDARD: 10}, 2)
+    yield from averages(models.RESNET)
+    yield from main_rows(models.LLAMA_7B, {LIMIT: 0.9}, 1)
+    yield from main_rows(models.BERT, {STANDARD: 5}, 1)
+    yield from averages(models.BERT)
+    for name in (models.BERT, models.RESNET):
+        yield in_place("copy_into", name, inplace.from_module, inplace.LOAD, 1)
+        yield in_place("restore", name, inplace.restoring, inplace.LOAD, 1)
+        yield in_place("swap", name, averaging.swapping, averaging.SWAP_LOOP, 1)
         yield Row(f"EMA.update on the host, {name}", partial(averaging.ema, name, 1, config, "cpu"))
-    yield Row(f"deepcopy, {models.LLAMA_7B}", partial(_large, config))
+    # Checking a sample of these takes seconds.
+    few = replace(config, rounds=config.rounds or 3)
     for call, measure in (
         ('clone(device="cpu")', partial(_to_host, fastclone.clone)),
         ('Snapshot(device="cpu")', partial(_to_host, fastclone.Snapshot)),
@@ -46,20 +55,50 @@ def rows(config: Config) -> Iterator[Row]:
         ("copy_into a CPU state dict", partial(_staging, False)),
         ("copy_into a pinned state dict, non_blocking", partial(_staging, True)),
     ):
-        yield Row(f"{call}, {models.LLAMA}", partial(measure, config))
+        yield Row(f"{call}, {models.LLAMA}", partial(measure, few))
 
 
-def _deepcopy(name: str, config: Config) -> Outcome:
-    return contest(copiers(name, config) | limits(name, config, [LIMIT]), {STANDARD: 5}, config)
-
-
-def _large(config: Config) -> Outcome:
-    if config.on_cpu and not config.quick:
+def _require_room(name: str, config: Config) -> None:
+    """A row holds four times the model: two sides, and those of the flat copy."""
+    if name != models.LLAMA_7B or config.quick:
+        return
+    measure = getattr(torch.get_device_module(config.device), "mem_get_info", None)
+    if measure is None or measure(config.device)[1] < 56e9:
         raise Unavailable("it needs an accelerator with 56 GB")
-    every = copiers(models.LLAMA_7B, config) | limits(models.LLAMA_7B, config, [LIMIT])
-    return contest(
-        {name: every[name] for name in (SUBJECT, STANDARD, LIMIT)}, {LIMIT: 0.85}, config
-    )
+
+
+def _in_place(name: str, case: inplace.Case, idiom: str, bound: float, config: Config) -> Outcome:
+    _require_room(name, config)
+    ours, theirs = inplace.contenders(name, case, config)
+    flat = limits(name, config, [USED_LIMIT])
+    return contest({SUBJECT: ours, idiom: theirs, **flat}, {idiom: bound}, config)
+
+
+def _copiers(name: str, config: Config, is_all: bool) -> dict[str, Any]:
+    _require_room(name, config)
+    every = copiers(name, config) | limits(name, config, [LIMIT])
+    return {key: one for key, one in every.items() if is_all or key in (SUBJECT, STANDARD, LIMIT)}
+
+
+def _deepcopy(name: str, bounds: dict[str, float], config: Config) -> Outcome:
+    """From the second round on, torch's allocator has the blocks that each copy asks for."""
+    return contest(_copiers(name, config, is_all=name != models.LLAMA_7B), bounds, config)
+
+
+def _cold(name: str, config: Config) -> Outcome:
+    """As a program's first copy, each sample must get its memory from the driver."""
+    if config.on_cpu:
+        raise Unavailable("it needs an accelerator")
+
+    def empty_cache() -> None:
+        gc.collect()
+        torch.get_device_module(config.device).empty_cache()
+
+    warm = _copiers(name, config, is_all=False)
+    cold = {key: replace(one, prepare=empty_cache) for key, one in warm.items()}
+    # A copy made and dropped beforehand leaves its blocks in the cache.
+    cold["fastclone, warm"] = replace(warm[SUBJECT], prepare=warm[SUBJECT].run)
+    return contest(cold, {STANDARD: 1}, config)
 
 
 def _model_and_transfer(config: Config) -> tuple[nn.Module, dict[str, Contender]]:
