@@ -201,11 +201,13 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
     leader = order.index(next(n for n, share in enumerate(shares) if share))
     positives = sum(share > 0 for share in shares)
 
-    def write(targets: list[Tensor], keys: list[str], prepare: Any = lambda: None) -> bool:
+    def write(
+        targets: list[Tensor], keys: list[str], prepare: Any = lambda: None, are_new: bool = False
+    ) -> bool:
         is_whole = keys == reader.keys
         rows = (sources[n] for n in order)
         lists = [list(dict.values(r)) if is_whole else list(map(r.__getitem__, keys)) for r in rows]
-        by_sign, are_new = (*totals.by_sign.values(),), reader.into is None
+        by_sign = (*totals.by_sign.values(),)
         mean = core.Mean(targets, lists, recipe, positives, by_sign, leader, are_new)
         unaveraged = ([row[at] for row in lists] for at in mean.unaveraged)
         if not mean.is_simple or not all(equality.are_equal(r[:-1], r[1:]) for r in unaveraged):
@@ -216,11 +218,13 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
 
     if reader.into is None:
         with one_copy():
-            result = _new_tensors(core, first, keys)
+            tied = set(map(id, overlap.candidates(list(first.values()))))
+            result = _new_tensors(core, first, keys, tied)
             if result is None:
                 return None
             made = result.values() if len(keys) == len(result) else map(result.__getitem__, keys)
-            return reader.result_of(result) if write(list(made), keys) else None
+            # The result's ties must be checked against those of the other sources.
+            return reader.result_of(result) if write(list(made), keys, are_new=not tied) else None
     plan = reader.plan_into(first)
     if plan.problems or plan.calls or plan.last or plan.copies:
         return None
@@ -254,11 +258,10 @@ def _keys_for_one_pass(sources: list[State], skipped: set[str]) -> list[str] | N
     return None
 
 
-def _new_tensors(core: Any, first: State, keys: list[str]) -> State | None:
+def _new_tensors(core: Any, first: State, keys: list[str], tied: set[int]) -> State | None:
     """A state like `first`, in which the tensors with these keys are yet to be written."""
     # A clone has the same ties.
     values = list(first.values())
-    tied = set(map(id, overlap.candidates(values)))
     fresh = [key for key in keys if id(first[key]) not in tied] if tied else keys
     with memory.ordinary_tensors():
         tensors = core.empty_like(values if len(fresh) == len(first) else [first[k] for k in fresh])

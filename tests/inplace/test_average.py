@@ -85,6 +85,13 @@ def test_ties_and_versions_survive_a_file(offer):
     assert result._metadata["b.1"] == {"version": 2}
 
 
+def test_a_tie_of_the_first_source_cannot_take_two_means(offer):
+    shared = torch.zeros(3)
+    sources = [{"a": shared, "b": shared}, {"a": torch.ones(3), "b": torch.full((3,), 3.0)}]
+    with pytest.raises(CloneError, match="new values differ"):
+        average(offer(sources))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_narrow_floats_are_rounded_once(dtype, offer, either_path):
     # Their sums are exact in float32.
