@@ -66,9 +66,10 @@ def blank_like(wrapper: Any) -> Tensor | None:
             return None
         names, context = wrapper.__tensor_flatten__()
         inner = {name: getattr(wrapper, name) for name in names}
-        if not all(
-            type(t) is Tensor and t.is_contiguous() for t in inner.values() if isinstance(t, Tensor)
-        ):
+        parts = [part for part in inner.values() if isinstance(part, Tensor)]
+        if not all(type(t) is Tensor and t.is_contiguous() for t in parts):
+            return None
+        if wrapper.storage_offset() or any(t.storage_offset() for t in parts):
             return None
         with torch.no_grad():
             blank: Tensor = wrapper.__tensor_unflatten__(

@@ -70,7 +70,10 @@ class Store:
         with forks.sealing, memory.ordinary_tensors():
             # An array over a tensor has fixed its address.
             kept = itertools.compress(self._unsealed, batchable_storages(self._unsealed))
-            storages = [t.untyped_storage() for t in kept if t.is_cpu]
+            # A copy hook may have moved several tensors into one storage.
+            storages = {
+                memory.storage_id(t): t.untyped_storage() for t in kept if t.is_cpu
+            }.values()
             wholes = [memory.bytes_of(s) for s in storages if s.nbytes() and s.resizable()]
             if sum(map(len, wholes)) >= _SMALLEST_FILE:
                 with contextlib.suppress(OSError):

@@ -32,6 +32,7 @@ COMMON_TYPES = frozenset(
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
 ) | {torch.bfloat16, torch.float64}
 
+_FLOAT32 = torch.finfo(torch.float32)
 _form, _is_cpu = operator.attrgetter("shape", "dtype"), operator.attrgetter("is_cpu")
 _Pairs = list[tuple[Tensor, Tensor]]
 
@@ -84,6 +85,9 @@ def prepare_ordinary_lerp(
     On the CPU, `lerp_` alone does for most. It goes wrong only where the side that it starts from
     is not finite, or is near that.
     """
+    if not _FLOAT32.tiny < weight < 1 - _FLOAT32.eps:
+        # One side's factor rounds to 0, which would turn an infinity there into NaN.
+        return prepare_lerp(targets, sources, weight, step)
     starts, easy = targets if weight < 0.5 else sources, list[int]()
     is_candidate = [True] * len(targets)
     for at in doubtful[: bisect.bisect_left(doubtful, len(targets))]:

@@ -130,3 +130,11 @@ def test_no_temporary_is_near_the_size_of_the_model(kind, either_path):
         for side in (target, source):
             side.other = nn.Parameter(side.w.data.t())
     assert peak_bytes(lambda: ema_update(target, source, decay=0.5)) < target.w.nbytes / 3
+
+
+@pytest.mark.parametrize("decay", [1e-9, 1e-3, 0.5, 1 - 1e-9])
+def test_an_infinity_on_either_side_stays_one_at_any_decay(decay):
+    infinite, finite = torch.full((3,), -torch.inf), torch.ones(3)
+    for target, source in ((infinite.clone(), finite), (finite.clone(), infinite)):
+        ema_update([target], [source], decay=decay)
+        assert torch.equal(target, infinite)

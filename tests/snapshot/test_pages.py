@@ -209,6 +209,22 @@ def test_only_a_clone_or_shared_memory_makes_the_file():
     assert_same(shared.clone(), source)
 
 
+class Flattening(nn.ParameterList):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(self), self)
+
+
+@pytest.mark.native
+@maps_memory
+def test_a_storage_that_a_hook_has_tied_is_in_the_file_once():
+    before, source = set(image_descriptors()), Flattening(torch.randn(1 << 16) for _ in range(8))
+    snapshot = sealed(source)
+    (descriptor,) = set(image_descriptors()) - before
+    assert os.fstat(descriptor).st_size < 2 * snapshot.nbytes
+    assert_same(snapshot.clone(), source)
+
+
 def test_a_first_clone_does_not_disturb_readers_on_other_threads():
     source, targets = large(), [large(), large()]
     with ThreadPoolExecutor(4) as pool:

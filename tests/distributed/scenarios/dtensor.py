@@ -11,6 +11,7 @@ import fastclone
 from fastclone import clone
 from tests.distributed import kit
 from tests.distributed.scenarios import each
+from tests.support.parity import same_outcome
 
 PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "replicated": Replicate()}
 
@@ -82,3 +83,7 @@ def audit_sees_a_shared_shard():
     model, _ = kit.pair(kit.split)
     report = fastclone.audit(model, fastclone.shared_clone(model, grads=False))
     assert any(f.kind == "shared" and "blocks.0.up.weight" in f.path for f in report.findings)
+
+
+def deepcopy_of_a_shard_that_is_a_slice():
+    same_outcome(DTensor.from_local(torch.arange(8.0)[2:6], kit.mesh(), [Shard(0)]))
