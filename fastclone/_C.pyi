@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, dtype
 
 # As `Request` in _pipeline/batch.py has it.
 _Request = tuple[Tensor, Any, Any, type, bool]
@@ -97,14 +97,28 @@ def copy_tensors(
     requests: Sequence[_Request], allocate: Callable[[int], UntypedStorage] | None, /
 ) -> list[Tensor]: ...
 
-class Update:
+class _HasTables:
+    @property
+    def kernel_kinds(self) -> list[tuple[str, int, dtype, dtype]]:
+        """The launches that `run` leaves to the Triton kernel, as csrc/device/tables.h has them."""
+
+    def kernel_rows(self) -> list[bytes]:
+        """The table of each, with the addresses of this moment."""
+
+class Update(_HasTables):
     """Will average the first `changed` pairs, or with no `weight` exchange them, and copy the rest.
 
     Run it at once, or not at all.
     """
 
     def __init__(
-        self, targets: list[Any], sources: list[Any], changed: int, weight: float | None, /
+        self,
+        targets: list[Any],
+        sources: list[Any],
+        changed: int,
+        weight: float | None,
+        has_kernel: bool,
+        /,
     ) -> None: ...
     @property
     def doubtful(self) -> list[int]:
@@ -125,7 +139,7 @@ class Update:
     def run(self, non_blocking: bool, step: int, /) -> None:
         """Each `step` gives the rounding other noise."""
 
-class Mean:
+class Mean(_HasTables):
     """Will write the weighted mean of lists of tensors. csrc/ops/mean.h describes the arguments."""
 
     def __init__(
@@ -137,6 +151,7 @@ class Mean:
         totals: tuple[float, float],
         leader: int,
         are_new: bool,
+        has_kernel: bool,
         /,
     ) -> None: ...
     @property

@@ -67,17 +67,20 @@ bool is_narrow(const std::vector<at::Tensor>& row) { return row[1].scalar_type()
 }  // namespace
 
 Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
-           size_t leader, bool are_new)
+           size_t leader, bool are_new, bool has_kernel)
     : recipe_(std::move(recipe)) {
   const size_t steps = recipe_.steps.size();
   const bool has_negative = recipe_.positives < steps;
+  const auto is_for_kernel = [&](const at::Tensor& target) {
+    return has_kernel && target.is_cuda();
+  };
   Footprint footprint;
   for (size_t i = 0; i < count; ++i) {
     prefetch_after(i, count, targets);
     const at::Tensor& target = targets(i);
     if (!is_readable(target) || !target.is_non_overlapping_and_dense() || !is_writable(target))
       return;
-    if (has_negative && (!target.is_cpu() || is_fused_forced())) return;
+    if (has_negative && !is_for_kernel(target) && (!target.is_cpu() || is_fused_forced())) return;
     if (are_new) continue;
     materialise(target);
     footprint.add(i, target);
@@ -115,7 +118,7 @@ Mean::Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources,
     written_.push_back(target.unsafeGetTensorImpl());
     if (is_repeat[i]) continue;
     if (first.is_floating_point()) {
-      add(target, weighted);
+      is_for_kernel(target) ? tables_.add_mean(target, weighted) : add(target, weighted);
       continue;
     }
     if (target.numel() > 1) unaveraged_.push_back(i);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "../device/tables.h"
 #include "../memory/ties.h"
 #include "transfers.h"
 
@@ -15,7 +16,10 @@ class Mean {
   // integer comes from the source with the index `leader`. A target may be one of its sources.
   // If the targets `are_new`, none is looked for among the sources. Nothing is written yet.
   Mean(size_t count, TensorAt targets, const std::vector<TensorAt>& sources, MeanSteps recipe,
-       size_t leader, bool are_new = false);
+       size_t leader, bool are_new = false, bool has_kernel = false);
+
+  // With `has_kernel`, the means that run() leaves to the Triton kernel.
+  const Tables& tables() const { return tables_; }
 
   // The targets that hold several integers. They get the leader's, if the caller finds all equal.
   const std::vector<size_t>& unaveraged() const { return unaveraged_; }
@@ -57,6 +61,7 @@ class Mean {
   std::vector<const char*> addresses_;
   std::vector<c10::Storage> held_;
   std::vector<Row> on_devices_;
+  Tables tables_;
   Transfers integers_;
   std::vector<c10::TensorImpl*> written_;
   size_t nbytes_ = 0, most_elements_ = 0;

@@ -16,8 +16,9 @@ Verdict judge(const at::Tensor& target, const at::Tensor& source, Change change)
 
 }  // namespace
 
-Update::Update(size_t count, TensorAt targets, TensorAt sources, size_t changed, Change change)
-    : changed_(changed), change_(change) {
+Update::Update(size_t count, TensorAt targets, TensorAt sources, size_t changed, Change change,
+               bool has_kernel)
+    : changed_(changed), change_(change), has_kernel_(has_kernel) {
   std::vector<Verdict> verdicts(count);
   Ties ties(count, targets, sources);
   written_.reserve(count);
@@ -42,12 +43,12 @@ Update::Update(size_t count, TensorAt targets, TensorAt sources, size_t changed,
     add(i, target, source, verdicts[i]);
   }
   if (moved) {
-    *this = Update(count, targets, sources, changed, change);
+    *this = Update(count, targets, sources, changed, change, has_kernel);
     return;
   }
   if (!ties.resolve(verdicts, [&](size_t i) { return change_of(i, targets(i)).is_copy(); })) return;
 
-  transfers_ = {};
+  transfers_ = {}, tables_ = {};
   written_.clear(), doubtful_.clear(), leftovers_.clear(), unaveraged_.clear(),
       first_rounded_.reset();
   for (const auto& [i, parts] : ties.averaged_parts()) {
@@ -90,7 +91,9 @@ void Update::add(size_t index, const at::Tensor& target, const at::Tensor& sourc
     change.counter = scramble(index) - static_cast<uint32_t>(target.storage_offset());
     first_rounded_ = first_rounded_.value_or(index);
   }
-  if (Transfers::can_do(target, source, change)) {
+  if (has_kernel_ && Tables::can_take(target, source, change)) {
+    tables_.add(target, source, change);
+  } else if (Transfers::can_do(target, source, change)) {
     transfers_.add(target, source, change);
   } else {
     leftovers_.push_back(index);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../cpu/rounding.h"
+#include "../device/tables.h"
 #include "../memory/ties.h"
 #include "transfers.h"
 
@@ -16,7 +17,11 @@ class Update {
  public:
   // The first `changed` pairs take `change`, and all others are copied, as are integers that were
   // to be averaged. Nothing is written yet.
-  Update(size_t count, TensorAt targets, TensorAt sources, size_t changed, Change change);
+  Update(size_t count, TensorAt targets, TensorAt sources, size_t changed, Change change,
+         bool has_kernel = false);
+
+  // With `has_kernel`, the writes that run() leaves to the Triton kernel. They are no leftovers.
+  const Tables& tables() const { return tables_; }
 
   // The pairs that are not plain, do not match, cannot be written, or overlap others in any but the
   // usual ways. It is for the caller to find out whether that is an error.
@@ -45,7 +50,9 @@ class Update {
 
   size_t changed_;
   Change change_;
+  bool has_kernel_;
   Transfers transfers_;
+  Tables tables_;
   std::vector<c10::TensorImpl*> written_;
   std::vector<size_t> doubtful_, leftovers_, unaveraged_;
   std::optional<size_t> first_rounded_;

@@ -26,10 +26,11 @@ inline Items items_of(py::handle list, size_t count) {
 }
 
 inline Update plan_update(const py::list& targets, const py::list& sources, size_t changed,
-                          std::optional<double> weight) {
+                          std::optional<double> weight, bool has_kernel) {
   const size_t count = targets.size();
   const Change change = weight ? Change{*weight} : Change::swap();
-  return Update(count, items_of(targets, count), items_of(sources, count), changed, change);
+  return Update(count, items_of(targets, count), items_of(sources, count), changed, change,
+                has_kernel);
 }
 
 inline void run_update(Update& plan, bool non_blocking, uint64_t step) {
@@ -41,14 +42,29 @@ inline void run_update(Update& plan, bool non_blocking, uint64_t step) {
 
 inline Mean plan_mean(const py::list& targets, const py::list& sources, std::vector<double> steps,
                       size_t positives, std::pair<double, double> totals, size_t leader,
-                      bool are_new) {
+                      bool are_new, bool has_kernel) {
   if (positives == 0 || positives > steps.size() || steps.size() > sources.size() ||
       leader >= steps.size())
     throw py::value_error("the steps do not fit the sources");
   std::vector<Items> lists;
   for (py::handle list : sources) lists.push_back(items_of(list, targets.size()));
   return Mean(targets.size(), items_of(targets, targets.size()), {lists.begin(), lists.end()},
-              {std::move(steps), positives, totals.first, totals.second}, leader, are_new);
+              {std::move(steps), positives, totals.first, totals.second}, leader, are_new,
+              has_kernel);
+}
+
+template <typename Plan>
+std::vector<Tables::Kind> kernel_kinds(const Plan& plan) {
+  return plan.tables().kinds();
+}
+
+template <typename Plan>
+std::vector<py::bytes> kernel_rows(const Plan& plan) {
+  std::vector<py::bytes> all;
+  for (const std::vector<int64_t>& cells : plan.tables().rows()) {
+    all.emplace_back(reinterpret_cast<const char*>(cells.data()), cells.size() * sizeof(int64_t));
+  }
+  return all;
 }
 
 inline void run_mean(const Mean& mean) {
@@ -105,11 +121,15 @@ inline void bind_writes(py::module_& module) {
       .def_property_readonly("leftovers", &Update::leftovers)
       .def_property_readonly("unaveraged", &Update::unaveraged)
       .def_property_readonly("first_rounded", &Update::first_rounded)
+      .def_property_readonly("kernel_kinds", kernel_kinds<Update>)
+      .def("kernel_rows", kernel_rows<Update>)
       .def("run", run_update);
   py::class_<Mean>(module, "Mean", py::module_local())
       .def(py::init(&plan_mean), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
       .def_property_readonly("is_simple", &Mean::is_simple)
       .def_property_readonly("unaveraged", &Mean::unaveraged)
+      .def_property_readonly("kernel_kinds", kernel_kinds<Mean>)
+      .def("kernel_rows", kernel_rows<Mean>)
       .def("run", run_mean);
   module.def("are_distinct", are_distinct);
   module.def("link_all", link_all);

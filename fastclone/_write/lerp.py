@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import captures
+
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -28,6 +30,8 @@ class Scratch(NamedTuple):
 
     @staticmethod
     def of(count: int, device: torch.device, dtype: torch.dtype) -> Scratch:
+        if wide_type(dtype) != dtype:
+            captures.prepare(device)
         old, new, result = torch.empty(3, count, dtype=wide_type(dtype), device=device)
         shape = (count, 2) if dtype.is_complex else (count,)
         return Scratch(old, new, result, torch.empty(shape, dtype=torch.bool, device=device))
@@ -81,6 +85,8 @@ class Lerp:
         count, out = like.numel(), _bits(scratch.old)
         flat = out if out is None else out.view(-1)
         bits = torch.arange(count, dtype=torch.int32, device=like.device, out=flat).view(like.shape)
+        if (replay := captures.advanced_counter(like.device)) is not None:
+            bits.add_(replay)
         bits.add_(_signed(self._counter)).mul_(_signed(0x9E3779B1))
         self._counter += count
         bits.bitwise_xor_(torch.bitwise_right_shift(bits, 16, out=_bits(scratch.new)))

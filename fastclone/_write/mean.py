@@ -18,7 +18,7 @@ from .._errors import CloneError
 from .._graph import is_a, overlap, walk
 from .._internals import loading, memory, wrappers
 from .._pipeline.batch import one_copy
-from . import checks, equality, steps
+from . import checks, equality, kernel, steps
 from .checks import Problem
 from .copies import values_cloned
 from .lerp import wide_type
@@ -207,13 +207,13 @@ def in_one_pass(reader: Reader, sources: list[State], shares: list[float]) -> An
         is_whole = keys == reader.keys
         rows = (sources[n] for n in order)
         lists = [list(dict.values(r)) if is_whole else list(map(r.__getitem__, keys)) for r in rows]
-        by_sign = (*totals.by_sign.values(),)
-        mean = core.Mean(targets, lists, recipe, positives, by_sign, leader, are_new)
+        numbers = kernel.Mean(recipe, positives, (*totals.by_sign.values(),))
+        mean = kernel.planned(core.Mean, (targets, lists, *numbers, leader, are_new))
         unaveraged = ([row[at] for row in lists] for at in mean.unaveraged)
         if not mean.is_simple or not all(equality.are_equal(r[:-1], r[1:]) for r in unaveraged):
             return False
         prepare()
-        mean.run()
+        kernel.run_natively(mean, numbers)
         return True
 
     if reader.into is None:

@@ -91,8 +91,8 @@ class Plan:
             if self.problems:
                 return
             # No signal handler can run within one native call.
-            is_one_call = not (
-                writes.leftovers or self.calls or self.last or self.managers or self.rehearsals
+            is_one_call = writes.is_one_call and not (
+                self.calls or self.last or self.managers or self.rehearsals
             )
             with contextlib.nullcontext() if is_one_call else signals.deferred():
                 self.tell_managers()

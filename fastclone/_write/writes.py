@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import _native
 from .._internals import autograd, forks, memory, sieves
-from . import operators
-from .operation import Operation
+from . import kernel, operators
+from .operation import Operation, Verb
 
 # By the `id` of a 16-bit target's storage, the count of its updates. The storage outlasts the
 # tensors that `state_dict()` and `.data` make anew for each call.
@@ -102,7 +102,10 @@ class Writes:
         self.targets, self.sources, self.operation = targets, sources, operation
         self.changed = changed if operation.averages or operation.swaps else 0
         core, weight = _native.usable_core(), None if operation.swaps else operation.weight
-        self._native = native = core and core.Update(targets, sources, self.changed, weight)
+        # A plain copy never needs the kernel, and so never waits for it to be compiled.
+        self._wants_kernel = wanted = operation.verb is not Verb.COPY
+        work = targets, sources, self.changed, weight
+        self._native = native = core and kernel.planned(core.Update, work, wanted)
         # The pairs that are left to torch's operators.
         self.leftovers: Sequence[int] = native.leftovers if native else range(len(targets))
         # The other pairs that were to be averaged, but hold no floats.
@@ -118,6 +121,11 @@ class Writes:
             return range(len(self.targets))
         return _doubtful(self.targets, self.sources, self.changed)
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether the native module does it all."""
+        return not (self.leftovers or (self._native and self._native.kernel_kinds))
+
     def part(self, is_wanted: Sequence[bool]) -> Writes:
         """Some of the pairs, planned anew."""
         sides = [list(itertools.compress(s, is_wanted)) for s in (self.targets, self.sources)]
@@ -128,6 +136,8 @@ class Writes:
         torch.clear_autocast_cache()
         if not self.leftovers:
             return self._run_natively(self._step(()))
+        if self._wants_kernel and not self._native and self._ran_with_kernel():
+            return
         changed = self.leftovers[: bisect.bisect_left(self.leftovers, self.changed)]
         step, (ours, theirs) = self._step(changed), self._sides(changed)
         # All scratch comes first, so that running out of memory changes nothing.
@@ -152,7 +162,21 @@ class Writes:
 
     def _run_natively(self, step: int) -> None:
         if self._native and self.targets:
-            self._native.run(self.operation.non_blocking, step)
+            numbers = kernel.Lerp(self.operation.weight, step)
+            kernel.run_natively(self._native, numbers, self.operation.non_blocking, step)
+
+    def _ran_with_kernel(self) -> bool:
+        found = kernel.scan.pairs_for_kernel(
+            self.targets, self.sources, self.changed, self.operation
+        )
+        if found is None:
+            return False
+        rest = self.part(found.is_left)
+        rest.operation = operation = with_step(self.operation, self.targets[: self.changed])
+        numbers = kernel.Lerp(operation.weight, operation.step or 0)
+        kernel.run_with(found.rows.items(), numbers, rest.run)
+        torch.autograd.graph.increment_version(found.written)
+        return True
 
     def _sides(self, chosen: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
         return [*map(self.targets.__getitem__, chosen)], [*map(self.sources.__getitem__, chosen)]

@@ -73,6 +73,7 @@ def test_a_copy_with_the_host(is_upload, host, non_blocking, dtype, layouts):
 
 @each_pair
 @pytest.mark.parametrize("places", [("cpu", "cuda"), ("cuda", "cuda"), ("cuda", "pinned")], ids=str)
+@pytest.mark.usefixtures("without_kernel")
 def test_a_layout_changes_no_bit_of_a_moving_average(places, layouts):
     target, source = map(state, layouts, places)
     # Integers have no mean, and so must be equal.

@@ -52,6 +52,7 @@ def test_no_value_is_read_back_to_the_host(device, call):
 @pytest.mark.native
 @pytest.mark.parametrize("either_path", ["fused"], indirect=True)
 @pytest.mark.parametrize("call", ["deepcopy", "clone", *UPDATES])
+@pytest.mark.usefixtures("without_kernel")
 def test_the_number_of_calls_does_not_grow_with_the_model(device, call):
     def count(layers):
         target, source = (

@@ -1,6 +1,12 @@
 """Simulated devices for a CPU build of torch: `cuda:0`, `cuda:1` and `mps`.
 
 `pytest --simulate` installs them. docs/accelerators.md says what they show and what they do not.
+The first run compiles them into build/simulator/.
+
+A `_foreach_*` call counts as one launch if it passes the checks in torch's ForeachUtils.h, and else
+as one for each tensor. It works through its list in order, where a GPU's would race on ties. A wait
+is a synchronisation, a blocking transfer, a CUDA transfer with pageable memory, or an operator such
+as `item`. On MPS, addresses are handles 64 bytes apart, and there is no float64 and no attention.
 """
 
 import contextlib
