@@ -1,8 +1,13 @@
+import contextlib
+
 import pytest
 import torch
 
 import fastclone
-from fastclone._write.kernel import status
+from fastclone import _native
+from fastclone._write.kernel import launch, status
+from tests import simulator
+from tests.support import triton_kernel
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -30,3 +35,33 @@ def second_gpu():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     return torch.device("cuda", 1)
+
+
+@pytest.fixture
+def kernel():
+    """Already checked. Gives the simulated kernel, or None on a real GPU."""
+    pytest.importorskip("triton")
+    simulated = simulator.is_installed()
+    with (
+        triton_kernel.as_never_used(),
+        triton_kernel.on_simulator() if simulated else contextlib.nullcontext() as kernel,
+    ):
+        status._checked_gpus.update(range(torch.cuda.device_count()))
+        yield kernel
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """Those of the launches so far."""
+    launched, run = [], launch.run
+    monkeypatch.setattr(launch, "run", lambda *args: (launched.append(args[2]["JOB"]), run(*args)))
+    return launched
+
+
+@pytest.fixture(params=["native", "python"])
+def either_lister(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(_native, "_module", _native.load() and None)
+    elif _native.load() is None:
+        pytest.skip("needs the native module")
+    return request.param

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from fastclone import ema_update
+
 
 def mixed(device):
     model = nn.Sequential(
@@ -76,3 +78,22 @@ def no_synchronisation():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def model(dtype=torch.float32, device="cuda"):
+    """With whole blocks, tails, a tie, another layout, an empty tensor and a mask."""
+    net = nn.Sequential(
+        nn.Linear(70, 70), nn.Linear(70, 70), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+    ).to(device, dtype, memory_format=torch.channels_last)
+    net[1].weight = net[0].weight
+    net.nothing = nn.Parameter(torch.empty(0, 3, device=device, dtype=dtype))
+    net.mask = nn.Parameter(torch.full((3, 3), -torch.inf, device=device, dtype=dtype).triu())
+    net[3].running_mean.normal_()
+    net[3].num_batches_tracked.random_(1, 1 << 40)
+    return net
+
+
+def halved():
+    """Makes one small update, and checks its result."""
+    target = ema_update(torch.zeros(5, device="cuda"), torch.ones(5, device="cuda"), decay=0.5)
+    assert target.tolist() == [0.5] * 5

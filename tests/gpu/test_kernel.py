@@ -1,10 +1,7 @@
 """The public calls reach the Triton kernel. On the simulator, Triton's interpreter runs it."""
 
 import contextlib
-import copy
 import signal
-import sys
-import warnings
 from unittest import mock
 
 import pytest
@@ -13,59 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastclone
-from fastclone import EMA, _native, average, clone, copy_into, ema_update, swap
-from fastclone._write.kernel import launch, self_check, status, tables
+from fastclone import EMA, average, clone, copy_into, ema_update, swap
+from fastclone._write.kernel import launch, status, tables
 from tests import simulator
 from tests.gpu import kit
-from tests.support import triton_kernel
+from tests.gpu.kit import halved, model
 
-pytestmark = pytest.mark.gpu
-
-# With no cache, and from before the simulator takes its place.
-IMPORT_PROGRAM = launch.program.__wrapped__
-
-
-@pytest.fixture(autouse=True)
-def kernel():
-    """Already checked. Gives the simulated kernel, or None on a real GPU."""
-    pytest.importorskip("triton")
-    simulated = simulator.is_installed()
-    with (
-        triton_kernel.as_never_used(),
-        triton_kernel.on_simulator() if simulated else contextlib.nullcontext() as kernel,
-    ):
-        status._checked_gpus.update(range(torch.cuda.device_count()))
-        yield kernel
-
-
-@pytest.fixture
-def jobs(monkeypatch):
-    """Those of the launches so far."""
-    launched, run = [], launch.run
-    monkeypatch.setattr(launch, "run", lambda *args: (launched.append(args[2]["JOB"]), run(*args)))
-    return launched
-
-
-@pytest.fixture(params=["native", "python"])
-def either_lister(request, monkeypatch):
-    if request.param == "python":
-        monkeypatch.setattr(_native, "_module", _native.load() and None)
-    elif _native.load() is None:
-        pytest.skip("needs the native module")
-    return request.param
-
-
-def model(dtype=torch.float32, device="cuda"):
-    """With whole blocks, tails, a tie, another layout, an empty tensor and a mask."""
-    net = nn.Sequential(
-        nn.Linear(70, 70), nn.Linear(70, 70), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
-    ).to(device, dtype, memory_format=torch.channels_last)
-    net[1].weight = net[0].weight
-    net.nothing = nn.Parameter(torch.empty(0, 3, device=device, dtype=dtype))
-    net.mask = nn.Parameter(torch.full((3, 3), -torch.inf, device=device, dtype=dtype).triu())
-    net[3].running_mean.normal_()
-    net[3].num_batches_tracked.random_(1, 1 << 40)
-    return net
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel")]
 
 
 def on_cpu(*models):
@@ -353,146 +304,3 @@ def test_no_memory_for_the_last_table_changes_nothing(pinned):
         ema_update(a, b, decay=0.5)
     kit.assert_holds(a, before)
     assert fastclone.info().triton
-
-
-def halved():
-    """Its target is right whichever way it went."""
-    target = ema_update(torch.zeros(5, device="cuda"), torch.ones(5, device="cuda"), decay=0.5)
-    assert target.tolist() == [0.5] * 5
-
-
-def test_its_first_use_on_each_gpu_checks_it_once(jobs):
-    status._checked_gpus.clear()
-    assert "yes (checked on no GPU yet)" in str(fastclone.info())
-    target, state = torch.zeros(5, device="cuda"), torch.cuda.get_rng_state
-    before = torch.get_rng_state() if simulator.is_installed() else state()
-    with kit.no_synchronisation(), torch.inference_mode():
-        ema_update(target, torch.ones_like(target), decay=0.5)
-        assert torch.cuda.get_sync_debug_mode() == 2
-    assert torch.equal(torch.get_rng_state() if simulator.is_installed() else state(), before)
-    halved()
-    assert len(jobs) == len(self_check._CASES) + 2
-    assert fastclone.info().triton and fastclone.info().triton_checked == ("cuda:0",)
-
-
-@pytest.mark.simulated
-def test_the_check_is_one_wait(second_gpu):
-    status._checked_gpus.remove(1)
-    target, source = (torch.zeros(5, device=second_gpu) for _ in range(2))
-    with simulator.counting() as counts:
-        ema_update(target, source, decay=0.5)
-    assert counts.waits == 1 and "cuda:1" in fastclone.info().triton_checked
-
-
-def with_cell(row, column, change):
-    """A fault in a table of the check."""
-
-    def corrupt(table, arguments, constants):
-        table.cells[table.rows + row * (arguments[0] + 4) + column].add_(change)
-        return table, arguments, constants
-
-    return corrupt
-
-
-FAULTS = {
-    "an overrun": with_cell(1, 0, 1),
-    "a missed element": with_cell(1, 0, -1),
-    "another weight": lambda table, a, constants: (table, (*a[:3], a[4], a[3]), constants),
-    "no last block": lambda table, *rest: (table._replace(blocks=table.blocks - 1), *rest),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_mismatch_turns_it_off(monkeypatch, fault):
-    status._checked_gpus.clear()
-    run = mock.Mock(side_effect=lambda *args, run=launch.run: run(*FAULTS[fault](*args)))
-    monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr(self_check, "_CASES", self_check._CASES[:1])
-    with pytest.warns(RuntimeWarning, match="differs from torch's"):
-        halved()
-    halved()
-    assert run.call_count == 1
-    assert not fastclone.info().triton and "differs" in fastclone.info().triton_problem
-
-
-@pytest.mark.usefixtures("either_lister")
-def test_a_compiler_that_fails_turns_it_off(monkeypatch, jobs):
-    error = RuntimeError("in this line\nFailed to find C compiler")
-    monkeypatch.setattr(launch, "compile_for", mock.Mock(side_effect=error))
-    with pytest.warns(RuntimeWarning, match="RuntimeError: Failed to find C compiler"):
-        halved()
-    assert not jobs and "C compiler" in str(fastclone.info())
-
-
-@pytest.mark.usefixtures("either_lister")
-@pytest.mark.parametrize("cause", ["FASTCLONE_DISABLE_TRITON", "imported", "interpreter"])
-def test_where_it_cannot_serve_torchs_operators_do_in_silence(monkeypatch, jobs, cause):
-    if cause == "imported":
-        monkeypatch.setitem(sys.modules, "triton", None)
-        monkeypatch.delitem(sys.modules, "fastclone._write.kernel.program", raising=False)
-        monkeypatch.setattr(launch, "program", IMPORT_PROGRAM)
-    elif cause == "interpreter":
-        monkeypatch.setattr(launch, "program", triton_kernel.interpreted_program)
-    else:
-        monkeypatch.setenv(cause, "1")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        halved()
-    assert not jobs and not fastclone.info().triton and cause in fastclone.info().triton_problem
-
-
-def capturing():
-    return mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
-
-
-@pytest.mark.usefixtures("either_lister")
-def test_a_capture_takes_torchs_operators(jobs):
-    with capturing():
-        halved()
-    assert not jobs
-    halved()
-    assert jobs == ["lerp"]
-
-
-@pytest.mark.usefixtures("either_lister")
-def test_a_captured_16_bit_update_needs_a_warm_up():
-    target, source = model(torch.bfloat16), model(torch.bfloat16)
-    before = kit.values(target)
-    with capturing(), pytest.raises(RuntimeError, match="Warm up"):
-        ema_update(target, source, decay=0.9)
-    kit.assert_holds(target, before)
-
-
-@pytest.mark.parametrize("warms_up_by", ["kernel", "operators"])
-def test_the_same_captured_operators_round_otherwise_each_time(monkeypatch, warms_up_by):
-    """Copies of one EMA make the very same calls, as replays do."""
-    status._checked_gpus.clear()
-    monkeypatch.setattr(self_check, "_CASES", self_check._CASES[:1])
-    monkeypatch.setenv("FASTCLONE_DISABLE_TRITON", str(int(warms_up_by == "operators")))
-    first, net = (nn.Linear(30, 30, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    ema = EMA(net, decay=0.9, dtype=torch.bfloat16)
-    ema.update(first)
-    ema.update(net)
-
-    def updated():
-        (again := copy.deepcopy(ema)).update(net)
-        return again.module.weight
-
-    assert torch.equal(updated(), updated())
-    with capturing():
-        assert (updated() != updated()).float().mean() > 0.15
-
-
-@pytest.mark.real_gpu("graphs")
-def test_replays_of_a_16_bit_update_have_fresh_noise():
-    status._checked_gpus.clear()
-    target = torch.ones(1 << 16, dtype=torch.bfloat16, device="cuda")
-    source = torch.full_like(target, 1.04, dtype=torch.float32)
-    ema_update(target, source, decay=0.98)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        ema_update(target, source, decay=0.98)
-    for _ in range(19):
-        graph.replay()
-    assert target.float().mean().item() == pytest.approx(1.04 - 0.04 * 0.98**20, abs=1e-3)
-    assert (target > 1).float().mean() > 0.7
