@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, dtype
 
-# As `Request` in _pipeline/batch.py has it.
+# The fields of `Request` in _pipeline/batch.py.
 _Request = tuple[Tensor, Any, Any, type, bool]
 
 class Rules:
@@ -20,13 +20,13 @@ class Survey:
     def scan(
         self, root: object, memo: dict[Any, Any] | None, list_objects: bool, /
     ) -> tuple[list[Tensor], list[Any], list[Any]]:
-        """The exact Tensors and Parameters, the objects it stopped at, and all that it met."""
+        """The exact Tensors and Parameters, the objects that stopped the scan, and all it met."""
 
     def note_holder(self, holder: object, /) -> None:
-        """From now on it remembers what holds what. The next scan's root lists these parts."""
+        """Starts recording what holds what. The next scan's root is a list of `holder`'s parts."""
 
     def leading_to(self, ids: list[int], /) -> list[int]:
-        """These, and the `id` of all that holds one of them, at any depth."""
+        """`ids`, and the `id` of every object that holds one of those objects, at any depth."""
 
 class Walker:
     """Copies plain data and modules, and hands the rest to `make_general(walker, memo)`."""
@@ -61,14 +61,15 @@ class SealedTensors:
         """Copy-on-write copies, each laid out as its request's source. None if there is no room."""
 
 def swap_memory(ours: list[Tensor], theirs: list[Tensor], /) -> None:
-    """Pair by pair, exchanges the memory of two storages of one size."""
+    """Exchanges the memory of each pair of tensors, whose storages must have the same size."""
 
 def bind_deepcopy(
     rules: Rules, make_general: Callable[[Walker, dict[Any, Any]], object], declined: object, /
 ) -> Callable[[Any, Any], Any]:
-    """A `deepcopy(x, memo)`.
+    """Makes the native `deepcopy(x, memo)`.
 
-    It returns `declined` for an odd memo, if nested too deep, and inside a chain of hooks.
+    That function returns `declined` for a memo that is not an exact dict, when it is nested too
+    deep, and inside a chain of hooks.
     """
 
 def clone_if_plain(
@@ -82,13 +83,13 @@ def clone_if_plain(
     """Described in _pipeline/plain.py."""
 
 def is_packed_weights(obj: object, /) -> bool:
-    """Whether it is those of a quantized linear layer or convolution."""
+    """Whether `obj` is the packed weights of a quantized linear layer or convolution."""
 
 def copy_packed(objects: list[Any], /) -> dict[int, Any]:
-    """By `id`, independent copies of those that are such weights, made on all threads."""
+    """Independent copies of the packed weights among `objects`, by `id`, made on all threads."""
 
 def script_attributes(module: object, /) -> dict[str, Any] | None:
-    """Of TorchScript's own object, less its submodules, or None if it cannot be read from here.
+    """The attributes of a TorchScript C++ module, less its submodules. None if it is unreadable.
 
     `...` stands for each value that is not a tensor, a flag or None.
     """
@@ -165,17 +166,18 @@ class Mean(_HasTables):
     def run(self) -> None: ...
 
 def empty_like(tensors: list[Any], /) -> list[Tensor] | None:
-    """Uninitialised, gapless tensors. None unless all are exact and ordinary."""
+    """Uninitialised, gapless tensors like `tensors`. None unless all are exact and ordinary."""
 
 def places_in_tree(place: Any, rules: tuple[Any, ...], /) -> tuple[list[Any], list[Any]] | None:
-    """The places in a module and its submodules: those that hold nothing more, and the others."""
+    """The places in a module tree: the fully listed ones, and those that Python must search."""
 
 def list_by_name(root: object, path: str, rules: tuple[Any, ...], roles: int, /) -> Any:
-    """None if anything needs a closer look.
+    """Lists a module tree's state by name. None if Python must list it.
 
-    Otherwise three dicts by name: the modules, the values that are saved, and the parameters. Then
-    the paths of the modules that have non-persistent buffers, of those that save and of those that
-    load, as far as `roles` asks for these. Last, the modules that manage their parameters.
+    The result starts with three dicts by name: the modules, the values that are saved, and the
+    parameters. Three lists of paths follow: the modules that have non-persistent buffers, and, if
+    `roles` asks for them, those that save and those that load for themselves. Last come the modules
+    that manage their parameters.
     """
 
 def pair_by_position(
@@ -187,34 +189,35 @@ def pair_by_position(
     ignored: frozenset[str] | None,
     /,
 ) -> tuple[Any, ...]:
-    """The fields of `Positions` in _write/by_position.py.
+    """Pairs two module trees, and returns the fields of `Positions` in _write/by_position.py.
 
-    It does not enter two modules if their names differ, or if one has a role that is given for its
-    side. With `ignored` it pairs for a restore, and compares all other attributes too.
+    Two modules are not entered if their parts' names differ, or if one has a role that is given for
+    its side. With `ignored` the pairing is for a restore, and compares all other attributes too.
     """
 
 def storage_ids(tensors: list[Tensor], with_meta: bool, /) -> list[int]:
-    """0 for what is not an exact, ordinary tensor that lies inside its storage."""
+    """Each tensor's storage `id`, or 0 unless it is exact, ordinary and inside its storage."""
 
 def maybe_not_bare(tensors: list[Tensor], with_parameter_gradients: bool, /) -> list[Tensor]:
-    """A sieve for `is_bare` in _internals/autograd.py."""
+    """The tensors for which `is_bare` in _internals/autograd.py may be false."""
 
 def are_distinct(objects: list[Any], /) -> bool:
-    """Whether no object is in it twice."""
+    """Whether no object is in the list twice."""
 
 def link_all(
     links: dict[int, Any], taken: dict[int, Any], live: list[Any], saved: list[Any], /
 ) -> bool:
-    """Files each live object in `links` under its saved one's `id`, and the reverse in `taken`.
+    """Enters each live object in `links` under its saved one's `id`, and the reverse in `taken`.
 
-    False, with none filed, unless they go one with one and agree with the entries so far.
+    Returns False, and enters nothing, unless the pairs are one to one and agree with the entries
+    that are there already.
     """
 
 def have_same_shapes(a: list[Any], b: list[Any], /) -> bool:
-    """Pair by pair. False too if any is not an exact, ordinary tensor."""
+    """Whether each pair has equal shapes. False too if any is not an exact, ordinary tensor."""
 
 def overlapping(objects: list[Any], /) -> list[Any]:
-    """The tensors and arrays, less those whose storage or buffer overlaps no other's."""
+    """The tensors and arrays whose storage or buffer may overlap another's."""
 
 def are_operators_observed() -> bool:
     """Whether a mode, a transform or the tracer expects to see each operator."""
@@ -230,4 +233,4 @@ def kept_bytes() -> int: ...
 def give_back_kept_pages() -> None: ...
 def chosen_loops() -> list[str]: ...
 def force_loop(number: int, /) -> None:
-    """Makes every job take its candidate of this number. -1 ends that. For tests."""
+    """Makes every job use its candidate loop of this number. -1 ends that. For tests."""

@@ -38,7 +38,8 @@ __all__ = [
     "unpatch",
 ]
 
-# Loaded on first use, so that a program which only patches `copy.deepcopy` starts quickly.
+# The module that defines each public name. It is imported on first use, so that a program which
+# only patches `copy.deepcopy` starts quickly.
 _HOMES = {
     "CloneError": "_errors",
     "EMA": "_ema",

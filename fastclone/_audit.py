@@ -22,7 +22,8 @@ from ._select import Selector, select, selected_objects
 
 FindingKind = Literal["shared", "reference", "autograd", "untied", "missing"]
 
-# A part of the copy, and the kind, the rest of the path and the detail of a finding.
+# A finding without its full path: the part of the copy, the kind, the path inside that part, and
+# the detail.
 _Tie = tuple[Any, FindingKind, str, str]
 
 _MOST_ROWS = 20
@@ -44,7 +45,7 @@ class Report:
         return not self.findings
 
     def __bool__(self) -> bool:
-        # Or `assert audit(a, b)` could never fail.
+        # Without this, `assert audit(a, b)` could never fail.
         return self.ok
 
     def __repr__(self) -> str:
@@ -105,7 +106,8 @@ class _Audit:
         self._shared = _graph.by_id(obj for obj in common if is_a(obj, (nn.Module, Tensor)))
         self._theirs = Inventory(copy, intended | self._shared) if self._shared else theirs
         self._in_copy = self._theirs.objects()
-        # Held to the end: unpacked weights are temporaries, whose addresses would be used again.
+        # The blocks stay alive throughout: unpacked weights are temporaries, whose addresses would
+        # otherwise be reused.
         blocks = _Blocks(ours), _Blocks(self._theirs)
         overlapping = set(map(id, overlap.candidates(blocks[0].memory + blocks[1].memory)))
         self._our_blocks, self._their_blocks = (
@@ -136,7 +138,7 @@ class _Audit:
         found: dict[int, list[tuple[FindingKind, str, str]]] = defaultdict(list)
         for obj, kind, rest, detail in itertools.chain(self._sharing(), self._references()):
             found[id(obj)].append((kind, rest, detail))
-        # Paths take longer to find than all the rest, so they wait for a finding.
+        # Paths take longer to find than all the rest, so they are sought only for a finding.
         walked = _graph.walk(self._copy, lambda obj: id(obj) not in self._shared) if found else ()
         for path, obj in walked:
             for kind, rest, detail in found.pop(id(obj), ()):
@@ -194,7 +196,7 @@ def _instances(objects: Collection[Any], *bases: type) -> Iterator[Any]:
 
 
 class _Blocks:
-    """Each tensor and array with memory, and the part that it is or belongs to."""
+    """Each tensor and array in an inventory, paired with the part that it is or belongs to."""
 
     def __init__(self, found: Inventory) -> None:
         holders = (*found.others, *found.tensors)
@@ -210,9 +212,10 @@ class _Blocks:
 def _lost_structure(
     source: Any, copy: Any, overlapping: set[int], bare: set[int], matters: Callable[[Any], bool]
 ) -> Iterator[Finding]:
-    """What the copy lacks, and ties that have come apart. Only `overlapping` parts can have.
+    """Finds the parts that the copy lacks, and the ties that have come apart.
 
-    The `bare` tensors have nothing but data, and so nothing to lose.
+    Only the parts whose `id` is in `overlapping` can have been tied by memory. The `bare` tensors
+    have nothing but data, and so nothing to lose.
     """
     partners: dict[int, Pair] = {}
 
@@ -231,14 +234,16 @@ def _lost_structure(
                 partners[id(old)] = pair
             elif new is not None and first.new is not new and is_a(old, (nn.Module, Tensor)):
                 yield Finding("untied", pair.path, f"one object with {first.path!r} in the source")
-        elif new is not None and new is not old and is_a(old, (nn.Module, Tensor, dict)):
-            yield from () if id(old) in bare else _differences(pair)
+        elif new is None or new is old or id(old) in bare:
+            continue
+        elif is_a(old, (nn.Module, Tensor, dict)):
+            yield from _differences(pair)
     copied = (partners.get(key) for key in overlapping)
     yield from _untied_views([(p.path, p.old, p.new) for p in copied if p and p.old is not p.new])
 
 
 def _parts_to_compare(obj: Any) -> list[_graph.Part]:
-    """Without a module's registries, which would name its parameters twice, or its empty tables."""
+    """The object's parts, less a module's empty tables and its registries, which repeat names."""
     if not is_a(obj, nn.Module):
         return _graph.parts(obj)
     if _graph.is_ordinary_module(type(obj)):
@@ -278,7 +283,7 @@ def _callables_of(obj: Any) -> list[Any]:
 
 
 def _missing_members(source: Any, copy: Any) -> Iterator[Finding]:
-    """Further in, None is what `drop` leaves, and a copy hook may have emptied a container."""
+    """Checks only the top level: further in, `drop` or a copy hook may have removed a member."""
     kinds = (nn.Module, Tensor)
     if _graph.is_value(source) != _graph.is_value(copy) or any(
         is_a(source, kind) and not is_a(copy, kind) for kind in kinds
@@ -298,13 +303,16 @@ def _has_own_class(cls: type) -> bool:
 
 
 def _is_owed(holder: Any, part: Pair) -> bool:
-    """Whether a copy is the worse for lacking this. What a class's own hook drops is its affair."""
+    """Whether a copy that lacks `part` is at fault.
+
+    A class's own copy hook may drop what it likes.
+    """
     cls, old = type(holder), part.old
     if old is None or part.name in torch_nn.HOOK_TABLES or not issubclass(cls, (nn.Module, Tensor)):
         return False
     if issubclass(cls, Tensor):
         return part.is_public and not part.name.startswith(composite.SIZE_CACHES)
-    # A wrapper caches the methods of what it hides.
+    # A TorchScript wrapper caches its C++ object's methods, which a copy need not have.
     if kind_of(cls).hidden_parts and callable(old) and not is_a(old, nn.Module):
         return type(old) is types.FunctionType
     hooks = *classes.STATE_HOOKS, "__setstate__"

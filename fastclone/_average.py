@@ -19,7 +19,8 @@ from ._write.skip import Skip
 
 _Target = TypeVar("_Target", bound=nn.Module | Mapping[str, Any])
 _Sources = Iterable[nn.Module | Mapping[str, Any] | Snapshot[Any]]
-# Any other iterable may load its items as it goes, even if it has a length, as a progress bar has.
+# Collections whose items are all in memory. Any other iterable may load its items as it goes, even
+# if it has a length, as a progress bar has.
 _AT_HAND = (Sequence, ValuesView, nn.ModuleList)
 
 
@@ -109,7 +110,7 @@ def _shares(weights: Iterable[Any]) -> list[float]:
     given = [checked_number(weight, "each of weights") for weight in weights]
     if not all(map(math.isfinite, given)):
         raise ValueError(f"weights must be finite, not {given}")
-    # Scaled first, or the sum of large ones would overflow.
+    # The weights are scaled first, or the sum of large ones would overflow.
     largest = max(map(abs, given), default=0.0) or 1.0
     scaled = [weight / largest for weight in given]
     # Rounding keeps weights such as 0.1, 0.2 and -0.3 from cancelling exactly.

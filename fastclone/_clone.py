@@ -168,8 +168,9 @@ def shared_clone(
     if not grads and any(map(nn.parameter.is_lazy, weights.values())):
         raise ValueError("grads=False needs memory to share: run the lazy module once first")
     (selection.shared if grads else selection.aliased).update(weights)
-    for obj in index.members.values() if buffers else ():
-        if is_a(obj, nn.Module):
-            selection.shared.update(_graph.by_id(obj.buffers(recurse=False)))
+    if buffers:
+        for obj in index.members.values():
+            if is_a(obj, nn.Module):
+                selection.shared.update(_graph.by_id(obj.buffers(recurse=False)))
     (replica,), _ = run_steps(module, Options(), selection)
     return replica.result  # type: ignore[no-any-return]

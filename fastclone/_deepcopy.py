@@ -17,16 +17,16 @@ from ._protocol.copier import CONTAINERS, MISSING, Copier
 
 _T = TypeVar("_T")
 
-# What the native entry returns for a call that it does not take.
+# Returned by the native entry point for a call that it leaves to Python.
 _DECLINED: Any = object()
 
-# The standard library's function as it was, which `patch` does not reach.
+# A copy of the standard library's original function, which `patch` does not change.
 standard_deepcopy: Callable[..., Any] = types.FunctionType(
     stdlib.DEEPCOPY.__code__, vars(copy), "deepcopy", stdlib.DEEPCOPY.__defaults__
 )
 
 
-# By `id`, the classes met so far whose hook takes less time than getting into native code does.
+# By `id`, the classes met so far whose `__deepcopy__` is quicker than entering native code.
 quick_classes: dict[int, object] = {}
 _QUICK = ("enum.Enum", "decimal.Decimal", "fractions.Fraction", "re.Pattern", "numpy.generic")
 
@@ -96,10 +96,10 @@ dynamo.never_compile(begin.__code__)
 
 
 class Step:
-    """The one call that is left of a copy, for the entry point to make from its own frame.
+    """The last call of a copy, handed back so that `deepcopy` makes it from its own frame.
 
-    A `__deepcopy__` calls `deepcopy` again, so each frame beneath it counts once per level of
-    nesting. This way there are no more than in the standard library.
+    A `__deepcopy__` calls `deepcopy` again, so each frame between the two is repeated at every
+    level of nesting. Handing the call back leaves no more frames than the standard library has.
     """
 
     __slots__ = ("_copier", "_x", "argument", "function")

@@ -53,7 +53,7 @@ class Refusal(TypeError):
 
     def __init__(self, reason: str, way_out: str = "", culprit: object = None) -> None:
         super().__init__(reason)
-        # Needed only where it is not the object being rebuilt.
+        # Given only if the uncopyable object is not the one being rebuilt.
         self.culprit = culprit
         self.way_out = way_out
 
@@ -66,7 +66,7 @@ def unknown_torch(missing: str) -> Refusal:
 
 
 def require_fields(obj: object, fields: Iterable[str]) -> None:
-    """A kind that meets a torch which it does not understand must not go on."""
+    """Refuses `obj` if it lacks one of these private fields, as it may in a newer torch."""
     if unknown := sorted(set(fields) - vars(obj).keys()):
         raise unknown_torch(", ".join(unknown))
 
@@ -76,7 +76,7 @@ def show(path: str) -> str:
 
 
 def set_note(error: BaseException, note: str) -> None:
-    """Replaces the note of a nested call, whose path starts further in."""
+    """Sets fastclone's note on `error`, replacing a nested call's, whose path starts further in."""
     with contextlib.suppress(AttributeError, TypeError):
         notes = [n for n in getattr(error, "__notes__", ()) if not str(n).startswith(_NOTE_PREFIX)]
         error.__notes__ = [*notes, _NOTE_PREFIX + note]

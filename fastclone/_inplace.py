@@ -157,7 +157,7 @@ def swap(a: _Side, b: _Side, *, skip: Selector | None = None) -> AbstractContext
 
 
 def checked_number(value: Any, name: str) -> float:
-    """A tensor or an array with no dimensions counts as one."""
+    """`value` as a float. A tensor or an array with no dimensions counts as a number."""
     if type(value) is float:
         return value
     number = value.item() if getattr(value, "ndim", None) == 0 else value

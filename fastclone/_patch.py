@@ -16,8 +16,9 @@ from . import _native
 from ._deepcopy import Step, begin, quick_classes, standard_deepcopy
 from ._internals import dynamo, forks, stdlib
 
-# `fastclone.deepcopy`, for the namespace of `copy`: calling it would cost a frame at each level of
-# nesting. Copying an atom takes the standard library less than a call.
+# The body of `fastclone.deepcopy`, inlined to run in the namespace of `copy`: calling that function
+# would cost a frame at each level of nesting. Atoms return early, because the standard library
+# copies one in less time than a call takes.
 _TRAMPOLINE = """
 def deepcopy({parameters}):
     if type(x) in _fastclone_atoms:
@@ -42,14 +43,14 @@ def _trampoline() -> types.CodeType:
     tree = ast.parse(
         _TRAMPOLINE.format(parameters=parameters, atoms_skip_the_memo=stdlib.ATOMS_SKIP_THE_MEMO)
     )
-    # Tracebacks show the text of copy.py: this way, always the function's own `def`.
+    # Tracebacks show the text of copy.py, so every node points at the original `def` line.
     line = original.co_firstlineno
     for node in ast.walk(tree):
         vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
     module = compile(tree, original.co_filename, "exec")
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
     dynamo.never_compile(code)
-    # These stay after `unpatch`, for calls that are still running in other threads.
+    # These names stay after `unpatch`, for calls that are still running in other threads.
     vars(copy).update(_fastclone_atoms=stdlib.ATOMS, _fastclone_quick=quick_classes)
     vars(copy).update(_fastclone_begin=begin, _fastclone_Step=Step)
     return code
@@ -60,11 +61,15 @@ def is_patched() -> bool:
 
 
 class _Block:
-    """A call of `patch`, which lasts unless a `with` statement enters it."""
+    """The result of `patch`.
 
-    # What the process has asked for.
+    The patch is permanent, unless a `with` statement enters this object.
+    """
+
+    # How many `with patch():` blocks are open, on all threads.
     open_blocks = 0
-    # The calls of `patch` that outlast the open blocks. A new list begins at each `unpatch`.
+    # A count, boxed in a list, of the calls of `patch` that outlast the open blocks. `unpatch`
+    # starts a new list.
     lasting_calls: ClassVar[list[int]] = [0]
 
     def __init__(self) -> None:

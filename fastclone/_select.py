@@ -40,7 +40,7 @@ def frozen(path: str, obj: object) -> bool:
 
 
 def flatten(selector: Any, option: str) -> Iterator[Any]:
-    """Each path, type, object and function in it."""
+    """Each path, type, object and function in `selector`."""
     if isinstance(selector, str) or is_a(selector, Tensor) or callable(selector):
         yield selector
     elif isinstance(selector, Iterable) and not isinstance(selector, (bytes, bytearray)):
@@ -56,7 +56,10 @@ def flatten(selector: Any, option: str) -> Iterator[Any]:
 def select(
     root: object, selector: Selector | None, option: str, also: Sequence[object] = ()
 ) -> list[Place]:
-    """Raises if a path or an object matches nothing, in `root` or in what is `also` searched."""
+    """The places that `selector` matches in `root`.
+
+    Raises if a path or an object matches nothing, either in `root` or in what is `also` searched.
+    """
     selectors = list(flatten(selector, option))
     if not selectors:
         return []
@@ -73,9 +76,10 @@ def select(
     for pattern, found in patterns.match(everywhere).items():
         matches += found or _private_place(root, pattern) or _refuse([root, *also], pattern, option)
     by_identity: dict[int, list[Place]] = {id(one): [] for one in others if one is not frozen}
-    for place in everywhere if by_identity else ():
-        if id(place.value) in by_identity:
-            by_identity[id(place.value)].append(place)
+    if by_identity:
+        for place in everywhere:
+            if id(place.value) in by_identity:
+                by_identity[id(place.value)].append(place)
     for one in others:
         if one is frozen:
             matches += _frozen_places(own)
@@ -92,13 +96,14 @@ def select(
 
 
 def _chosen_by(function: Any, places: list[Place]) -> list[Place] | None:
-    """For a function that the object holds. None if it is no `(path, obj) -> bool` function."""
+    """The places chosen by a function that the object holds. None unless it is a predicate."""
     chosen = []
     for place in places[1:]:
         try:
             answer = function(place.path, place.value)
         except TypeError as error:
-            # With no frame of its own, the function has refused the arguments.
+            # If the traceback has no frame of the function's, the call itself did not fit its
+            # signature.
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             return None
@@ -124,19 +129,19 @@ def _is_instance(obj: object, kinds: tuple[type, ...]) -> bool:
 def _worth_entering(
     patterns: paths.Patterns, kinds: tuple[type, ...]
 ) -> Callable[[str, Any], bool] | None:
-    """Spares the search a dataset that no path leads into, or that is selected by its type."""
+    """A test that skips a dataset which no path leads into, or which is selected by its type."""
 
     def enters(path: str, obj: Any) -> bool:
         if kinds and (is_a(obj, _MEMBERS) or not is_a(obj, kinds)):
             return True
-        # What a wrapper wraps has the wrapper's path too.
+        # A wrapped module can be named by its wrapper's path too.
         return patterns.lead_below(path, or_to=wrappers.wraps_a_module(type(obj)))
 
     return None if patterns.lead_everywhere else enters
 
 
 def _private_place(root: object, path: str) -> list[Place]:
-    """A path from an error or from `audit` may lead through private fields, to a hook."""
+    """The place at a path through private fields, as an error or `audit` gives for a hook."""
     if "*" in path or path.rpartition(".")[2] in torch_nn.MODULE_FIELDS:
         return []
 
@@ -165,7 +170,10 @@ def contents(obj: object, holders: Container[int] = ()) -> Iterator[Any]:
 
 
 def _members(obj: object) -> list[Any]:
-    """A module's own containers are left out: they are how it refers to what it does not own."""
+    """The parts selected with `obj`.
+
+    A module's containers are not, as they refer to others' parts.
+    """
     if is_a(obj, nn.Module):
         parameters, buffers, submodules = modules.registries(obj)
         held = (*parameters.values(), *buffers.values(), *_graph.attributes(obj).values())
@@ -178,7 +186,7 @@ def _members(obj: object) -> list[Any]:
 
 
 def selected_objects(matches: Iterable[Place]) -> dict[int, Any]:
-    """By `id`, with their contents."""
+    """The matched objects and their contents, by `id`."""
     found: dict[int, Any] = {}
     for match in matches:
         if issubclass(type(value := match.value), Tensor):

@@ -40,11 +40,11 @@ class _Kept:
     # What the template shares with the original, as its copies must too.
     selection: Selection
     dropped_places: _graph.DroppedPlaces
-    # Copy hooks run again for each clone, and must find the mode that they first ran in.
+    # Copy hooks run again for each clone, and must find the grad mode that they first ran in.
     grad_mode: bool
     originals: Originals
     global_state: dict[int, tuple[Any, Any]]
-    # Of the template, from its first clone on.
+    # The template's index, which is kept from its first clone on.
     index: Index | None = None
 
     def copy_out(
@@ -74,7 +74,10 @@ class _Kept:
         return replica.result
 
     def state_dict(self) -> Any:
-        """Of a copy, as a saver may change its module. If none could, only tensors are copied."""
+        """The state dict of a copy, as a saver may change its module.
+
+        With no saver, only tensors are copied.
+        """
         module, _lease = wrappers.unwrap(self.template), self.store.lease
         if isinstance(module, nn.Module) and loading.saves_as_torch_does(module):
             with memory.ordinary_tensors():
@@ -279,7 +282,7 @@ class Snapshot(Opaque, Generic[_T]):
         return self._kept() if isinstance(self._kept, weakref.ref) else self._kept
 
     def _loosen(self) -> None:
-        """Inside another snapshot it is open only as long as something else keeps it so."""
+        """Holds the state weakly, so that an enclosing snapshot does not keep this one open."""
         self._kept = None if (kept := self._held()) is None else weakref.ref(kept)
 
     def _open(self) -> _Kept:

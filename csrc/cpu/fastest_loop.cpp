@@ -8,7 +8,8 @@ namespace fastclone {
 namespace {
 
 constexpr size_t kShortestTimed = size_t{128} << 10;
-// About 32 GB. The winner of a noisy moment must not serve for ever.
+// The trials repeat after about 32 GB, so that the winner of a noisy moment does not serve for
+// ever.
 constexpr size_t kPiecesBetweenTrials = size_t{1} << 17;
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace fastclone {
 
 struct Loop {
-  // False if it has left the span to torch.
+  // Returns false if the loop cannot do the span, which torch must then do.
   bool (*run)(const Span& span, double weight);
   const char* instructions;
   size_t lanes;
@@ -29,16 +29,18 @@ class FastestLoop {
   // The first loop serves until there is a winner.
   void enter(Loop loop) { loops_[count_++] = loop; }
 
-  // Safe for any number of threads, and across a fork: it takes no lock.
+  // Runs the winner, or the next loop on trial. It takes no lock, so it is safe for any number of
+  // threads, and across a fork.
   bool run(const Span& span, double weight, Target target);
 
-  // Null until one has been chosen.
+  // Null until a loop has been chosen.
   const Loop* winner() const { return is_decided_ ? &loops_[winner_] : nullptr; }
 
   static inline std::atomic<int> forced{-1};
 
  private:
-  // A loop takes so many pieces in a row: cached stores leave their cost to what follows them.
+  // A loop on trial takes this many pieces in a row, because the cost of cached stores falls on the
+  // pieces that follow them.
   static constexpr size_t kStreak = 32;
   static constexpr size_t kRounds = 3;
 

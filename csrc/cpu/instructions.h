@@ -1,5 +1,5 @@
-// The instruction sets that the loops are built for. Nothing needs a flag: each is compiled by an
-// attribute, and used only where the CPU has it.
+// The instruction sets that the loops are built for. None needs a compiler flag: each is selected
+// by a function attribute, and used only where the CPU has it.
 #pragma once
 
 #include <cstring>
@@ -16,8 +16,9 @@
 
 namespace fastclone {
 
-// Each has `run`, which compiles a function and all that it calls for this set, and `move_line`,
-// whose target is aligned. A streaming store skips the read that a cached store begins with.
+// Each set has `run`, which compiles a function and all that it calls for that set, and
+// `move_line`, which copies one cache line to an aligned target. A streaming store skips the read
+// that a cached store begins with.
 
 #ifdef FASTCLONE_NEON
 struct Baseline {
@@ -108,7 +109,7 @@ struct Avx512 {
 };
 #endif
 
-// Calls `use` with each set that is worth trying here. They all round alike.
+// Calls `use` with each set that is worth trying on this CPU. All sets round alike.
 template <typename Use>
 void for_each_instruction_set(Use use) {
 #ifdef FASTCLONE_X86

@@ -59,7 +59,7 @@ Job blend_half("average of float16", loops::Blend<at::Half>());
 Job blend_to_bfloat16("average of float32 in bfloat16", loops::Blend<at::BFloat16, float>());
 Job blend_to_half("average of float32 in float16", loops::Blend<at::Half, float>());
 
-// Null if the source must be converted first.
+// The job that averages `from` into `to`, or null if the source must be converted first.
 Job* blend_job(at::ScalarType to, at::ScalarType from) {
   TORCH_CHECK(is_common_float(to), "cannot average ", to);
   if (from == at::kFloat && c10::elementSize(to) == 2)
@@ -71,7 +71,7 @@ Job* blend_job(at::ScalarType to, at::ScalarType from) {
 
 using MeanLoop = void (*)(const MeanSpan&, bool streams);
 
-// Bound by memory, so the first set is as good as any.
+// A mean is bound by memory, so the first instruction set is as good as any.
 template <typename From>
 const MeanLoop kMeanLoop = [] {
   MeanLoop first = nullptr;

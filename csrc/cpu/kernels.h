@@ -22,10 +22,10 @@ struct Span {
   Span slice(size_t first, size_t length) const;
 };
 
-// Where the target is. For all but the first, the source is not in cache.
+// The state of the target's memory. Except for kInCache, the source is not in cache either.
 enum class Target {
   kInCache,
-  // The kernel has just zeroed it.
+  // The kernel has just zeroed the target's pages.
   kFresh,
   kUsed,
 };
@@ -33,18 +33,18 @@ enum class Target {
 // Converts, where the types differ, exactly as Tensor.to does.
 void copy_span(const Span& span, Target target);
 
-// to = (1 - weight) * to + weight * from, where `to` holds common floats. If those have 16 bits,
-// they are rounded stochastically.
+// to = (1 - weight) * to + weight * from, where `to` holds common floats. A 16-bit result is
+// rounded stochastically.
 void blend_span(const Span& span, double weight, Target target);
 
-// Both sides have one type, and both are written.
+// Exchanges the two sides, which must have one type.
 void swap_span(const Span& span, Target target);
 
-// A weighted mean as running means, which sources that arrive one by one can follow to the bit.
-// Those with a negative weight come last and have a mean of their own, since a single total could
-// pass through zero.
+// A weighted mean as a series of lerps, so that sources which arrive one by one give the same bits.
+// Sources with a negative weight come last and have a running mean of their own, since a single
+// total could pass through zero.
 struct MeanSteps {
-  // For each source, how far it moves its running mean. That is 1 for the first of each.
+  // For each source, how far it moves its running mean: 1 for the first source of each mean.
   std::vector<double> steps;
   size_t positives;
   // The weights of the two means, if there are two.
@@ -62,10 +62,11 @@ struct MeanSpan {
 };
 void mean_span(const MeanSpan& span, Target target);
 
-// For each job that has been timed, the loop that won: "copy into used pages: avx2 streaming".
+// For each job that has been timed, the loop that won: "copy into used pages: avx2, streaming".
 std::vector<std::string> chosen_loops();
 
-// For tests: every job takes its candidate of this number, modulo theirs. -1 ends that.
+// For tests: makes every job use its candidate loop of this number, modulo its count of loops. -1
+// ends that.
 void force_loop(int number);
 
 }  // namespace fastclone

@@ -45,7 +45,7 @@ struct NarrowToBFloat16 {
   using From = float;
   static constexpr bool kReadsTarget = false;
 
-  // A NaN's bits are torch's to choose.
+  // Returns false on meeting a NaN, so that torch chooses that NaN's bits.
   template <typename>
   C10_ALWAYS_INLINE static bool step(To* __restrict to, const float* __restrict from, size_t count,
                                      double, uint32_t) {
@@ -115,8 +115,8 @@ constexpr size_t runs_in_lane(size_t runs, size_t lanes, size_t run_bytes) {
   return lanes > 1 && even >= period ? even - (even + stagger) % period : even;
 }
 
-// Several lanes read several places at once, so that memory stays busy while the CPU's prefetcher
-// restarts at a new page in one.
+// Runs a step over a whole span. Several lanes read several places at once, so that memory stays
+// busy while the CPU's prefetcher restarts at a new page in one lane.
 template <typename Set, typename Work, size_t kLanes, bool kStreams>
 C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
   using To = typename Work::To;
@@ -163,7 +163,7 @@ C10_ALWAYS_INLINE bool sweep(const Span& span, double weight) {
 // How many elements of a mean are worked out at a time, from each source in turn.
 constexpr size_t kMeanRun = 64;
 
-// Of the sources from `begin` up to `end`.
+// The running mean of `count` elements, over the sources from `begin` up to `end`.
 template <typename Set, typename From, typename Math>
 C10_ALWAYS_INLINE void running_mean(Math* __restrict means, const MeanSpan& span, size_t begin,
                                     size_t end, size_t first, size_t count) {

@@ -12,7 +12,8 @@ constexpr size_t kCacheLine = 64;
 // that twice as far ahead.
 constexpr size_t kLookAhead = 4;
 
-// Only a hint, so the bytes need not exist. They need not start on a line, hence one line more.
+// A prefetch is only a hint, so the bytes need not exist. They need not start on a cache line
+// either, so one more line is fetched.
 inline void prefetch(const void* start, size_t nbytes, ptrdiff_t offset = 0) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(start) + offset;
   for (size_t done = 0; done <= nbytes; done += kCacheLine) {
@@ -22,7 +23,7 @@ inline void prefetch(const void* start, size_t nbytes, ptrdiff_t offset = 0) {
   }
 }
 
-// For a loop that streams through memory: asks, into the second cache, for what lies further on.
+// For a loop that streams through memory: fetches the bytes `distance` ahead into the L2 cache.
 inline void fetch_ahead(const void* start, size_t nbytes, size_t distance) {
   for (size_t done = 0; done < nbytes; done += kCacheLine) {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(start) + done + distance;

@@ -12,7 +12,8 @@
 
 namespace fastclone {
 
-// A different, unrelated number for each counter. It serves once for a tensor or an update.
+// A different, unrelated number for each counter. It is too slow for each element, and so seeds a
+// tensor or an update.
 constexpr uint32_t scramble(uint64_t counter) {
   uint64_t bits = (counter + 1) * 0x9E3779B97F4A7C15;
   bits = (bits ^ bits >> 31) * 0xD6E8FEB86659FD93;
@@ -31,7 +32,7 @@ C10_ALWAYS_INLINE uint32_t bits_of(float value) {
   return bits;
 }
 
-// Both add noise to the bits that are cut off, so a value that fits stays as it is.
+// Both overloads add noise to the bits that are cut off, so a value that fits stays as it is.
 
 C10_ALWAYS_INLINE void round_into(c10::BFloat16& to, float value, uint32_t noise) {
   to.x = static_cast<uint16_t>((bits_of(value) + (value == value ? noise : 0)) >> 16);

@@ -10,7 +10,7 @@ std::optional<Range> storage_range(const at::Tensor& tensor) {
                                     c10::DispatchKey::FuncTorchBatched});
   if (!tensor.has_storage() || tensor.key_set().has_any(hiding)) return {};
   if (tensor.is_meta()) {
-    // It has no memory, so the storage's own record stands for that.
+    // A meta tensor has no memory, so the address of its StorageImpl stands for that.
     const auto* record = reinterpret_cast<const char*>(tensor.storage().unsafeGetStorageImpl());
     return Range{record, record + 1};
   }

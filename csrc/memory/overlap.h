@@ -13,7 +13,8 @@ struct Range {
   const char* end;
 };
 
-// Of its whole storage. Nothing if it has none, or on a device whose addresses mean nothing.
+// The address range of the tensor's whole storage. Nothing if it has no storage, or if its device's
+// addresses mean nothing.
 std::optional<Range> storage_range(const at::Tensor& tensor);
 
 // In order, the indices of the ranges that overlap another, and of those that are not known.

@@ -94,7 +94,8 @@ Pool& pool = *new Pool;
   return true;
 }();
 
-// Runs only while pages are kept.
+// The timer thread, which gives kept pages back once copies stop. It runs only while pages are
+// kept.
 void keep_time() {
   for (;;) {
     std::this_thread::sleep_for(kTick);
@@ -153,8 +154,8 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
     char* block = pool.regions.reuse(round_up(nbytes, wanted.alignment()), wanted.mapping_size());
     block ? void(blocks[i] = owner_of(block)) : void(rest.append(nbytes));
   }
-  // There were pages enough, but cut to fit other copies. A loop that made do with some of them
-  // would hand the same misfits on for ever, so it starts afresh.
+  // There were enough kept pages, but cut to fit other copies. A loop that reused only some of them
+  // would pass the same ill-fitting ranges on for ever, so all are released.
   if (pool.recent.is_steady() &&
       std::min(rest.mapping_size(), pool.regions.kept_bytes()) >= kSmallestMapping) {
     for (c10::DataPtr& block : blocks) {
@@ -164,7 +165,7 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
     pool.regions.release_kept();
     return wanted;
   }
-  // What did not fit must not pile up beside what takes its place.
+  // Kept pages that did not fit must not pile up beside the new memory that takes their place.
   if (rest.mapping_size() >= kSmallestMapping ||
       pool.regions.kept_bytes() > pool.recent.allowance()) {
     pool.regions.release_kept();
@@ -172,8 +173,8 @@ Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
   return rest;
 }
 
-// Under a limit on address space, what fails first may be a tensor's own record or a table of the
-// copy's, which cannot be tried again. So kept pages go while there is still room.
+// Under a limit on address space, the first allocation to fail may be a TensorImpl or one of the
+// copy's tables, which cannot be retried. So kept pages are given back while there is still room.
 void leave_headroom(size_t allocated) {
   constexpr size_t kHeadroom = size_t{64} << 20, kBetweenLooks = size_t{1} << 20, kRecords = 512;
   thread_local size_t since_look = 0;

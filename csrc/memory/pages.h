@@ -14,7 +14,7 @@ struct Block {
   size_t nbytes;
 };
 
-// Blocks in address order. None is empty.
+// The layout of one mapping: non-empty blocks in address order.
 class Blocks {
  public:
   explicit Blocks(size_t alignment) : alignment_(alignment) {}
@@ -30,7 +30,7 @@ class Blocks {
   std::vector<Block> blocks_;
 };
 
-// False once our mappings would crowd out those that the rest of the process needs.
+// False once fastclone's mappings would crowd out those that the rest of the process needs.
 bool can_spare_mapping();
 
 // Takes over a mapping of a file and returns an owner for each block in it.
@@ -38,7 +38,7 @@ std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks);
 
 struct Allocation {
   std::vector<c10::DataPtr> blocks;
-  // The untouched mapping that holds some of them, if there is one.
+  // The new, untouched mapping that holds some of the blocks, if there is one.
   char* fresh = nullptr;
   size_t fresh_size = 0;
 };
@@ -46,7 +46,8 @@ struct Allocation {
 // The memory of one copy: kept pages first, then a fresh mapping or the ordinary allocator.
 Allocation allocate_blocks(const Blocks& wanted);
 
-// From the ordinary allocator. Kept pages are given back before it fails.
+// Takes memory from the ordinary allocator. If that fails, it gives back the kept pages and tries
+// again.
 c10::DataPtr allocate_ordinary(size_t nbytes);
 
 // Most of a large copy's time is the kernel zeroing fresh pages. So once copies repeat, one copy's
@@ -54,7 +55,8 @@ c10::DataPtr allocate_ordinary(size_t nbytes);
 size_t kept_bytes();
 void give_back_kept_pages();
 
-// While it lives, this thread's batches count as one copy. Otherwise each is a copy of its own.
+// While a OneCopy lives, this thread's batches count as one copy. Otherwise each batch counts as a
+// copy of its own.
 struct OneCopy {
   OneCopy();
   OneCopy(const OneCopy&) = delete;

@@ -11,7 +11,7 @@ namespace fastclone {
 // conjugated or negated, nor wrapped by a subclass or a transform.
 bool is_plain(const at::Tensor& tensor);
 
-// A gapless tensor on the meta device, which is otherwise as ordinary. Its copy is its layout.
+// Whether this is a gapless, otherwise ordinary meta tensor, whose copy needs only its layout.
 bool is_plain_meta(const at::Tensor& tensor);
 
 // False if the storage was freed or shrunk under the view, as FSDP does.
@@ -25,13 +25,13 @@ inline bool is_common_float(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
 }
 
-// Whether its elements are all of its storage, each once.
+// Whether the tensor's elements are all of its storage, each once.
 bool fills_storage(const at::Tensor& tensor);
 
 // The first element's address. Reading it leaves a copy-on-write storage lazy.
 const char* first_byte(const at::Tensor& tensor);
 
-// From the first element to the end of the last.
+// The bytes from the first element to the end of the last.
 size_t spanned_bytes(const at::Tensor& tensor);
 
 // Whether both hold their elements without gaps and in the same order.
@@ -40,7 +40,7 @@ bool are_dense_alike(const at::Tensor& a, const at::Tensor& b);
 // An ordinary, resizable storage that owns `memory`.
 c10::Storage cpu_storage(c10::DataPtr memory, size_t nbytes);
 
-// A tensor of no elements.
+// A tensor with no elements over `storage`.
 at::Tensor empty_over(c10::Storage storage, at::ScalarType dtype);
 
 // Everything about a tensor but its memory.
@@ -68,7 +68,7 @@ inline at::Tensor alias_of(const at::Tensor& tensor) {
 // A run of the elements of a gapless tensor, in the order that they have in memory.
 at::Tensor flat_piece(const at::Tensor& tensor, int64_t first, int64_t count);
 
-// Uninitialised, and flat.
+// A new, uninitialised tensor of one dimension.
 at::Tensor new_flat(int64_t count, at::ScalarType dtype, at::Device device, bool pinned = false);
 
 }  // namespace fastclone

@@ -33,7 +33,7 @@ void Regions::add(char* mapping, const Blocks& blocks, size_t copy_size) {
 }
 
 char* Regions::reuse(size_t nbytes, size_t copy_size) {
-  // Survivors may have cut the kept pages into thousands of ranges.
+  // Blocks that are still live may have cut the kept pages into thousands of ranges.
   constexpr size_t kMostTries = 32;
   auto range = kept_.lower_bound(cursor_);
   for (size_t tries = 0; tries < std::min(kMostTries, kept_.size()); ++tries, ++range) {
@@ -74,7 +74,8 @@ void Regions::keep(Ranges::node_type freed, Mappings::iterator mapping) {
   const auto range = kept_.insert(std::move(freed)).position;
   join_next(range);
   if (range != kept_.begin()) join_next(std::prev(range));
-  // An offer of part of a huge page would split it, so offers wait for the whole mapping.
+  // Offering part of a huge page to the kernel would split it, so the offer waits until the whole
+  // mapping is free.
   if (overlaps(live_, begin, end)) {
     all_offered_ = false;
   } else {

@@ -1,4 +1,5 @@
-// Which parts of our mappings are in use, and which are kept for reuse. Not safe for threads.
+// Tracks which parts of fastclone's mappings are in use, and which are kept for reuse. Not
+// thread-safe.
 #pragma once
 
 #include <map>
@@ -12,17 +13,17 @@ class Regions {
   size_t count() const { return mappings_.size(); }
   size_t kept_bytes() const { return kept_bytes_; }
 
-  // Takes over a mapping, even if it throws. Blocks that may be kept have the size of the whole
-  // copy for their `copy_size`, and the others 0.
+  // Takes ownership of a mapping, even if the call throws. `copy_size` is the size of the whole
+  // copy if the blocks may be kept once they are freed, and 0 if not.
   void add(char* mapping, const Blocks& blocks, size_t copy_size);
 
-  // Null if no kept range has room.
+  // Takes a block out of the kept pages. Null if no kept range has room.
   char* reuse(size_t nbytes, size_t copy_size);
 
   // Keeps the block if no more than `allowance` bytes are then kept. Returns its `copy_size`.
   size_t free(char* block, size_t allowance) noexcept;
 
-  // Lets the kernel take the kept pages, without our losing those that it does not.
+  // Lets the kernel reclaim the kept pages if it needs memory. The rest stay ready for reuse.
   void offer_kept() noexcept;
   void release_kept() noexcept;
 
@@ -46,7 +47,7 @@ class Regions {
   Mappings mappings_;
   Ranges live_, kept_;
   size_t kept_bytes_ = 0;
-  // Where the last block was taken from. A copy like the last one fits block after block.
+  // Where the last reused block ended. A copy like the previous one fits block after block.
   char* cursor_ = nullptr;
   bool all_offered_ = true;
 };

@@ -8,7 +8,8 @@ namespace fastclone::os {
 
 constexpr size_t kLeastStride = size_t{2} << 20;
 
-// Whatever FASTCLONE_PORTABLE says: a walk that did not know this could overrun a small stack.
+// Defined even with FASTCLONE_PORTABLE, since a walk that did not know the stack's end could
+// overrun a small stack.
 uintptr_t end_of_thread_stack() {
 #if defined(__linux__)
   pthread_attr_t attributes;
@@ -88,7 +89,7 @@ rlim_t soft_limit(int resource) {
   return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;
 }
 
-// Zeros if the descriptor is closed.
+// The file's device and inode, or zeros if the descriptor is closed.
 std::pair<uint64_t, uint64_t> identity_of(int descriptor) {
   struct stat status{};
   fstat(descriptor, &status);
@@ -100,7 +101,7 @@ std::atomic<size_t> sealed_files{0};
 
 const pid_t unforked_process = kernel_says_forked() ? 0 : getpid();
 const size_t page_bytes = sysconf(_SC_PAGESIZE);
-// Where /sys is hidden: what one page of page table entries maps.
+// Where /sys is hidden, the default is the memory that one page of page table entries maps.
 const size_t huge_page_bytes = number_in("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size",
                                          page_bytes / sizeof(uint64_t) * page_bytes);
 const size_t most_mappings = number_in("/proc/sys/vm/max_map_count", 65530);
@@ -179,8 +180,8 @@ SealedFile::SealedFile(size_t nbytes) {
   if (nbytes > soft_limit(RLIMIT_FSIZE)) fail("ftruncate", EFBIG);
   descriptor_ = static_cast<int>(syscall(SYS_memfd_create, "fastclone", kCloseOnExecAndSealable));
   if (descriptor_ < 0) fail("memfd_create");
-  // We take at most an eighth of the descriptors, and none of the last quarter: a new descriptor
-  // has the lowest free number, so all below it are in use.
+  // Sealed files take at most an eighth of the descriptors, and none of the last quarter: a new
+  // descriptor has the lowest free number, so all below it are in use.
   const rlim_t limit = soft_limit(RLIMIT_NOFILE);
   const bool is_spare =
       ++sealed_files <= limit / 8 && static_cast<rlim_t>(descriptor_) < limit - limit / 4;
@@ -198,12 +199,14 @@ SealedFile::~SealedFile() {
   --sealed_files;
 }
 
-// A daemon closes all that it has inherited, and the number then goes to another file.
+// A daemon closes all the descriptors that it inherits, and this number may then go to another
+// file.
 bool SealedFile::is_open() const { return identity_of(descriptor_) == identity_; }
 
 std::shared_ptr<char> SealedFile::map_for_writing(size_t nbytes) {
-  // If the system refused a page only when it was written, that would raise SIGBUS. An interrupted
-  // call gives back all that it has taken, so each takes little enough to end between two signals.
+  // The pages are reserved first, since a page refused during the write would raise SIGBUS. An
+  // interrupted fallocate gives back all that it has taken, so each call is small enough to end
+  // between two signals.
   constexpr size_t kStep = size_t{2} << 20;
   for (size_t at = 0; at < nbytes; at += kStep) {
     const auto length = static_cast<off_t>(std::min(kStep, nbytes - at));
@@ -213,7 +216,7 @@ std::shared_ptr<char> SealedFile::map_for_writing(size_t nbytes) {
   }
   void* mapped = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
   if (mapped == MAP_FAILED) fail("mmap");
-  // A child that had it too would keep the file from being sealed.
+  // A forked child that inherited this mapping would keep the file from being sealed.
   madvise(mapped, nbytes, MADV_DONTFORK);
   return {static_cast<char*>(mapped), [nbytes](char* start) { munmap(start, nbytes); }};
 }
@@ -249,7 +252,7 @@ void around_fork(void (*)(), void (*)(), void (*)()) {}
 bool run_detached(void (*)()) { return false; }
 void offer_back(char*, size_t) {}
 
-// There is no telling, and this answer cannot hang.
+// A fork cannot be detected here. True avoids OpenMP's pool, which could hang in a child.
 bool is_forked_child() { return true; }
 
 SealedFile::SealedFile(size_t) {

@@ -36,17 +36,18 @@ void discard(char* start, size_t nbytes);
 // Lets the kernel take a range's pages if it needs them. A write keeps a page.
 void offer_back(char* start, size_t nbytes);
 
-// Stops the kernel from refilling discarded pages to make a huge page around a survivor.
+// Stops the kernel from refilling discarded pages to make a huge page around a live block.
 void forbid_huge_pages(char* start, size_t nbytes);
 
 // The lowest address of the calling thread's stack, or 0 if it is unknown.
 uintptr_t end_of_thread_stack();
 
-// True in a process that was forked and has not called exec, even if that was before we loaded.
+// True in a process that was forked and has not called exec, even if the fork came before this
+// module was loaded.
 bool is_forked_child();
 void around_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
-// On a thread that takes no signals and that nobody waits for. False if none can be started.
+// Runs `function` on a detached thread that takes no signals. False if no thread can be started.
 bool run_detached(void (*function)());
 
 // A file in memory that is written once, sealed, and then mapped copy-on-write.
@@ -58,7 +59,7 @@ class SealedFile {
   SealedFile& operator=(const SealedFile&) = delete;
   ~SealedFile();
 
-  // It must be gone before the file is sealed.
+  // The returned mapping must be released before the file is sealed.
   std::shared_ptr<char> map_for_writing(size_t nbytes);
   void seal();
   char* map_private(size_t nbytes) const;

@@ -15,7 +15,7 @@ Range range_of(const at::Tensor& tensor) {
   return {begin, begin + spanned_bytes(tensor)};
 }
 
-// A tensor as rows: the bytes from one to the next, and those that one spans.
+// A tensor seen as rows: `pitch` bytes from one row to the next, and `width` bytes in each.
 struct Rows {
   explicit Rows(const at::Tensor& tensor) {
     c10::SmallVector<std::pair<int64_t, int64_t>, 5> dims;
@@ -87,7 +87,7 @@ bool Ties::is_part_of(size_t inner, size_t outer) const {
          offset(to, all_to) == offset(from, all_from);
 }
 
-// Whether it lies beside the previous column, and within the row that the first began.
+// Whether `extent` lies beside the previous column, and within the row that starts at `row`.
 bool Ties::is_next_column(const Extent& extent, const Extent& previous, const char* row) const {
   const Rows rows(tensor_of(extent)), before(tensor_of(previous));
   const char* begin = extent.range.begin;
@@ -101,9 +101,9 @@ bool Ties::resolve(std::vector<Verdict>& verdicts, c10::function_ref<bool(size_t
     return a.range.end != b.range.end ? a.range.end > b.range.end : a.pair < b.pair;
   });
   bool found = false;
-  // Of the extents seen so far, those that reach furthest.
+  // The written extent and the read extent that reach furthest so far.
   const Extent *write = nullptr, *read = nullptr;
-  // The last write that no other does, and where the run of overlapping writes began.
+  // The last write that is not a repeat, and where the run of overlapping writes began.
   const Extent* previous = nullptr;
   const char* row = nullptr;
   bool are_columns = false;

@@ -11,17 +11,17 @@
 
 namespace fastclone {
 
-// The tensor at an index. Borrowed, because with thousands of small tensors the time goes in
-// waiting for memory, and a reference count is one more place to touch.
+// Gives the tensor at an index. The tensor is borrowed: with thousands of small tensors the time
+// goes in waiting for memory, and a reference count is one more place to touch.
 using TensorAt = c10::function_ref<const at::Tensor&(size_t)>;
 
-// Asks for the tensors that a loop over `count` of them will reach after this one.
+// Prefetches the tensors that a loop over `count` of them will reach after `index`.
 void prefetch_after(size_t index, size_t count, TensorAt tensors);
 
 enum class Verdict : char {
   kWrite,
   kSkip,
-  // Another pair's write does this one's too.
+  // Another pair's write already covers this pair.
   kRepeat,
   kDoubtful,
 };
@@ -43,9 +43,9 @@ class Ties {
   void add_source(size_t pair, bool is_written);
   void add_target(size_t pair);
 
-  // Changes the verdicts of those that overlap, and returns whether any do. Besides exact repeats
-  // it knows the slices of a flat buffer and the columns of a matrix. `is_copied` tells a copy from
-  // an average, which has the last word.
+  // Changes the verdicts of the pairs that overlap, and returns whether any do. It recognises exact
+  // repeats, the slices of a flat buffer and the columns of a matrix. `is_copied` tells a copy from
+  // an average, which wins where both write the same memory.
   bool resolve(std::vector<Verdict>& verdicts, c10::function_ref<bool(size_t)> is_copied);
 
   // For a copied flat buffer, the parts of it that are averaged under other names, in order.

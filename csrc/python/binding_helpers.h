@@ -24,7 +24,8 @@ inline py::object to_list(std::vector<Ref> objects) {
   return to_python(list_of(std::move(objects)));
 }
 
-// What is not exactly a Tensor or a Parameter comes out undefined, and so not plain.
+// The tensor in an exact Tensor or Parameter. Anything else gives an undefined tensor, which is not
+// plain.
 inline const at::Tensor& exact_tensor(py::handle object) {
   static const at::Tensor undefined;
   return THPVariable_CheckExact(object.ptr()) ? unwrap(object.ptr()) : undefined;

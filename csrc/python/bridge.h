@@ -13,10 +13,11 @@ class Walker;
 
 bool is_exact_tensor(PyObject* object);
 bool is_parameter(PyObject* exact_tensor);
-// As is_bare in fastclone/_internals/autograd.py, but for a gradient. It may err towards false.
+// Like is_bare in fastclone/_internals/autograd.py, but ignores a gradient. It may err towards
+// false.
 bool is_bare_but_for_gradient(PyObject* exact_tensor);
 const at::Tensor& unwrap(PyObject* tensor);
-// Null if it is not an untyped storage.
+// Null if `object` is not an untyped storage.
 c10::Storage unwrap_storage(PyObject* object);
 // `tensor` must be new. It becomes an instance of `type`: Tensor or Parameter.
 Ref wrap(at::Tensor tensor, PyTypeObject* type);
@@ -29,8 +30,8 @@ bool are_operators_observed();
 // Allocates and fills a batch, without the GIL if that takes long, and counts it.
 void complete(Batch& batch);
 
-// Each of the objects that is a quantized layer's packed weights, and its copy. May release the
-// GIL.
+// Copies the packed weights of quantized layers among `objects`, as (source, copy) pairs. May
+// release the GIL.
 std::vector<std::pair<Ref, Ref>> copy_packed_among(const std::vector<Ref>& objects,
                                                    bool with_own_tensors);
 

@@ -67,7 +67,7 @@ class Lister {
   Listing found;
 
  private:
-  // Asks for all that will be read next at once, so that the waits for memory overlap.
+  // Prefetches all that will be read next at once, so that the waits for memory overlap.
   void prefetch_parts(PyObject* attributes) {
     prefetch_entries(attributes);
     for (const Role role : {kSaves, kLoads}) {

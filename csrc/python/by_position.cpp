@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kGroup = 16;
 
-// The target's, then the source's.
+// The target's object, then the source's.
 using Pair = std::array<Ref, 2>;
 using Glimpse = std::array<Borrowed, 2>;
 
@@ -29,7 +29,8 @@ bool is_same_name(PyObject* a, PyObject* b) {
          (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_Compare(a, b) == 0);
 }
 
-// One object, or equal numbers, strings or tuples of those. It runs no Python code.
+// Whether `a` and `b` are one object, or equal numbers, strings or tuples of those. It runs no
+// Python code.
 bool is_same_value(PyObject* a, PyObject* b, bool is_item = false) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
@@ -62,13 +63,14 @@ class PairingWalk {
  private:
   enum Registry { kParameters, kBuffers, kChildren };
 
-  // A pair of modules. They are numbered breadth first, so each one's parts follow the last one's.
+  // A pair of modules. Nodes are numbered breadth first, so a node's parts follow the previous
+  // node's.
   struct Node {
     size_t parent;
     Ref name;
-    // Where its parts end: in `tensors_`, and among the nodes.
+    // Where the node's parameters and buffers end in `tensors_`, and its children in `nodes_`.
     std::array<size_t, 3> ends = {};
-    // The two modules, if they need a closer look.
+    // The two modules, if Python must pair them.
     Pair left = {};
   };
 
@@ -78,7 +80,7 @@ class PairingWalk {
     // On each side, two tables of hooks for saving and two for loading.
     std::array<std::array<Borrowed, 4>, 2> hooks = {};
     bool is_left = false;
-    // Where its parts end in `found_`.
+    // Where the two modules' parts end in `found_`.
     std::array<size_t, 3> ends = {};
   };
 
@@ -95,9 +97,10 @@ class PairingWalk {
     }
   }
 
-  // Nearly all of the time goes in waiting for memory, along the chain from a module to its
-  // tensors. So a group of modules takes each link together, and their waits overlap. Counting a
-  // reference would wait for the object, so it is borrowed until it has had time to arrive.
+  // Nearly all of the time goes in waiting for memory, along the chain of pointers from a module to
+  // its tensors. So a group of modules follows each pointer together, and their waits overlap.
+  // Taking a reference would wait for the object, so objects are borrowed until they have had time
+  // to arrive.
   void enter_group() {
     c10::SmallVector<Visit, kGroup> group;
     for (; group.size() < kGroup && !queue_.empty(); queue_.pop_front()) {
@@ -263,7 +266,7 @@ class PairingWalk {
     for (size_t position = 0; our.next() && their.next(); ++position) {
       PyObject* name = our.key;
       if (!is_same_name(name, their.key)) return false;
-      // Modules have their fields in one order, which spares nearly every look in the set.
+      // Modules have their fields in one order, so remembering by position spares most set lookups.
       PyObject*& last_ignored = last_ignored_[position % last_ignored_.size()];
       if (name == last_ignored || static_cast<PyObject*>(our.value) == their.value) continue;
       if (PyUnicode_CheckExact(name) && checked(PySet_Contains(ignored_, name))) {
@@ -275,7 +278,8 @@ class PairingWalk {
     return true;
   }
 
-  // In the order of a state dict, so that either gives a tensor the same noise for its rounding.
+  // Lists the tensors in a state dict's order, so that a module and its state dict give each tensor
+  // the same noise for stochastic rounding.
   void list_depth_first(Sides& parameters, Sides& buffers, PyObject* others) {
     for (auto& list : parameters.lists) list.reserve(tensors_[kParameters].size());
     for (std::vector<size_t> stack{0}; !stack.empty();) {
@@ -352,7 +356,7 @@ class PairingWalk {
   std::set<std::pair<const PyObject*, const PyObject*>> seen_;
 
   std::array<std::vector<Pair>, 2> tensors_;
-  // Whether all are exact tensors that nothing refuses.
+  // Whether all tensors so far are exact, and have no refused attribute.
   bool are_ordinary_ = true;
   Sides caching_, managers_, modules_, differing_;
   std::vector<Ref> with_gradients_;

@@ -6,7 +6,7 @@
 namespace fastclone::python {
 namespace {
 
-// Hashing and comparing these runs no Python code.
+// Whether all items are scalars, whose hashing and comparing runs no Python code.
 bool are_scalars(PyObject* list) {
   const Locked locked(list);
   PyObject** items = PySequence_Fast_ITEMS(list);
@@ -20,7 +20,7 @@ bool has_scalar_keys(PyObject* dict) {
   return true;
 }
 
-// Null at the end.
+// The iterator's next item, or null at its end.
 Ref next(PyObject* iterator) {
   PyObject* item = park_at_exit([&] { return PyIter_Next(iterator); });
   return item || PyErr_Occurred() ? Ref::steal(item) : Ref();
@@ -32,14 +32,14 @@ Ref Walker::copy_list(PyObject* list, bool unshared) {
   Ref copy = Ref::steal(PyList_New(0));
   memo_.remember(list, copy, unshared);
   for (Py_ssize_t i = 0; const Ref item = Ref::borrow(item_at(list, i)); ++i) {
-    // One reference is the list's and one ours.
+    // One reference is the list's, and the other is `item`.
     checked(PyList_Append(copy, visit(item, has_only(2, item))));
   }
   return copy;
 }
 
 Ref Walker::copy_tuple(PyObject* tuple) {
-  // A list, because a hook must not find a half-filled tuple through the collector.
+  // The items gather in a list, so that no hook finds a half-filled tuple through the collector.
   Ref items;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
     Ref item = visit(PyTuple_GET_ITEM(tuple, i));
@@ -57,7 +57,7 @@ Ref Walker::copy_tuple(PyObject* tuple) {
 
 Ref Walker::copy_named_tuple(PyObject* tuple) {
   const Ref items = copy_arguments(tuple);
-  // An item has led back to it. What that comes to is the protocol's affair.
+  // An item has led back to this tuple, so the copy protocol decides what its copy is.
   if (memo_.find(tuple)) return {};
   const Ref arguments = tuple_of(items);
   Ref copy = Ref::steal(PyTuple_Type.tp_new(Py_TYPE(tuple), arguments, nullptr));
@@ -105,7 +105,7 @@ Ref Walker::copy_ordered_dict(PyObject* dict, bool unshared) {
   Ref copy = Ref::steal(PyODict_New());
   memo_.remember(dict, copy, unshared);
   if (PyDict_GET_SIZE(dict) == 0) return copy;
-  // Its iterator hashes each key.
+  // An OrderedDict's iterator hashes each key, which may run Python code.
   const bool hashes_natively = has_scalar_keys(dict);
   const Ref items = Ref::steal(PyObject_GetIter(Ref::steal(PyObject_CallMethod(dict, "items", 0))));
   while (const Ref pair = hashes_natively ? next(items) : next_outside(items)) {
@@ -120,7 +120,7 @@ Ref Walker::copy_set(PyObject* set, bool unshared) {
   if (PySet_GET_SIZE(set) == 0) {
     copy = Ref::steal(PySet_New(nullptr));
   } else {
-    // As its reducer has it, the one argument is a list.
+    // A set's reducer passes the members as one list, so they are copied in the same way.
     const Ref listed = Ref::steal(PySequence_List(set));
     const Ref arguments = copy_arguments(Ref::steal(PyTuple_Pack(1, listed.get())));
     PyObject* members = PyTuple_GET_ITEM(arguments.get(), 0);

@@ -5,13 +5,14 @@
 namespace fastclone::python {
 namespace {
 
-// Through the descriptor: in 3.13, attribute lookup misses a dict set by PyObject_GenericSetDict.
+// Sets __dict__ through its descriptor: in 3.13, attribute lookup misses a dict that
+// PyObject_GenericSetDict has set.
 void set_dict(PyObject* object, PyObject* dict) {
   static constinit Interned name("__dict__");
   checked(PyObject_GenericSetAttr(object, name.get(), dict));
 }
 
-// A steady dict's entries, on top of a stack that nested modules share.
+// The entries of a dict that no other thread changes, on top of a stack that nested modules share.
 class StackedFields {
  public:
   StackedFields(c10::SmallVectorImpl<Field>& stack, PyObject* dict)
@@ -23,7 +24,7 @@ class StackedFields {
   StackedFields(const StackedFields&) = delete;
   ~StackedFields() { stack_.resize(first_); }
 
-  // Copying a nested module may move them.
+  // The span is valid only until a nested module is copied, which may move the stack.
   std::span<Field> all() const { return {stack_.begin() + first_, stack_.end()}; }
 
  private:
@@ -33,7 +34,8 @@ class StackedFields {
 
 }  // namespace
 
-// Null for a Parameter, whose copy has a storage of its own.
+// The copy already made of the tensor's storage. Null for a Parameter, whose copy has a storage of
+// its own.
 c10::Storage Walker::copied_storage_of(PyObject* tensor) const {
   if (!is_exact_tensor(tensor) || is_parameter(tensor) || !is_plain(unwrap(tensor))) return {};
   return memo_.find_storage(unwrap(tensor).storage());
@@ -70,7 +72,7 @@ Ref Walker::start_instance(PyObject* instance, bool unshared) {
   PyTypeObject* type = Py_TYPE(instance);
   if (memo_.dict() && memo_.find(reinterpret_cast<PyObject*>(type))) return {};
   if (type->tp_finalize && unsurveyed_root_) {
-    // After an error, its __del__ must find every tensor filled too.
+    // The new instance's __del__ may run after an error, so all pending tensors are filled first.
     const Outside outside(*this);
   }
   Ref copy = Ref::steal(type->tp_alloc(type, 0));
@@ -98,7 +100,7 @@ Ref Walker::copy_module(PyObject* module, bool unshared) {
   Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
   if (!PyDict_CheckExact(attributes.get())) return {};
   attributes = steady(std::move(attributes));
-  // One reference is the module's and one ours.
+  // One reference is the module's, and the other is `attributes`.
   const bool owns_attributes = has_only(2, attributes);
   const StackedFields fields(fields_, attributes);
   const Fields verdict = rules_->judge_module(Py_TYPE(module), fields.all());

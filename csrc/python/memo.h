@@ -17,7 +17,7 @@ namespace fastclone::python {
 
 class Memo {
  public:
-  // A caller's dict is public from the start. Null means that there is none.
+  // `dict` is the caller's own memo, which counts as published from the start, or null.
   explicit Memo(PyObject* dict) : dict_(Ref::borrow(dict)), is_secured_(dict) {}
 
   // Null until published.
@@ -34,12 +34,13 @@ class Memo {
     borrowed_.emplace_back(source, copy);
   }
 
-  // One of these must come before any Python code runs: the first if the walk will go on.
+  // One of these two must be called before any Python code runs. secure() takes references to the
+  // unshared entries, for a walk that will go on. forget_unshared() drops those entries.
   void secure();
   void forget_unshared() { borrowed_.clear(); }
   bool is_secured() const { return is_secured_; }
 
-  // Writes an entry into the dict, if there is one: a hook may have changed it.
+  // Writes an entry into the published dict again, since a hook may have changed it.
   void confirm(PyObject* source, PyObject* copy);
 
   // The copy that was filed for a storage, or null.

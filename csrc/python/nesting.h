@@ -15,7 +15,7 @@ class Walker;
 // Lasts for one entry into a walker.
 class Nesting {
  public:
-  // With `goes_deep`, it may use much of a stack whose size is known.
+  // With `goes_deep`, the walk may use much of a stack whose size is known.
   Nesting(std::weak_ptr<Walker> walker, bool goes_deep) : walks_(walks()) {
     if (walks_.count++ == 0) walks_.stack_floor = floor_below(stack_position(), goes_deep);
     outer_ = std::exchange(walks_.innermost, std::move(walker));
@@ -38,7 +38,7 @@ class Nesting {
  private:
   static constexpr uintptr_t kStackBudget = 96 << 10;
   static constexpr uintptr_t kDeepStackBudget = 2 << 20;
-  // Of a small stack, for whatever the walker calls.
+  // The room left at the end of a small stack, for whatever the walker calls.
   static constexpr uintptr_t kStackReserve = 48 << 10;
 
   struct Walks {
@@ -55,7 +55,7 @@ class Nesting {
   }
 
   uintptr_t floor_below(uintptr_t start, bool goes_deep) const {
-    // A coroutine library may run us on another stack.
+    // A coroutine library may run this code on a stack other than the thread's own.
     const uintptr_t end = walks_.stack_end < start ? walks_.stack_end : 0;
     const uintptr_t more = goes_deep && end ? std::min(kDeepStackBudget, (start - end) / 2) : 0;
     return std::max(start - std::max(kStackBudget, more), end + kStackReserve);

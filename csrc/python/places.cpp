@@ -13,7 +13,7 @@ class PlaceLister {
  public:
   explicit PlaceLister(const PlaceRules& rules) : rules_(rules) {}
 
-  // False if it is no ordinary module.
+  // Lists the parts of the module at `place`. False if it is not an ordinary module.
   bool enter(PyObject* place) {
     PyObject* module = PyTuple_GET_ITEM(place, 1);
     const Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
@@ -29,7 +29,7 @@ class PlaceLister {
     return is_ordinary;
   }
 
-  // None for what is no ordinary module.
+  // The private names of the object's class, or None if it is not an ordinary module.
   Ref hidden_names(PyObject* object) {
     Ref& names = hidden_[Py_TYPE(object)];
     if (names) return names;
@@ -37,7 +37,7 @@ class PlaceLister {
     return names = call(rules_.hidden_names, reinterpret_cast<PyObject*>(Py_TYPE(object)));
   }
 
-  // What needs no further look, and what does.
+  // The places that are fully listed, and the places that Python must still search.
   const Ref settled = Ref::steal(PyList_New(0)), open = Ref::steal(PyList_New(0));
 
  private:

@@ -1,5 +1,5 @@
-// The walker's copies of objects that say how, by a __deepcopy__ or a reducer. Doing this here
-// spares a reducer's object the publishing of the memo, and each of them a few Python frames.
+// The walker's copies of objects that have a __deepcopy__ or a reducer. Copying them here saves a
+// few Python frames, and a reducer's object does not need the memo to be published.
 #include <frameobject.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace fastclone::python {
 namespace {
 
-// For the tuples that read_recipe makes.
+// The items of a tuple that read_recipe has made.
 template <size_t kSize>
 std::array<PyObject*, kSize> unpack(PyObject* tuple) {
   if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != kSize) raise_runtime_error("bad recipe");
@@ -34,7 +34,7 @@ void add_to_traceback(const Rules& rules, PyObject* object) {
 
 Ref Walker::copy_by_protocol(PyObject* object) try {
   Ref hook = call_outside(rules_->python.getattr, object, deepcopy_name(), Py_None);
-  // That call may have made the copies ahead.
+  // On the way into that call, the walker may have copied this object ahead of time.
   if (Ref offered = take_offer(object)) return offered;
   if (hook.get() == Py_None) return copy_reduced(object);
   if (PyMethod_Check(hook.get()) && PyMethod_GET_SELF(hook.get()) != object) {
@@ -55,7 +55,8 @@ Ref Walker::copy_arguments(PyObject* sequence) try {
   }
   return Ref::steal(PyList_AsTuple(copies));
 } catch (const PythonError&) {
-  // The standard library copies them in a generator.
+  // The standard library copies arguments in a generator, which turns StopIteration into this
+  // error.
   if (PyErr_ExceptionMatches(PyExc_StopIteration)) {
     raise_runtime_error("generator raised StopIteration");
   }

@@ -1,7 +1,7 @@
 // Reads objects that another thread may be changing.
 //
-// With the GIL, nothing changes until we call Python code, so these borrow and cost nothing.
-// Without it, each read locks its container and holds what it finds.
+// With the GIL, nothing changes until Python code is called, so these helpers borrow and cost
+// nothing. Without it, each read locks its container and holds what it finds.
 #pragma once
 
 #include <mutex>
@@ -19,8 +19,9 @@ constexpr bool kHasGil = false;
 using Borrowed = Ref;
 inline Borrowed borrowed(PyObject* object) { return Ref::borrow(object); }
 
-// Guards a table of ours. Its holder must drop no reference and take none of CPython's locks:
-// either could wait for a collection or a fork, which waits for the threads that are blocked here.
+// Guards one of fastclone's own tables. Its holder must drop no reference and take none of
+// CPython's locks: either could wait for a collection or a fork, which waits for the threads that
+// are blocked here.
 using TableMutex = std::mutex;
 
 class Locked {
@@ -51,12 +52,13 @@ struct Locked {
 
 #endif
 
-// Whether these are all the references to it. Without the GIL, a count is stale once it is read.
+// Whether `object` has exactly this many references. Always false without the GIL, where a count is
+// stale once it is read.
 inline bool has_only(Py_ssize_t references, PyObject* object) {
   return kHasGil && Py_REFCNT(object) == references;
 }
 
-// Of a list or a tuple. Null past its end.
+// The item of a list or a tuple at `index`, or null past its end.
 inline Borrowed item_at(PyObject* sequence, Py_ssize_t index) {
   const Locked locked(sequence);
   return borrowed(index < Py_SIZE(sequence) ? PySequence_Fast_GET_ITEM(sequence, index) : nullptr);
@@ -68,7 +70,7 @@ class Entry {
   explicit Entry(PyObject* dict) : dict_(dict) {}
 
   bool next() {
-    // Before the lock, since dropping them may run a finalizer.
+    // The last key and value are dropped before locking, since that may run a finalizer.
     if constexpr (!kHasGil) key = value = {};
     const Locked locked(dict_);
     PyObject *found_key, *found_value;
@@ -88,7 +90,7 @@ class Entry {
 // An exact dict's entries, in a dict that no other thread changes.
 inline Ref steady(Ref dict) { return kHasGil ? std::move(dict) : Ref::steal(PyDict_Copy(dict)); }
 
-// Null if the key is absent.
+// The dict's value for `key`, or null if the key is absent.
 inline Borrowed peek(PyObject* dict, PyObject* key) {
 #ifdef Py_GIL_DISABLED
   PyObject* value;
@@ -159,7 +161,7 @@ inline void prefetch_instance(PyObject* object) {
   prefetch(object, kCacheLine, -ptrdiff_t{kCacheLine / 2});
 }
 
-// Its first entries. They follow the hash table, which grows with the dict.
+// Prefetches a dict's first entries. They follow the hash table, which grows with the dict.
 inline void prefetch_entries(PyObject* object) {
   if (!object || !PyDict_Check(object) || PyDict_GET_SIZE(object) == 0) return;
   const auto* dict = reinterpret_cast<PyDictObject*>(object);

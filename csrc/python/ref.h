@@ -26,8 +26,9 @@ inline int checked(int status) {
   throw PythonError();
 }
 
-// For C calls that may wait for the GIL. At exit, CPython ends a daemon thread that asks for it by
-// unwinding the stack, and our destructors must not run without it. The thread sleeps instead.
+// Wraps a C call that may wait for the GIL. At exit, CPython ends a daemon thread that asks for the
+// GIL by unwinding its stack, which would run destructors that need the GIL. This makes the thread
+// sleep for ever instead.
 template <typename Call>
 auto park_at_exit(Call c_call) {
   struct Guard {
@@ -41,7 +42,7 @@ auto park_at_exit(Call c_call) {
   return result;
 }
 
-// Out of line, so that the parking comes before a destructor's noexcept.
+// Not inlined, so that the thread parks before unwinding reaches a noexcept destructor and aborts.
 C10_NOINLINE inline void drop_last_reference(PyObject* object) {
   park_at_exit([&] { return Py_DecRef(object), true; });
 }

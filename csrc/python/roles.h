@@ -10,7 +10,7 @@
 
 namespace fastclone::python {
 
-// The flags of `Role` in that file.
+// The flags of `Role` in roles.py.
 enum Role : long { kSaves = 1, kLoads = 2, kManages = 4, kUnusual = 8 };
 
 inline std::span<PyObject*> items_in(PyObject* tuple, Py_ssize_t least = 0) {
@@ -18,7 +18,7 @@ inline std::span<PyObject*> items_in(PyObject* tuple, Py_ssize_t least = 0) {
   return {PySequence_Fast_ITEMS(tuple), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
 
-// The fields of `NativeRules` in that file, which must outlive this.
+// The fields of a `NativeRules` from roles.py. They are borrowed, so that tuple must outlive this.
 struct ModuleRules {
   explicit ModuleRules(PyObject* tuple) : ModuleRules(items_in(tuple, 7)) {}
   explicit ModuleRules(std::span<PyObject*> fields)

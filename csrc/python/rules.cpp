@@ -85,7 +85,7 @@ Category Rules::category_of(PyTypeObject* type, c10::function_ref<void()> before
   PyObject* cls = reinterpret_cast<PyObject*>(type);
   // Looking it up in a table would run its metaclass's code.
   if (Py_TYPE(cls)->tp_hash != PyType_Type.tp_hash) return Category::kOpaque;
-  // Any lookup assigns the tag.
+  // A class gets its version tag at its first attribute lookup.
   if (type->tp_version_tag == 0) _PyType_Lookup(type, deepcopy_name());
   Category category;
   if (const std::optional<Category> remembered = known_category(type)) {

@@ -17,7 +17,8 @@ namespace fastclone::python {
 // Tables start with room for this many objects, since growing one is slower than filling it.
 constexpr size_t kSmallModel = 16;
 
-// Described in fastclone/_protocol/categories.py. Up to kDict, the copy tables have no say.
+// Described in fastclone/_protocol/categories.py. Up to kDict, entries in the tables of `copy` and
+// `copyreg` are not consulted.
 enum class Category : uint8_t {
   kAtom,
   kConstant,
@@ -37,7 +38,8 @@ enum class Category : uint8_t {
   kOpaque,
 };
 
-// Whether the copy protocol alone would copy it wrongly, or slowly, where no shortcut applies.
+// Whether the copy protocol alone would copy this category wrongly, or slowly, where no shortcut
+// applies.
 inline bool needs_general_path(Category category) {
   return category == Category::kTensor || category == Category::kParameter ||
          category == Category::kSpecial || category == Category::kOpaque;
@@ -89,7 +91,7 @@ class Rules {
   struct Answer {
     const PyTypeObject* type;
     Category category;
-    // Null if the class's __setstate__ may do more than supply these.
+    // The fields that the class's __setstate__ supplies, or null if it may do more.
     Ref backfilled_fields = {};
     // Instances of one class nearly always have the same names in the same order.
     std::vector<Ref> last_names = {};
@@ -98,12 +100,12 @@ class Rules {
   Answer ask_python(PyTypeObject* type) const;
   std::optional<Category> known_category(const PyTypeObject* type);
   void file(unsigned tag, Answer answer);
-  // The caller holds the mutex.
+  // The stored answer for `type`, or null. The caller must hold the mutex.
   Answer* known(const PyTypeObject* type);
   Fields judge_names(std::span<const Field> fields, PyObject* backfilled_fields) const;
 
-  // By version tag. CPython gives a class a new one whenever it or a base changes, so no entry can
-  // go stale.
+  // The answers by version tag. CPython gives a class a new tag whenever it or a base changes, so
+  // no entry can go stale.
   ska::flat_hash_map<unsigned, Answer> answers_;
   TableMutex mutex_;
 };

@@ -9,7 +9,8 @@
 
 namespace fastclone::python {
 
-// Null for anything else, and where torch's classes were bound by a pybind11 that ours cannot see.
+// The C++ object behind a TorchScript object. Null for anything else, and if torch was built with a
+// pybind11 whose classes this module cannot see.
 inline c10::intrusive_ptr<c10::ivalue::Object> script_object(py::handle object) {
   const py::handle type = py::detail::get_type_handle(typeid(torch::jit::Object), false);
   // py::isinstance would ask any other object for its __class__.
@@ -30,7 +31,7 @@ std::vector<std::pair<Ref, Ref>> copy_packed_among(const std::vector<Ref>& objec
     if (is_new) sources.emplace_back(held);
     found.emplace_back(object, entry->second);
   }
-  // The other threads would not be in this one's mode.
+  // The worker threads would not run in this thread's mode.
   if (found.empty() || c10::InferenceMode::is_enabled() || are_operators_observed()) return {};
   const auto copies = without_gil_if(true, [&] { return copy_packed(sources, with_own_tensors); });
   std::vector<std::pair<Ref, Ref>> pairs;

@@ -7,14 +7,14 @@
 
 namespace fastclone::python {
 
-// Those that recurse leave a deeper tree to Python.
+// The recursive shortcuts leave a tree deeper than this to Python.
 constexpr size_t kDeepest = 64;
 
 // Pairs two modules as far as they have the same names in the same order. `ignored` may be null.
 Ref pair_by_position(PyObject* target, PyObject* source, const ModuleRules& rules,
                      std::array<long, 2> roles, PyObject* ignored);
 
-// None if anything needs a closer look.
+// Lists a module tree's state by name. None if Python must list it.
 Ref list_by_name(PyObject* root, PyObject* path, const ModuleRules& rules, long roles);
 
 struct PlaceRules {
@@ -25,7 +25,8 @@ struct PlaceRules {
   PyObject *fields, *endings, *parameter;
 };
 
-// `place` is a Place, as in fastclone/_graph/paths.py. None if anything needs a closer look.
+// Lists the places under `place`, a Place of fastclone/_graph/paths.py. None if Python must list
+// them.
 Ref places_in_tree(PyObject* place, const PlaceRules& rules);
 
 }  // namespace fastclone::python

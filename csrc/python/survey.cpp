@@ -54,7 +54,7 @@ class Survey::Scan {
     }
   }
 
-  // Not needed for an object with one owner: every cycle is entered at a member that has two.
+  // An object with one owner needs no such check: every cycle is entered at a member that has two.
   bool is_first_visit(PyObject* object) {
     if (survey_.seen_.empty()) {
       survey_.seen_.reserve(kSmallModel);

@@ -14,7 +14,7 @@ struct Findings {
   std::vector<Ref> tensors;
   // Objects whose contents the survey cannot vouch for.
   std::vector<Ref> stops;
-  // Everything visited but atoms, perhaps more than once, if asked for.
+  // With `list_objects`, everything visited but atoms, some of it more than once.
   std::vector<Ref> objects;
 };
 
@@ -28,13 +28,13 @@ class Survey {
   // Whether an object is copied already, and so is not to be entered.
   using IsCopied = c10::function_ref<bool(PyObject*)>;
 
-  // Told of each stop as it is found. It may run Python code.
+  // Called for each stop as it is found. It may run Python code.
   using AtStop = c10::function_ref<void(PyObject*)>;
 
   Findings scan(PyObject* root, IsCopied is_copied, bool list_objects = false,
                 AtStop at_stop = nullptr);
 
-  // From now on it remembers what holds what. The next scan's root is a part of `holder`.
+  // Starts recording what holds what. The next scan's root is a list of `holder`'s parts.
   void note_holder(PyObject* holder) { holder_ = holder; }
   // By address, these objects and all that the scans have found to hold them, at any depth.
   std::vector<uintptr_t> leading_to(std::vector<uintptr_t> objects);

@@ -25,9 +25,9 @@ _DEEPEST_OUTLINE = 4
 
 
 def call_of(cls: type) -> types.MethodType | None:
-    """The user's code that runs when an instance is called, unless it is a module."""
+    """The `__call__` that the user wrote for `cls`, if any. None for a module class."""
     call = None if issubclass(cls, nn.Module) else classes.class_attribute(cls, "__call__")
-    # Bound to the class, it leads to the other methods and to no instance's attributes.
+    # Bound to the class, the method leads to the other methods, but to no instance's attributes.
     return types.MethodType(call, cls) if classes.is_users(call) else None
 
 
@@ -43,7 +43,9 @@ def _run_by(obj: Any) -> Iterator[tuple[str, Any]]:
     for name, table in modules.hook_tables(obj):
         named = ((f"{name}.{key}", hook) for key, hook in table.items())
         yield from ((path, hook) for path, hook in named if callable(hook))
-    for name, value in _graph.attributes(obj).items() if is_a(obj, nn.Module) else ():
+    if not is_a(obj, nn.Module):
+        return
+    for name, value in _graph.attributes(obj).items():
         is_function = closures.is_holder(value) and not is_a(value, weakref.ref)
         if callable(value) and (is_function or name == "forward"):
             yield name, value
@@ -58,7 +60,7 @@ def leaves_behind(tensor: Tensor) -> Iterator[Any]:
 
 
 class Source:
-    """A source, as its copy sees it."""
+    """Tells which objects and memory belong to a source, and which callables reach them."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Source:
         """
         Args:
             copy_owns: true also for what is shared on purpose.
-            memory: lists the source's own tensors and arrays, each with the part that it is of.
+                memory: lists the source's tensors and arrays, each with the part that holds it.
             shared: the `id` of all that is shared on purpose.
         """
         self._shared = shared
@@ -78,16 +80,17 @@ class Source:
 
     @forks.cached_property
     def _memory(self) -> overlap.MemoryMap[tuple[Any, Any]]:
-        # The labels hold each block: unpacked weights are temporaries, whose address is used again.
+        # The labels keep each block alive: unpacked weights are temporaries, whose addresses would
+        # otherwise be reused.
         return overlap.MemoryMap((block, (block, part)) for block, part in self._list_memory())
 
     def part_under(self, obj: Any) -> Any:
-        """The part in whose memory `obj` lies, or None."""
+        """The part of the source in whose memory `obj` lies, or None."""
         found = self._memory.find(obj) if overlap.has_memory(obj) else None
         return found and found[1]
 
     def ties(self, callables: Sequence[Any]) -> Iterator[tuple[int, list[Route]]]:
-        """The position of each callable that reaches the source, and its way to each part."""
+        """The position of each callable that reaches the source, with a route to each such part."""
         alike: dict[object, list[int]] = defaultdict(list)
         for position, callable_ in enumerate(callables):
             alike[self._outline(callable_, _DEEPEST_OUTLINE)].append(position)
@@ -97,7 +100,7 @@ class Source:
         return iter(sorted(found, key=operator.itemgetter(0)))
 
     def _outline(self, obj: Any, depth: int) -> object:
-        """Equal for callables that differ only in which of the copy's own parts they hold."""
+        """A key shared by callables that differ only in which of the copy's parts they hold."""
         if (cls := type(obj)) in _graph.SCALARS:
             return None
         if cls not in _OUTLINED:
@@ -109,7 +112,8 @@ class Source:
         return code, layout, *[self._outline(held, depth - 1) for _, held in closures.captures(obj)]
 
     def _tied(self, callables: list[Any]) -> Iterator[tuple[int, list[Route]]]:
-        # They are searched together and then by halves, so a log that all hold is searched once.
+        # The callables are searched together, and then by halves if any is tied, so that a large
+        # object which they all hold is searched only once.
         pending = [(0, len(callables))] if callables else []
         while pending:
             start, end = pending.pop()
@@ -127,7 +131,8 @@ class Source:
             return self._copy_owns(obj) or self._owns(obj)
 
         search, direct = Search(is_settled), (Route(start, "a direct call") for start in starts)
-        # These are harmless in code that only logs. Those reported are in all that does not write.
+        # Routes that count only if the code does more than log (`read`), or only if it writes
+        # (`reported`).
         read, reported = list[Route](), list[Route]()
         for route in itertools.chain(direct, search.run(starts)):
             obj, _, use = route
@@ -148,8 +153,10 @@ class Source:
                 yield route._replace(target=part)
             else:
                 (reported if is_reported else read).append(route._replace(target=part))
-        yield from () if search.only_logs else read
-        yield from reported if search.writes else ()
+        if not search.only_logs:
+            yield from read
+        if search.writes:
+            yield from reported
 
     def _leaf_behind(self, obj: Any) -> Any:
         leaves = leaves_behind(obj) if is_a(obj, Tensor) else ()

@@ -21,15 +21,15 @@ _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _VARIABLE_LOADS = (*_GLOBAL_LOADS, "LOAD_DEREF", "LOAD_FAST", "STORE_FAST_LOAD_FAST")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PUSHES_OR_CALLS = ("LOAD_", "PUSH_NULL", "PRECALL", "CALL", "KW_NAMES")
-# These look at the top of the stack, and at nothing that it holds.
+# Instructions that test the value on top of the stack, and read nothing inside it.
 _TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT", "IS_OP")
 _TESTING_BUILTINS = ("len", "bool", "type", "isinstance", "hasattr", "callable")
 # How far below its own place a called value leaves the result. Arguments lie further down.
 _CALLEE_DEPTH = -1 if (3, 11) <= sys.version_info < (3, 13) else 0
 
-# The key of a subscript that is computed.
+# Stands for the key of a subscript that is computed at run time.
 ANY_KEY: Any = object()
-# The name of an attribute that is computed.
+# Stands for the name of an attribute that is computed at run time.
 ANY_NAME = "*"
 
 
@@ -43,11 +43,11 @@ class Item(NamedTuple):
 class End(enum.Enum):
     """What becomes of the value at the end of a chain of steps."""
 
-    # It is tested, so nothing inside it is read.
+    # The value is tested, so nothing inside it is read.
     TESTED = enum.auto()
-    # An attribute or an item of it is assigned, or it is the left side of `+=`.
+    # An attribute or an item of the value is assigned, or the value is the left side of `+=`.
     ASSIGNED = enum.auto()
-    # It is called, or passed to a call, and the result is thrown away.
+    # The value is called, or passed to a call, and the result is thrown away.
     REPORTED = enum.auto()
     RETURNED = enum.auto()
     USED = enum.auto()
@@ -57,7 +57,7 @@ class Use(NamedTuple):
     # Attribute names and Items: `self.log[0].append(x)` has three.
     steps: tuple[str | Item, ...]
     end: End
-    # Whether it is called. `end` then says what becomes of the result.
+    # Whether the value is called. `end` then says what becomes of the result.
     is_called: bool = False
 
 
@@ -69,12 +69,13 @@ class Code(NamedTuple):
     # The uses of values that have no variable, such as the results of calls.
     other_uses: frozenset[Use]
     returns_a_value: bool
-    # Whether it returns anything but None or the result of a call that is among its uses.
+    # Whether the code returns anything but None or the result of a call that is among its uses.
     returns_its_own: bool
-    # Whether it names one of torch's in-place operators, or passes `out=` or `inplace=`.
+    # Whether the code names one of torch's in-place operators, or passes `out=` or `inplace=`.
     works_in_place: bool
     imports: frozenset[str]
-    # The `nonlocal` variables that it assigns, and those that it reads for anything but that.
+    # The `nonlocal` variables that the code assigns, and those that it reads other than to update
+    # them.
     assigned: frozenset[str]
     read: frozenset[str]
 
@@ -132,7 +133,7 @@ class _Chain(NamedTuple):
 
 
 def _builds_nothing(step: dis.Instruction) -> bool:
-    """Whether it pushes an empty container."""
+    """Whether the instruction pushes an empty container."""
     return step.opname.startswith("BUILD_") and step.arg == 0
 
 
@@ -190,7 +191,7 @@ class _Reader:
         return any(s.opname == "RETURN_CONST" and s.argval is not None for s in self._steps)
 
     def nonlocals(self) -> tuple[set[str], set[str]]:
-        """Those that are assigned, and those that a statement reads without assigning them."""
+        """The `nonlocal` variables that are assigned, and those read other than to update them."""
         assigned, was_read, in_statement = set(), set[str](), set()
         for step in self._steps:
             if step.opname == "LOAD_DEREF":
@@ -204,14 +205,14 @@ class _Reader:
         return assigned, was_read | in_statement
 
     def _builtin_before(self, at: int) -> str:
-        """The global that is loaded just before, whose first argument this variable may begin."""
+        """The global loaded just before `at`, which may be a builtin that takes the value."""
         before = self._steps[at - 1]
         return before.argval if before.opname == "LOAD_GLOBAL" else ""
 
     def _follow(self, at: int, above: int, builtin: str = "") -> _Chain:
         """Follows a value on the stack, with `above` others over it, to where it is used up."""
         steps: list[str | Item] = []
-        # The instructions that have pushed what lies over it.
+        # The instructions that have pushed the values above the followed one.
         pushed: list[dis.Instruction] = []
         while at < len(self._steps):
             step, last = self._steps[at], self._steps[at - 1]

@@ -23,9 +23,10 @@ METHODS = (types.MethodType, *_BUILTIN_METHODS)
 _PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 _FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__")
 
-# Stored in the source, these are rebuilt only if they hold part of it, and shared otherwise.
+# Callables and references of these types are rebuilt if they hold part of the source, and shared
+# otherwise.
 CAPTURING = (types.FunctionType, types.CellType, *_BUILTIN_METHODS, weakref.ref, *_PROXIES, CACHED)
-# The search for the source also passes through these.
+# The types that a search for references to the source passes through.
 HOLDERS = (
     *CAPTURING,
     types.MethodType,
@@ -45,12 +46,12 @@ class Rebinder(Protocol):
 
 
 def is_holder(obj: object) -> bool:
-    """Whether it is a callable, a tuple, a dict's view or a hook's handle, which only hold."""
+    """Whether `obj` only holds other objects, as a function, a tuple or a hook's handle does."""
     return issubclass(type(obj), HOLDERS)
 
 
 def captures(x: Any) -> list[tuple[str, Any]]:
-    """What a holder holds directly, each with the name that its code knows it by, if any."""
+    """The objects that a holder holds directly, as (variable name or "", object) pairs."""
     cls = type(x)
     if cls is types.FunctionType:
         return _function_captures(x)
@@ -88,7 +89,7 @@ def _function_captures(function: types.FunctionType) -> list[tuple[str, Any]]:
 
 
 def is_inert(function: Any) -> bool:
-    """Whether it is torch's or Python's own, and holds nothing but constants, as `F.relu` does."""
+    """Whether this is a function of torch or Python that holds only constants, as `F.relu` does."""
     if type(function) not in _FUNCTIONS or classes.is_users(function):
         return False
     held = [value for _, value in captures(function)]
@@ -101,7 +102,7 @@ def _referent(x: Any) -> Any:
     if is_a(x, weakref.ref):
         return weakref.ref.__call__(x)
     try:
-        # A proxy has no way back but the `__self__` of a method looked up through it.
+        # A proxy shows its referent only as the `__self__` of a method looked up through it.
         return x.__sizeof__.__self__
     except (ReferenceError, AttributeError):
         return None
@@ -113,7 +114,7 @@ def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: Tr
 
 
 def each_reachable(roots: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[Any]:
-    """One by one, nearest first, for a search that may end early."""
+    """`reachable` as an iterator, nearest first, for a search that may end early."""
     starts = _graph.by_id(filter(is_holder, roots))
 
     def held(obj: Any) -> list[Any]:
@@ -176,12 +177,12 @@ def rebuild(x: Any, binder: Rebinder) -> Any:
 
 
 def view_like(view: Any, mapping: Any) -> Any:
-    """The same sort of view, of another dict. None if that was dropped."""
+    """The same sort of view as `view`, of `mapping`. None if the mapping was dropped."""
     return None if mapping is None else DICT_VIEWS[type(view)](mapping)
 
 
 def bind(function: Any, owner: Any) -> types.MethodType | None:
-    """A method goes with its owner, where that was dropped."""
+    """A bound method, or None if its function or its owner was dropped."""
     return None if function is None or owner is None else types.MethodType(function, owner)
 
 
@@ -190,8 +191,9 @@ def _rebind_values(mapping: dict[str, Any], binder: Rebinder) -> dict[str, Any]:
 
 
 def _rebuild_function(x: Any, binder: Rebinder) -> Any:
-    # Functions that share a cell still do, and a cell with nothing of the source's in it is
-    # shared with it. Cells come first, and one of them may lead back here and do the work.
+    # Functions that share a cell still do, and a cell that holds nothing of the source is shared
+    # with the source. The cells are rebuilt first, and one of them may lead back to `x` and rebuild
+    # it.
     cells = x.__closure__ and tuple(binder.rebind(cell) for cell in x.__closure__)
     if (done := binder.memo.get(id(x))) is not None:
         return done
@@ -211,9 +213,9 @@ def _rebuild_function(x: Any, binder: Rebinder) -> Any:
 
 
 def _rebuild_cache(x: Any, binder: Rebinder) -> Any:
-    """It starts empty: its entries were computed from the source."""
+    """Rebuilds an `lru_cache` function with no entries, as those were computed from the source."""
     function = binder.rebind(x.__wrapped__)
-    # A recursive function leads back here, and does the work.
+    # A recursive function leads back to `x`, and then has rebuilt it already.
     if (done := binder.memo.get(id(x))) is not None:
         return done
     y = functools.lru_cache(**x.cache_parameters())(function)
@@ -223,18 +225,19 @@ def _rebuild_cache(x: Any, binder: Rebinder) -> Any:
 
 
 def _rebuild_builtin_method(x: Any, owner: Any) -> Any:
-    # Not by name alone: `super().append` is not the `append` of a subclass that overrides it.
-    for base in type(x.__self__).__mro__ if owner is not None else ():
-        method = vars(base).get(x.__name__)
-        if hasattr(method, "__get__") and method.__get__(x.__self__) == x:  # type: ignore[union-attr]
-            return method.__get__(owner)  # type: ignore[union-attr]
+    # The name is not enough: `super().append` is not the `append` of a subclass that overrides it.
+    if owner is not None:
+        for base in type(x.__self__).__mro__:
+            method = vars(base).get(x.__name__)
+            if hasattr(method, "__get__") and method.__get__(x.__self__) == x:  # type: ignore[union-attr]
+                return method.__get__(owner)  # type: ignore[union-attr]
     return getattr(owner, x.__name__, None)
 
 
 def _rebuild_weak_reference(x: Any, binder: Rebinder) -> Any:
     cls, target = type(x), binder.rebind(_referent(x))
     if target is None:
-        # Its referent was dropped.
+        # The referent was dropped, so the copy gets a dead reference.
         return weakref.proxy(set()) if cls in _PROXIES else weakref.ref(set())
     if cls in _PROXIES:
         return weakref.proxy(target)

@@ -59,14 +59,14 @@ def static_member(holder: Any, name: str, package: str) -> list[Any]:
 
 
 def bound(member: Any, cls: Any) -> Any:
-    """A static or a class method as its class gives it. Anything else as it is."""
+    """A static or a class method as looking it up on `cls` gives it. Any other member unchanged."""
     if is_a(member, classmethod):
         return types.MethodType(member.__func__, cls)
     return member.__func__ if is_a(member, staticmethod) else member
 
 
 def names_of(obj: Any, package: str) -> set[str]:
-    """The attributes that an escaped object has."""
+    """The names of the attributes through which code may go on from an escaped object."""
     if is_a(obj, (type, types.ModuleType)):
         return set(vars(obj)) if is_followed(obj, package) else set()
     if handles.is_opaque(type(obj)):
@@ -84,12 +84,12 @@ def is_installed(file: str) -> bool:
 
 
 def is_foreign(function: types.FunctionType, package: str) -> bool:
-    """Whether it belongs to an installed package other than the caller's."""
+    """Whether `function` belongs to an installed package other than `package`."""
     return is_installed(function.__code__.co_filename) and package_of(function) != package
 
 
 def is_installed_helper(value: Any, caller: types.FunctionType) -> bool:
-    """Such a function leads on to the rest of its package, and never to a model."""
+    """Whether `value` is an installed package's function, whose globals never lead to a model."""
     if type(value) is not types.FunctionType:
         return False
     # A decorator, such as `torch.no_grad()`, may wrap one of the program's own.

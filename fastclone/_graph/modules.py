@@ -36,7 +36,7 @@ class _HookHandle(Kind, of=["torch.utils.hooks.RemovableHandle"]):
 
 
 def registries(module: Any) -> tuple[Any, Any, Any]:
-    """Its parameters, buffers and submodules, each a mapping by name."""
+    """The module's parameters, buffers and submodules, each a mapping by name."""
     read = kind_of(type(module)).registries
     return read(module) if read else _of_attributes(vars(module))
 
@@ -58,7 +58,7 @@ def real_parameters(holders: Iterable[Any]) -> dict[int, Any]:
 
 
 def parameter_test(objects: Iterable[Any]) -> Callable[[Any], bool]:
-    """A test for parameters. It knows those that a module among `objects` has as plain Tensors."""
+    """A test for parameters, which also knows those that a module in `objects` has as Tensors."""
     unusual = (obj for obj in objects if kind_of(type(obj)).registries)
     known = {id(tensor) for module in unusual for tensor in registries(module)[0].values()}
     return lambda obj: id(obj) in known or torch_nn.is_parameter(obj)
@@ -79,9 +79,9 @@ def may_leave_out(cls: type) -> bool:
 
 
 def left_out(obj: Any) -> set[str]:
-    """The attributes that its `__getstate__` drops, such as a Lightning module's trainer.
+    """The attributes that the object's `__getstate__` drops, such as a Lightning module's trainer.
 
-    That takes a call of the hook, so ask only where it matters.
+    Finding them calls the hook, so ask only where it matters.
     """
     if may_leave_out(type(obj)):
         with contextlib.suppress(Exception):
@@ -92,7 +92,7 @@ def left_out(obj: Any) -> set[str]:
 
 
 def kept_values(obj: Any) -> list[Any]:
-    """Its parts, less those that are `left_out`."""
+    """The object's parts, less those that are `left_out`."""
     names = left_out(obj)
     return (
         [value for name, value, _ in parts(obj) if name not in names] if names else values_of(obj)

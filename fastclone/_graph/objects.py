@@ -31,7 +31,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     defaultdict: ("default_factory",),
 }
-# Each class of view, and what makes one of a dict.
+# Each class of dict view, and the function that makes such a view of a dict.
 DICT_VIEWS: dict[type, Callable[[Any], Any]] = {
     type(make(cls())): make
     for cls in (dict, OrderedDict)
@@ -48,7 +48,8 @@ _VALUES |= {type(Path()), type(PurePath()), re.Pattern, datetime, timedelta, Dec
 DroppedPlaces = Mapping[int, Set[str]]
 
 
-# A name, a value, and whether it is public: no selector should match a module's hook tables.
+# A name, a value, and whether the part is public. Selectors pass over private parts, such as a
+# module's hook tables.
 Part = tuple[str, Any, bool]
 
 
@@ -58,7 +59,7 @@ def by_id(objects: Iterable[_T]) -> dict[int, _T]:
 
 
 def is_value(obj: object) -> bool:
-    """Whether its identity means nothing: it is immutable and holds nothing mutable."""
+    """Whether the object's identity means nothing: it is immutable and holds nothing mutable."""
     cls = type(obj)
     if cls is tuple or cls is frozenset:
         return all(map(is_value, obj))  # type: ignore[call-overload]
@@ -71,10 +72,10 @@ def is_a(obj: object, cls: type | tuple[type, ...]) -> bool:
 
 
 def is_like(old: Any, new: Any) -> bool:
-    """Whether one could be a copy of the other."""
+    """Whether `new` could be a copy of `old`."""
     if type(old) is type(new) is types.FunctionType:
         return bool(old.__code__ is new.__code__)
-    # By name, since parametrize and FX make a class for each instance.
+    # Classes are compared by name, since parametrize and FX make a class for each instance.
     old_name, new_name = ((cls.__module__, cls.__qualname__) for cls in (type(old), type(new)))
     return old_name == new_name
 
@@ -96,9 +97,12 @@ def _base_with_dict(cls: type) -> int | None:
 
 def slots(obj: object) -> Iterator[tuple[Any, Any]]:
     """Each filled slot's descriptor and value."""
-    for base in classes.bases_of(type(obj)) if _has_slots(type(obj)) else ():
-        namespace = classes.namespace_of(base)
-        for slot in namespace.values() if "__slots__" in namespace else ():
+    if not _has_slots(type(obj)):
+        return
+    for base in classes.bases_of(type(obj)):
+        if "__slots__" not in (namespace := classes.namespace_of(base)):
+            continue
+        for slot in namespace.values():
             if type(slot) is types.MemberDescriptorType and slot.__objclass__ is base:
                 with contextlib.suppress(AttributeError):
                     yield slot, slot.__get__(obj)
@@ -110,7 +114,7 @@ def _has_slots(cls: type) -> bool:
 
 
 def parts(obj: Any, with_private: bool = True) -> list[Part]:
-    """What a copy of `obj` would copy too. What a callable captures is not among it."""
+    """The objects that a copy of `obj` would copy too, other than what a callable captures."""
     cls = type(obj)
     if cls is tuple or cls is list or cls is dict:
         return _items(obj, with_private)
@@ -137,7 +141,7 @@ def parts(obj: Any, with_private: bool = True) -> list[Part]:
 
 @classes.per_class
 def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]] | None:
-    """Where its instances keep their parts. None if they have none."""
+    """Where instances of `cls` keep their parts. None if they have no parts."""
     if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
         return None
     bases = (base for base in _FIELDS if issubclass(cls, base))
@@ -152,13 +156,13 @@ def viewed_dict(view: Any) -> Any:
 
 
 def is_ordinary_module(cls: type) -> bool:
-    """Whether its instances keep all of their parts in `__dict__`, and in the registries there."""
+    """Whether `cls` is a module class with all of its parts in `__dict__` and the registries."""
     is_only_a_module = _shape_of(cls) == (True, False, False, False, [])
     return is_only_a_module and not kind_of(cls).hidden_parts
 
 
 def is_empty(obj: Any) -> bool:
-    """For the ordinary containers, of which each module has a dozen."""
+    """Whether `obj` is an empty builtin container, of which each module has a dozen."""
     cls = type(obj)
     return cls in _BARE_CONTAINERS and not obj and (cls is not OrderedDict or not vars(obj))
 
@@ -211,9 +215,10 @@ def join(path: str, name: str) -> str:
 
 
 def values_of(obj: Any) -> list[Any]:
-    """Its parts without their names, which take most of the time on plain data.
+    """The object's parts without their names, which take most of the time on plain data.
 
-    Post-accumulate hooks are left out. The optimizers that they hold are not the tensor's parts.
+    Post-accumulate hooks are left out, since the optimizers that they hold are not the tensor's
+    parts.
     """
     if (cls := type(obj)) is dict:
         return [value for item in obj.items() for value in item]
@@ -229,12 +234,12 @@ def values_of(obj: Any) -> list[Any]:
 
 
 def named_parts(obj: Any) -> dict[str, Any]:
-    """Where two have one name, the first."""
+    """The object's parts by name. Where two have one name, the first wins."""
     return {name: value for name, value, _ in reversed(parts(obj))}
 
 
 def replace(holder: Any, values: dict[str, Any]) -> list[str]:
-    """Puts each in place of the attribute or item of its name. Returns the names with no place."""
+    """Sets the holder's attributes or items by name. Returns the names that it could not set."""
     own, placeless = attributes(holder), []
     filled = {slot.__name__: slot for slot, _ in slots(holder)}
     items = enumerate(dict.keys(holder) if is_a(holder, dict) else ())
@@ -269,5 +274,5 @@ def tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:
 
 
 def tuple_with(old: tuple[Any, ...], values: dict[str, Any]) -> Any:
-    """Like `old`, but for the items that `values` names."""
+    """A tuple like `old`, with the items whose positions `values` names replaced."""
     return tuple_like(old, [values.get(str(position), item) for position, item in enumerate(old)])

@@ -24,12 +24,12 @@ def is_array(obj: object) -> bool:
 
 
 def is_plain_array(obj: Any) -> bool:
-    """Whether it is an array that its bytes and their layout describe in full."""
+    """Whether `obj` is a NumPy array that its bytes and their layout describe in full."""
     return type(obj) is classes.loaded_class("numpy.ndarray") and not obj.dtype.hasobject
 
 
 def plain_arrays_apart(objects: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The plain arrays, and the rest. A replay buffer has many."""
+    """Splits `objects` into plain arrays and the rest, quickly: a replay buffer has many arrays."""
     cls = classes.loaded_class("numpy.ndarray")
     if not (arrays := [obj for obj in objects if type(obj) is cls]):
         return [], objects
@@ -40,7 +40,10 @@ def plain_arrays_apart(objects: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def extent(obj: Any) -> Extent:
-    """Empty for anything without memory of its own. Devices have disjoint addresses."""
+    """The addresses that a tensor or an array spans. Empty for anything without its own memory.
+
+    Addresses on different devices never overlap.
+    """
     if is_a(obj, Tensor):
         return memory.extent_in_memory(obj)
     if is_array(obj) and obj.size:
@@ -57,7 +60,7 @@ def has_memory(obj: Any) -> bool:
 
 
 def candidates(objects: list[Any]) -> list[Any]:
-    """Those of some tensors and arrays that may overlap another."""
+    """The tensors and arrays among `objects` that may overlap another of them."""
     if core := _native.load():
         return core.overlapping(objects)  # type: ignore[no-any-return]
     found = sieves.may_overlap(objects)
@@ -65,7 +68,7 @@ def candidates(objects: list[Any]) -> list[Any]:
 
 
 def footprint(tensor: Tensor) -> Extent:
-    """Its extent. One whose memory is hidden gets a range that only the same object overlaps."""
+    """The tensor's extent or, if its memory is hidden, a range that only this tensor overlaps."""
     start, end = extent(tensor)
     return Extent(start, end) if start < end else Extent(id(tensor) << 64, (id(tensor) << 64) + 1)
 

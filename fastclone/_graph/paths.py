@@ -18,10 +18,10 @@ from .._internals import classes, torch_nn, wrappers
 from .kind import kind_of
 from .objects import SCALARS, is_a, is_ordinary_module, is_value, parts, registry_of
 
-# An object is searched under this many of its names. Submodules are searched under all of theirs,
-# but references in every direction could give an object more paths than there is time for.
+# An object is searched under at most this many of its names, since references in every direction
+# could give it more paths than there is time for. Submodules are searched under all of their names.
 _MOST_ALIASES = 8
-# These can be selected even in a private field.
+# Objects of these types can be selected even in a private field.
 _STATE = (nn.Module, Tensor, torch.ScriptObject)
 # With more patterns than this, trying each on every path takes longer than an index.
 _FEW_PATTERNS = 4
@@ -45,12 +45,12 @@ class Place(NamedTuple):
 
     @property
     def holders(self) -> tuple[int, ...]:
-        """The `id` of each object on the way to it, from the root on."""
+        """The `id` of each object on the way to this place, from the root on."""
         return tuple(id(place.value) for place in self.way_here()[:-1])
 
     @property
     def is_constant(self) -> bool:
-        """Whether its place is what is meant: a number or `F.relu` may be in many others."""
+        """Whether to select the path, not the object: `0` or `F.relu` may be in many places."""
         value = self.value
         if type(value) is types.BuiltinFunctionType:
             return value.__self__ is None or is_a(value.__self__, (type, types.ModuleType))
@@ -71,7 +71,7 @@ def places(
     start, settled = Place("", root, "", None), list[Place]()
     found = [start]
     entries: dict[int, int] = {}
-    # A search that leaves most of it out is quicker without the shortcut.
+    # A search that skips most of the tree is quicker without the native listing.
     core = None if enters else _native.load()
     rules = _hidden_names, *torch_nn.REGISTRIES, torch_nn.MODULE_FIELDS, endings, nn.Parameter
     for place in found:
@@ -103,7 +103,7 @@ def places(
 
 
 def _is_outermost_module(place: Place) -> bool:
-    """Whether no module lies above it, to which one in its tree could lead back."""
+    """Whether the place is a module with no module above it for its tree to lead back to."""
     return is_a(place.value, nn.Module) and not any(
         is_a(p.value, nn.Module) for p in place.way_here()[:-1]
     )
@@ -147,22 +147,23 @@ class Patterns:
         )
 
     def match(self, among: list[Place]) -> dict[str, list[Place]]:
-        """The places that each matches."""
+        """The places that each pattern matches."""
         found: dict[str, list[Place]] = {pattern: [] for pattern in self._all}
         named = [(place.path, place) for place in among if place.holder] if found else []
         if wrappers.has_wrapper("".join([path for path, _ in named])):
             bare = ((wrappers.without_wrappers(path), place) for path, place in named)
             named += [(path, place) for path, place in bare if path != place.path]
-        for path, place in named if len(self._globs) < len(found) else ():
-            if path in found and "*" not in path:
-                found[path].append(place)
+        if len(self._globs) < len(found):
+            for path, place in named:
+                if path in found and "*" not in path:
+                    found[path].append(place)
         for glob, candidates in self._candidates(named).items():
             fits = _matcher(glob)
             found[glob] = [place for path, place in candidates if fits(path)]
         return found
 
     def _candidates(self, named: list[tuple[str, Place]]) -> dict[str, list[tuple[str, Place]]]:
-        """For each glob, the paths that hold the piece of it which the fewest other globs have.
+        """For each glob, the paths that contain its rarest piece, and so may match it.
 
         Trying each of many globs on each path, as `fnmatch` would, takes quadratic time.
         """
@@ -185,7 +186,7 @@ class Patterns:
 
 
 def _matcher(glob: str) -> Callable[[str], bool]:
-    """Not a regular expression, which takes longer to compile than to try on a few paths."""
+    """A test for `glob`. A regular expression would take longer to compile than to try."""
     first, *middle, last = glob.split("*")
 
     def fits(path: str) -> bool:

@@ -28,11 +28,11 @@ from .walks import ABSENT
 _WHOLE = Use((), End.USED)
 _TESTED = Use((), End.TESTED)
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-# A container's methods that read none of its items, and return None.
+# The methods of a container that read none of its items, and return None.
 _ADDING_METHODS = frozenset(
     {"append", "appendleft", "add", "extend", "insert", "update", "clear", "__setitem__"}
 )
-# What a call, a `for` or a `with` runs of an object that has escaped.
+# The methods that a call, a `for` or a `with` runs on an object that has escaped.
 _IMPLICIT_METHODS = ("__call__", "__iter__", "__next__", "__enter__")
 # A property that leads back to itself would lengthen a use for ever.
 _MOST_STEPS = 16
@@ -40,9 +40,11 @@ _MOST_STEPS = 16
 
 class Route(NamedTuple):
     target: Any
-    # How the last function on the way names it, such as "the global 'model'". Empty for a capture.
+    # How the last function on the route names the target, such as "the global 'model'". Empty for a
+    # capture.
     through: str
-    # What that function does with it. None if the callable holds it outside any Python code.
+    # What that function does with the target. None if the callable holds it outside any Python
+    # code.
     use: Use | None = None
 
 
@@ -55,7 +57,7 @@ class _Way(NamedTuple):
 
 
 def routes(starts: Iterable[Any], stops_at: Callable[[Any], bool]) -> Iterator[Route]:
-    """Each object that these callables can use, nearest first. It does not look inside a stop."""
+    """Each object that the callables can use, nearest first. None that it `stops_at` is entered."""
     return Search(stops_at).run(starts)
 
 
@@ -63,7 +65,7 @@ class Search:
     def __init__(self, stops_at: Callable[[Any], bool]) -> None:
         self._stops_at = stops_at
         self._queue: deque[tuple[Any, Use, _Way]] = deque()
-        # Each holds its object, so that no `id` is used again.
+        # The values keep the objects alive, so that no `id` is reused.
         self._seen: dict[tuple[int, Use, object], Any] = {}
         self._entered: dict[tuple[int, ...], Any] = {}
         # By attribute name: the escaped objects that have it, and the uses that begin with it.
@@ -121,8 +123,9 @@ class Search:
         elif is_a(obj, (*CONTAINERS, types.MappingProxyType)):
             self._add(lookups.items(obj, step), rest, way)
             if step.key is bytecode.ANY_KEY and is_a(obj, dict):
-                # The copy's modules are not found under the source's. That raises, unless the code
-                # has looked first, and otherwise matters only to what it goes on to compute.
+                # Looking up the copy's module in a dict keyed by the source's finds nothing. That
+                # raises, unless the code has tested for the key first, and otherwise matters only
+                # to what the code goes on to compute.
                 has_looked = (id(obj), Use((Item("__contains__"),), End.TESTED), None) in self._seen
                 raises = step.method == "__getitem__" and type(obj) is dict and not has_looked
                 self._add(dict.keys(obj), Use((), End.ASSIGNED) if raises else _TESTED, way)
@@ -169,7 +172,7 @@ class Search:
     def _call(
         self, obj: Any, methods: list[Any], end: End, way: _Way, is_known: bool = True
     ) -> None:
-        """`methods` are one method's definitions, with the overridden ones that `super()` finds."""
+        """Follows a method call. `methods` has the overridden definitions too, for `super()`."""
         functions = list(filter(classes.is_users, methods + closures.reachable(methods)))
         is_whole = (
             is_known
@@ -197,7 +200,7 @@ class Search:
         if not lookups.is_foreign(getter, way.package):
             self._add_loose([rest], way)
             return self._enter(getter, {code.co_varnames[0]: obj}, way._replace(returned_call=None))
-        # Of another package's property, only what it gives back counts.
+        # For another package's property, only the value that it returns is followed.
         for use in bytecode.read(code).uses.get(code.co_varnames[0], ()):
             if use.end is End.RETURNED and not use.is_called:
                 self._add([obj], rest._replace(steps=use.steps + rest.steps), way)
@@ -226,7 +229,7 @@ class Search:
                     self._add([obj], loose, _Way(way.through, package))
 
     def _add_loose(self, uses: Iterable[Use], way: _Way) -> None:
-        """These are uses of values that are not known, and so may be any escaped object."""
+        """Notes uses of values that the search cannot identify, which may be any escaped object."""
         for use in uses:
             while use.steps and not isinstance(use.steps[0], str):
                 use = use._replace(steps=use.steps[1:])

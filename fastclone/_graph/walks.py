@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 from .objects import SCALARS, Part, by_id, is_a, is_empty, join, named_parts, parts
 
-# What the second graph has where it lacks a part.
+# Stands for a part that the second graph lacks.
 ABSENT: Any = object()
 
 
 def reach(roots: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-    """The roots and all that follows from them, each once, nearest first. Scalars are left out."""
+    """The roots and all objects that they lead to, each once, nearest first.
+
+    Scalars are left out.
+    """
     seen = by_id(roots)
     queue = deque(seen.values())
     while queue:
@@ -25,11 +28,13 @@ def reach(roots: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> It
 
 
 def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[str, Any]]:
-    """What `reach` finds of the parts of `root`, each with its shortest path."""
+    """`root` and its parts at any depth, nearest first, as (shortest path, object) pairs."""
     paths = {id(root): ""}
 
     def following(obj: Any) -> Iterator[Any]:
-        for name, value, _ in parts(obj) if enters(obj) else ():
+        if not enters(obj):
+            return
+        for name, value, _ in parts(obj):
             if type(value) not in SCALARS and id(value) not in paths:
                 paths[id(value)] = join(paths[id(obj)], name)
                 yield value
@@ -38,7 +43,7 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
 
 
 class Pair(NamedTuple):
-    """What two graphs have in one place."""
+    """The objects that two graphs have at the same path."""
 
     old: Any
     new: Any
@@ -62,15 +67,16 @@ def walk_pairs(
     parts_of: Callable[[Any], list[Part]] = parts,
     pairs_up: Callable[[Any, Any], bool] | None = None,
 ) -> Iterator[Pair]:
-    """Each place in `old`, nearest first. Two objects are entered together only once.
+    """Pairs each part of `old` with the part of `new` at the same path, nearest first.
 
-    It ends where `new` does, unless it is told which two objects' parts pair up. It then goes on
-    through the rest of `old` alone.
+    Two objects are entered together only once. Without `pairs_up`, the walk stops where `new` has
+    nothing. With it, the walk covers all of `old`, and the parts of two objects that `pairs_up`
+    rejects get no partner.
     """
     yield (root := Pair(old, new))
     partners: dict[int, Any] = {}
     entered: dict[tuple[int, int], Pair] = {}
-    # A dict with objects for keys waits until those have been paired elsewhere.
+    # A dict with objects for keys waits until its keys have been paired elsewhere.
     queue, keyed = deque([root]), deque[Pair]()
     while queue or keyed:
         if queue:

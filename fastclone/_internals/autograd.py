@@ -16,12 +16,12 @@ POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 _C: Any = torch._C
 
-# Goes up whenever this thread records an operation for a backward pass.
+# A counter that goes up whenever this thread records an operation for a backward pass.
 operations_recorded: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """`Tensor.is_leaf`, which raises for views such as `chunk`'s once their base is written to."""
+    """`Tensor.is_leaf`, but False where that raises: for a `chunk` whose base was written to."""
     try:
         return tensor.is_leaf
     except RuntimeError:
@@ -34,7 +34,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def history(tensor: Tensor) -> Any:
-    """Its `grad_fn`, or None for such a view too: no backward pass can go through it."""
+    """The tensor's `grad_fn`, or None where reading it raises, as no backward pass could use it."""
     try:
         with no_torch_function():
             return tensor.grad_fn
@@ -43,18 +43,18 @@ def history(tensor: Tensor) -> Any:
 
 
 def last_write_of(tensor: Tensor) -> tuple[int, int]:
-    """Changes whenever the tensor is written in place, or another takes its place."""
+    """A value that changes whenever the tensor is written in place, or another takes its place."""
     return id(tensor), -1 if tensor.is_inference() else tensor._version
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """How often it has been written in place. An inference tensor does not count."""
+    """How often the tensor has been written in place. None for an inference tensor."""
     with no_torch_function():
         return None if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: Tensor, version: int) -> None:
-    """Only for a tensor that has the very values again that it had at that version."""
+    """Sets the version counter back. The tensor must again have the values of that version."""
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
@@ -64,7 +64,7 @@ def gradient(tensor: Tensor) -> Tensor | None:
 
 
 def can_train(tensor: Tensor) -> bool:
-    """Whether its type lets a gradient be computed for it."""
+    """Whether the tensor's dtype lets a gradient be computed for it."""
     with no_torch_function():
         return (tensor.is_floating_point() or tensor.is_complex()) and not is_packed(tensor.dtype)
 
@@ -78,7 +78,7 @@ def _leaf_has_own_grad_dtype(leaf: Any) -> bool:
 
 
 def is_bare(tensor: Any) -> bool:
-    """For an exact Tensor or Parameter: whether it is nothing but its data."""
+    """Whether an exact Tensor or Parameter is only data, with no attribute, hook or gradient."""
     return (
         not tensor.__dict__
         and (tensor._base is None or viewed_parameter(tensor) is None)
@@ -101,7 +101,7 @@ def post_accumulate_hooks(tensor: Any) -> Any:
 
 
 def hook_tables(tensor: Tensor) -> list[tuple[str, Any]]:
-    """Its non-empty hook dicts, as (attribute name, dict) pairs."""
+    """The tensor's non-empty hook dicts, as (attribute name, dict) pairs."""
     with no_torch_function():
         tables = ((name, getattr(tensor, name)) for name in (GRADIENT_HOOKS, POST_ACCUMULATE_HOOKS))
         return [(name, table) for name, table in tables if table]
@@ -116,7 +116,7 @@ def viewed_parameter(tensor: Tensor) -> Tensor | None:
 
 
 def view_like(view: Any, base: Tensor) -> Tensor | None:
-    """The view of `base` that `view` is of its own. None if their layouts or storages differ."""
+    """Repeats on `base` the view that `view` is of its own base. None if the layouts differ."""
     with no_torch_function(), torch.inference_mode(False), torch.enable_grad():
         old = view._base
         is_current = all(map(is_strided, (view, old, base))) and storage_id(view) == storage_id(old)

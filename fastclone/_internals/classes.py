@@ -20,7 +20,7 @@ _T_co = TypeVar("_T_co", covariant=True)
 # The hooks that decide which parts of an object its copy is made from.
 STATE_HOOKS = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
 
-# A class's own attribute access is user code; these descriptors are not.
+# These read a class through `type`'s own descriptors, so that no metaclass's code runs.
 bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 namespace_of: Callable[[type], types.MappingProxyType[str, Any]] = vars(type)["__dict__"].__get__
 
@@ -34,7 +34,7 @@ def class_attribute(cls: type, name: str, default: Any = None) -> Any:
 
 
 def defining_module(function: Any) -> str:
-    """Where a function's code was written. Unlike `__module__`, `functools.wraps` leaves it."""
+    """The module in which a function was written. `functools.wraps` cannot change this answer."""
     if type(function) is staticmethod:
         function = function.__func__
     if type(function) is not types.FunctionType:
@@ -59,7 +59,7 @@ def is_library(module_name: str) -> bool:
 
 
 def is_users(function: Any) -> TypeGuard[types.FunctionType]:
-    """Whether it is a Python function that neither torch nor the standard library defines."""
+    """Whether `function` is a Python function from outside torch and the standard library."""
     return type(function) is types.FunctionType and not is_library(defining_module(function))
 
 
@@ -73,7 +73,7 @@ def has_foreign_hook(cls: type, *hooks: str) -> bool:
 
 
 def has_users_hook(cls: type) -> bool:
-    """Whether the copy protocol runs the user's code for it."""
+    """Whether the copy protocol runs the user's code for instances of `cls`."""
     hooks = (class_attribute(cls, name) for name in (*STATE_HOOKS, "__setstate__"))
     return any(is_users(_undecorated(hook)) for hook in (*hooks, REDUCERS.get(cls)))
 
@@ -87,7 +87,7 @@ def _undecorated(hook: Any) -> Any:
 def skips_new(cls: type) -> bool:
     """Whether `clone` makes an instance without its `__new__`, having no arguments to give it.
 
-    A module's may be a factory even where all of its arguments are optional.
+    A module class's `__new__` may be a factory, even if all of its arguments are optional.
     """
     new = class_attribute(cls, "__new__")
     new = new.__func__ if type(new) is staticmethod else new
@@ -102,13 +102,13 @@ def skips_new(cls: type) -> bool:
 
 
 def native_new(cls: type) -> Callable[[type], Any]:
-    """The `__new__` of its nearest base that is written in C."""
+    """The `__new__` of the nearest base of `cls` that is written in C."""
     makers = (namespace_of(base).get("__new__") for base in bases_of(cls))
     return next(new for new in makers if type(new) is types.BuiltinFunctionType)
 
 
 def derives_from(cls: type, name: str) -> bool:
-    """The base is named, not imported: a class whose module is not loaded has no instances."""
+    """Whether `cls` derives from the named class, which has no subclass until it is imported."""
     return loaded_class(name) in bases_of(cls)
 
 
@@ -123,7 +123,10 @@ class PerClass(Protocol[_T_co]):
 
 
 def per_class(function: Callable[[type], _T]) -> PerClass[_T]:
-    """Remembers an answer while its class lives. It must not refer to the class, nor change."""
+    """Caches `function`'s answer while the class lives.
+
+    The answer must not refer to the class, nor change.
+    """
     answers: dict[int, tuple[_T, object]] = {}
 
     def remember(cls: type) -> tuple[_T, object]:
@@ -140,7 +143,10 @@ def per_class(function: Callable[[type], _T]) -> PerClass[_T]:
 
 
 class Answers(dict[type, Any]):
-    """A cache for one copy. Making one with `functools.cache` takes longer than most answers."""
+    """A cache by class for one copy.
+
+    Setting up a `functools.cache` takes longer than most answers.
+    """
 
     def __init__(self, answer: Callable[[type], Any]) -> None:
         self._answer = answer

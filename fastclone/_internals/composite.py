@@ -11,10 +11,11 @@ from torch import Tensor
 
 from . import autograd, classes, memory, sieves, stdlib
 
-# Caches of C++ objects that belong to one wrapper.
+# The attributes in which a wrapper caches C++ objects that are valid for it alone.
 SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
 
-# Where these are all torchao's own general ones, they agree on what a tensor is made of.
+# If a class has torchao's general version of all these methods, they agree on what a tensor is made
+# of.
 _TORCHAO_METHODS = (
     "_apply_fn_to_data",
     "__tensor_flatten__",
@@ -55,9 +56,10 @@ def is_copied_as_its_parts(cls: Any) -> bool:
 
 
 def blank_like(wrapper: Any) -> Tensor | None:
-    """What `Tensor.__deepcopy__` would go on to fill, for a class that is copied as its parts.
+    """The new wrapper that `Tensor.__deepcopy__` would fill, for a class copied as its parts.
 
-    None if this instance, or a mode that expects to see each operator, needs the real thing.
+    None if this instance, or a mode that expects to see each operator, needs `Tensor.__deepcopy__`
+    itself.
     """
     if sieves.are_operators_observed():
         return None
@@ -80,7 +82,10 @@ def blank_like(wrapper: Any) -> Tensor | None:
 
 
 def paired_inner_tensors(a: Any, b: Any) -> list[tuple[str, Tensor, Tensor]]:
-    """By name, those of two wrappers that differ in nothing but these tensors' values."""
+    """The inner tensors of two wrappers, as (name, a's, b's).
+
+    Empty unless only their values differ.
+    """
     if type(a) is not type(b) or not memory.is_wrapper(a) or not (ours := list(inner_tensors(a))):
         return []
     if a.dtype != b.dtype or a.__tensor_flatten__() != b.__tensor_flatten__():
@@ -91,7 +96,7 @@ def paired_inner_tensors(a: Any, b: Any) -> list[tuple[str, Tensor, Tensor]]:
 
 
 def packed_tensors(state: Any) -> list[Tensor]:
-    """Those in a quantized module's packed weights, as it holds them or as it saves them."""
+    """The tensors in a quantized module's packed weights, as it holds them or as it saves them."""
     cls: type = type(state)
     if cls is torch.ScriptObject and state._has_method("__getstate__"):
         return packed_tensors(state.__getstate__())
@@ -123,7 +128,7 @@ def holds_floats(tensor: Tensor) -> bool:
 
 
 def replace_contents(wrapper: Tensor, other: Tensor) -> None:
-    """Gives a wrapper the data of another of its class, which is used up."""
+    """Gives `wrapper` the data of `other`, which has the same class and must not be used again."""
     memory.replace_all(wrapper, other)
     for name in [name for name in vars(wrapper) if name.startswith(SIZE_CACHES)]:
         delattr(wrapper, name)
@@ -133,7 +138,10 @@ def replace_contents(wrapper: Tensor, other: Tensor) -> None:
 
 
 def copy_quantized(source: Any, device: torch.device, allocate: memory.Allocator | None) -> Tensor:
-    """A copy. `Tensor.clone` shares per-channel scales, and fails on types smaller than a byte."""
+    """Copies a quantized tensor.
+
+    `clone` shares per-channel scales, and fails on sub-byte dtypes.
+    """
     scheme: tuple[Any, ...]
     if source.qscheme() == torch.per_tensor_affine:
         scheme = (source.qscheme(), source.q_scale(), source.q_zero_point())

@@ -15,19 +15,19 @@ is_tracing = torch.compiler.is_dynamo_compiling
 
 
 def never_compile(code: types.CodeType) -> None:
-    """When this code runs inside a compiled region, it and all that it calls run as they are."""
+    """Makes Dynamo run this code, and all that it calls, eagerly inside a compiled region."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip))
 
 
 def untraced(function: _Function) -> _Function:
-    """Makes a call from compiled code a graph break."""
+    """Makes a call to `function` from compiled code a graph break."""
     never_compile(function.__code__)
     vars(function)["_torchdynamo_disable"] = True
     return function
 
 
 def restamp(source: object, copy: object, attributes: dict[str, Any]) -> None:
-    """Dynamo tells its own wrappers from those of `functools.wraps` by a stored `id`."""
+    """Gives the copy its own `id`, by which Dynamo tells its wrappers from `functools.wraps`'s."""
     if attributes.get("_torchdynamo_wrapper_id") == id(source):
         attributes["_torchdynamo_wrapper_id"] = id(copy)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-# Surrounds each import that is put off until first use. A fork waits for it, since Python never
+# Held during each import that is put off until first use. A fork waits for it, since Python never
 # releases a half-imported module's lock in the child.
 importing = threading.RLock()
 
@@ -33,7 +33,7 @@ def import_module(name: str) -> ModuleType:
 
 
 class cached_property(functools.cached_property[_T]):
-    """Without the one lock for all instances that `functools` takes before Python 3.12."""
+    """`functools.cached_property` without the lock that all instances share before Python 3.12."""
 
     def __init__(self, func: Callable[[Any], _T]) -> None:
         super().__init__(func)

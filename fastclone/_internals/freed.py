@@ -1,4 +1,4 @@
-"""Lets a copy hook run on a Parameter whose storage was freed, short of reading it."""
+"""Lets a copy hook run on a Parameter whose storage was freed, and raises if it reads the data."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _RefuseReads(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def guarded(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The same hook, raising where torch would crash."""
+    """Wraps `hook` so that reading a freed tensor raises, where torch would crash."""
 
     def run(memo: Any) -> Any:
         with _RefuseReads():  # type: ignore[no-untyped-call]

@@ -15,7 +15,7 @@ _C: Any = torch._C
 
 
 def _operations(view: Tensor) -> list[Any]:
-    """Those that lead to it from the first tensor on its storage."""
+    """The recorded view operations that lead from the first tensor on the storage to `view`."""
     recorded = _C._functionalization.get_view_meta_sequence(view)
     return [step for step in recorded if not type(step).__name__.startswith(("detach_", "alias_"))]
 
@@ -32,7 +32,7 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def view_like(view: Tensor, whole: Tensor) -> Tensor:
-    """The part of `whole` that `view` is of its own storage."""
+    """The view of `whole` that covers the elements which `view` covers in its own storage."""
     if not (operations := _operations(view)):
         return whole.detach()
     numbered = torch.arange(whole.numel(), device="cpu").view(whole.shape)
@@ -54,10 +54,10 @@ def view_in(
     typed = data if data.dtype == dtype else data.view(dtype)
     order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
     if torch.empty_strided(shape, strides, device="meta").permute(order).is_contiguous():
-        # Nothing can be written through `as_strided`.
+        # On a lazy back end, a write to an `as_strided` view does not reach its base.
         block = typed.view(-1).narrow(0, offset, math.prod(shape)).view([shape[d] for d in order])
         return block.permute(sorted(range(len(shape)), key=order.__getitem__)).detach()
-    # There is no stride of 0 either, so an expanded tensor is spelled out.
+    # Lazy back ends have no stride of 0, so an expanded tensor's repeats are materialised.
     distinct = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
     view = typed.as_strided(distinct, [stride or 1 for stride in strides], offset)
     repeats = [n // once for n, once in zip(shape, distinct, strict=True)]

@@ -29,7 +29,7 @@ _ALWAYS_LOADED = (type, types.ModuleType, enum.Enum, torch.Stream, torch._C.Scri
 
 
 class Opaque:
-    """A base for this package's own classes, where what they hold is no part of their holder."""
+    """A base for fastclone's own classes whose contents do not count as parts of their holder."""
 
 
 @classes.per_class

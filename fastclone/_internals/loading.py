@@ -36,8 +36,8 @@ _UPGRADERS = frozenset(
         "utils.spectral_norm",
     )
 )
-# The work of the hooks in these is done in other ways: by looking through the wrapper, by FSDP2's
-# kind, and by an EMA's next update.
+# Hooks from these packages need not be called, because their work is done in other ways: by looking
+# through the wrapper, by FSDP2's kind, and by an EMA's next update.
 _SEEN_TO = (
     "torch.distributed.algorithms._checkpoint.",
     "torch.distributed.fsdp._fully_shard.",
@@ -60,7 +60,7 @@ def _home_of(hook: Any) -> str:
 
 
 def is_inert_hook(hook: Any) -> bool:
-    """Whether state in today's format can be written without calling it."""
+    """Whether state in today's format can be written without calling `hook`."""
     return (home := _home_of(hook)) in _UPGRADERS or home.startswith(_SEEN_TO)
 
 
@@ -98,23 +98,23 @@ def instance_loads(module: Any) -> bool:
 
 
 def sees_entries(module: Any) -> bool:
-    """Whether its own code is handed the tensors that are loaded, and so may keep or edit them."""
+    """Whether the module's own code is handed the loaded tensors, and so may keep or edit them."""
     has_loader = _has_own_loader(type(module)) or LOAD_METHODS[0] in vars(module)
     return has_loader or bool(hooks_of(module, LOAD_HOOKS[:1]))
 
 
 def may_upgrade(module: Any) -> bool:
-    """Whether it may take the keys of an old checkpoint."""
+    """Whether the module may accept the keys of an old checkpoint."""
     return _overrides(type(module), LOAD_METHODS[0]) or bool(vars(module).get(LOAD_HOOKS[0]))
 
 
 def takes_over_loading(root: Any) -> bool:
-    """torch calls `load_state_dict` on the root alone."""
+    """Whether `root` has a `load_state_dict` of its own. torch calls that on the root alone."""
     return _overrides(type(root), "load_state_dict") or "load_state_dict" in vars(root)
 
 
 def is_mismatch(error: Exception) -> bool:
-    """Whether `load_state_dict` has raised it for keys or shapes that do not fit."""
+    """Whether `load_state_dict` raised `error` for keys or shapes that do not fit."""
     return type(error) is RuntimeError and str(error).startswith("Error(s) in loading state_dict")
 
 
@@ -123,7 +123,7 @@ def is_extra_state(key: object) -> bool:
 
 
 def may_have_extra_state(keys: list[Any]) -> bool:
-    """One search is several times as fast as asking of each key."""
+    """A quick test of all keys in one search, several times as fast as `is_extra_state` on each."""
     try:
         return EXTRA_STATE in "".join(keys)
     except TypeError:
@@ -136,12 +136,12 @@ def saves_more_than_tensors(module: Any) -> bool:
 
 
 def is_quantized(module: Any) -> bool:
-    """Such a module saves packed weights, and its loader takes them in any shape."""
+    """Whether the module is quantized, and so saves packed weights and loads them in any shape."""
     return any(base.__module__.startswith("torch.ao.nn.") for base in type(module).__mro__)
 
 
 def saves_as_torch_does(root: nn.Module) -> bool:
-    """Whether its `state_dict` only lists the registered tensors, with no one else's code run."""
+    """Whether `root.state_dict()` only lists the registered tensors, and runs only torch's code."""
     modules, seen = [root], {id(root), id(None)}
     for module in modules:
         children = vars(module).get(torch_nn.SUBMODULES)
@@ -157,7 +157,7 @@ def saves_as_torch_does(root: nn.Module) -> bool:
 
 
 def non_persistent(module: Any) -> Collection[str]:
-    """The names of the buffers that its state dict leaves out."""
+    """The names of the buffers that the module's state dict leaves out."""
     names: Collection[str] = vars(module).get(torch_nn.NON_PERSISTENT, ())
     return names
 
@@ -171,17 +171,17 @@ def metadata_of(state_dict: Any) -> Metadata | None:
 
 
 def with_metadata(values: Mapping[str, Any], metadata: Metadata | None) -> dict[str, Any]:
-    """As a state dict that tells each loader which format it is in, if that is known."""
+    """`values` as a state dict, with the metadata that tells each loader its format, if known."""
     if metadata is None:
         return dict(values)
     result: Any = OrderedDict(values)
-    # `load_state_dict(assign=True)` writes into the entries.
+    # The entries are copied, because `load_state_dict(assign=True)` writes into them.
     result._metadata = dict(zip(metadata, map(dict, metadata.values()), strict=True))
     return result  # type: ignore[no-any-return]
 
 
 def save(module: Any, prefix: str) -> Mapping[str, Any]:
-    """Its part of the state dict of a model, in which its keys have this prefix."""
+    """The module's part of a model's state dict, in which its keys have this prefix."""
     if not prefix:
         return module.state_dict()  # type: ignore[no-any-return]
     destination = with_metadata({}, {})
@@ -197,20 +197,20 @@ def load_own(
     missing: list[str],
     unexpected: list[str],
 ) -> list[str]:
-    """Runs its pre hooks and its loader, which may edit `state`. Returns their complaints."""
+    """Runs the module's pre hooks and its loader, which may edit `state`. Returns their errors."""
     errors: list[str] = []
     module._load_from_state_dict(state, prefix, metadata, True, missing, unexpected, errors)
     return errors
 
 
 def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> None:
-    """They may take keys off the two lists."""
+    """Runs the module's load post hooks, which may take keys off the two lists."""
     for hook in list(vars(module).get(LOAD_HOOKS[1], {}).values()):
         hook(module, _IncompatibleKeys(missing, unexpected))
 
 
 def callables_of_loader(module: Any) -> Iterator[Any]:
-    """The hooks and the instance's own methods that loading it runs."""
+    """The hooks and the instance's own methods that run when the module is loaded."""
     for hook in hooks_of(module, LOAD_HOOKS):
         yield hook.hook if type(hook) is _WrappedHook else hook
     yield from filter(None, map(vars(module).get, LOAD_METHODS))

@@ -35,17 +35,17 @@ class Extent(NamedTuple):
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its data lives in other tensors, or nowhere, and not in its own storage."""
+    """Whether the tensor's data lives in other tensors, or nowhere, and not in its own storage."""
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
 def is_functional(tensor: Tensor) -> bool:
-    """Whether it stands for a value that its back end has yet to compute, as on lazy and XLA."""
+    """Whether the tensor stands for a value that its back end has yet to compute, as on XLA."""
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Functionalize))
 
 
 def is_strided(tensor: Tensor) -> bool:
-    """Whether it is a view of a storage, described in full by its type, shape and strides."""
+    """Whether the tensor is a view of a storage, described in full by dtype, shape and strides."""
     keys = _C._dispatch_keys(tensor)
     if (known := _STRIDED_BY_KEYS.get(keys.raw_repr())) is None:
         with no_torch_function():
@@ -76,12 +76,16 @@ def extent_in_storage(tensor: Tensor) -> Extent:
 
 
 def extent_in_memory(tensor: Tensor) -> Extent:
-    """Empty if it has no memory. Two tensors' extents overlap only if their elements may."""
+    """The addresses that the tensor spans. Empty if it has no memory.
+
+    Two tensors' extents overlap only if their elements may.
+    """
     if is_strided(tensor):
         origin, (start, end) = _origin(tensor), extent_in_storage(tensor)
     elif is_functional(tensor) and _C._has_storage(tensor):
-        # Its offset and strides say nothing, so it may be any part of its storage. Nor does its
-        # device: in torch 2.9, the parts of a lazy tensor's `chunk` claim to be on the CPU.
+        # A functional tensor's offset and strides say nothing, so it may be any part of its
+        # storage. Its device is unreliable too: in torch 2.9, the parts of a lazy tensor's `chunk`
+        # claim to be on the CPU.
         with no_torch_function():
             origin, start, end = _own_range(tensor), 0, min(tensor.numel(), 1)
     else:
@@ -90,7 +94,7 @@ def extent_in_memory(tensor: Tensor) -> Extent:
 
 
 def _origin(tensor: Tensor) -> int:
-    """Its storage's address, or where that means nothing, a range of its own beyond all addresses.
+    """The storage's address or, where that means nothing, a unique number beyond all addresses.
 
     On MPS an address is a handle, and on lazy back ends it is always 0.
     """
@@ -110,7 +114,7 @@ def is_off_host(tensor: Tensor) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether its storage was shrunk under it, so that reading it would crash."""
+    """Whether the tensor's storage was shrunk under it, so that reading it would crash."""
     if not is_strided(tensor):
         return False
     start, end = extent_in_storage(tensor)
@@ -119,7 +123,10 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Of its storage. Unlike `data_ptr`, reading it leaves a copy-on-write tensor lazy."""
+    """The address of the tensor's storage.
+
+    Unlike `data_ptr`, it leaves a copy-on-write tensor lazy.
+    """
     return int(_C._data_address(tensor))
 
 
@@ -136,7 +143,7 @@ def nbytes_of(tensor: Tensor) -> int:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill the bytes that they span, each once."""
+    """Whether the tensor's elements fill the bytes that they span, each once."""
     if not is_strided(tensor):
         return False
     with no_torch_function():
@@ -150,7 +157,7 @@ def dims_in_memory_order(tensor: Tensor) -> list[int]:
 
 
 def _reading(tensor: Tensor) -> tuple[Any, ...]:
-    """How its bytes are understood."""
+    """All that decides how the tensor's bytes are read as values."""
     return tensor.device, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
@@ -163,7 +170,10 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def offset_within(outer: Tensor, inner: Tensor) -> int | None:
-    """How many elements into a dense tensor another begins, if it is made of its elements."""
+    """The offset of `inner` in the dense `outer`, in elements.
+
+    None unless it lies inside `outer`.
+    """
     if not (is_dense(outer) and is_strided(inner) and _reading(outer) == _reading(inner)):
         return None
     around, within = extent_in_memory(outer), extent_in_memory(inner)
@@ -209,12 +219,12 @@ def storage_over(extent: Extent) -> UntypedStorage:
 
 
 def is_packed(dtype: torch.dtype) -> bool:
-    """Whether torch has no arithmetic for it, as for `uint4` and `float4_e2m1fn_x2`."""
+    """Whether torch has no arithmetic for `dtype`, as for `uint4` and `float4_e2m1fn_x2`."""
     return dtype in _PACKED
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """A view that every operator can move: as integers, if its own type is packed."""
+    """A view that every operator can move: as integers, if the tensor's dtype is packed."""
     return tensor.view(_INTEGERS[tensor.itemsize]) if is_packed(tensor.dtype) else tensor
 
 
@@ -239,7 +249,7 @@ def as_class(cls: type, data: Tensor, requires_grad: bool) -> Tensor:
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
-    """Keeps the tensor's identity, class and attributes, even on a move to the meta device."""
+    """Gives `tensor` new data, even on meta, and keeps its identity, class and attributes."""
     if torch._has_compatible_shallow_copy_type(tensor, data):
         tensor.data = data
     else:
@@ -247,7 +257,10 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def replace_all(tensor: Tensor, other: Tensor) -> None:
-    """Like `replace_data`, but for wrappers too, and its history goes. `other` is used up."""
+    """`replace_data` for wrappers too.
+
+    `tensor` loses its history, and `other` must not be reused.
+    """
     _C._swap_tensor_impl(tensor, other)
 
 

@@ -1,6 +1,6 @@
-"""Quick looks at many tensors, for where there is no native module to take them.
+"""Quick checks of many tensors at once, for when there is no native module.
 
-Each asks one thing of all tensors at a time, so that no Python code runs for any one of them.
+Each check maps C functions over all tensors, so that no Python code runs for each tensor.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def are_operators_observed() -> bool:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Of all tensors with its dispatch keys. One made under inference mode has other keys."""
+    """Whether the tensor has its device's usual dispatch keys. An inference tensor does not."""
     if tensor.device.type not in _DEVICE_TYPES:
         return False
     with torch.inference_mode(False):
@@ -37,7 +37,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def whole_storages(tensors: Sequence[Any]) -> list[Any]:
-    """The storage of each exact, ordinary tensor that is all of it. None for the others."""
+    """For each tensor, its storage if it is exact, ordinary and fills that storage, else None."""
     if are_operators_observed():
         return [None] * len(tensors)
     if not _EXACT.issuperset(map(type, tensors)):
@@ -87,7 +87,7 @@ def overlapping_storages(tensors: Sequence[Tensor], storages: list[Any]) -> set[
 
 
 def may_overlap(tensors: Sequence[Tensor]) -> set[int] | None:
-    """The positions of those that may share memory. None if there is no telling quickly."""
+    """The positions of the tensors that may share memory. None if there is no quick way to tell."""
     if lacks_any(storages := whole_storages(tensors)):
         if not all(
             map(_has_plain_storage, itertools.compress(tensors, (s is None for s in storages)))

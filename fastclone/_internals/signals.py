@@ -32,7 +32,8 @@ def deferred() -> Iterator[None]:
     is_open = True
 
     def stand_in(number: int, frame: Any) -> None:
-        # Another handler may raise before this one is removed, so it must work afterwards too.
+        # Another handler may raise before this stand-in is removed, so it must also work after the
+        # block.
         if is_open:
             arrived[number] = frame
         else:
@@ -70,7 +71,7 @@ def _call_each(calls: list[Callable[[], object]]) -> None:
 
 
 class _Stepper:
-    """Reading its `step` calls its `advance`."""
+    """Reading `step` calls `advance`, which lets a format string resume a generator from C code."""
 
     advance: Callable[[], object]
     step = property(operator.methodcaller("advance"))

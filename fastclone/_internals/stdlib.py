@@ -31,7 +31,7 @@ slot_names: Callable[[type], list[str]] = vars(copyreg)["_slotnames"]
 
 
 def of_this_thread(local: Any) -> dict[str, Any]:
-    """The attributes that a `threading.local` has here, which are in no `__dict__` of its own."""
+    """This thread's attributes of a `threading.local`, which are in no `__dict__` of the object."""
     own: dict[str, Any] = threading.local.__getattribute__(local, "__dict__")
     return own
 

@@ -33,7 +33,7 @@ def _fields_after(cls: type, method: str, *arguments: object) -> tuple[str, ...]
     return tuple(vars(blank))
 
 
-# What every module has.
+# The attributes that every module has.
 MODULE_FIELDS = frozenset(_fields_after(nn.Module, "__init__"))
 HOOK_TABLES = tuple(sorted(name for name in MODULE_FIELDS if name.endswith("_hooks")))
 
@@ -50,14 +50,14 @@ def hook_tables(module: nn.Module) -> list[tuple[str, Any]]:
 
 
 def runs_code_before_forward(module: nn.Module) -> bool:
-    """Whether its `forward` is replaced, or it has a pre hook that is not torch's own."""
+    """Whether the module's `forward` is replaced, or it has a pre hook that is not torch's own."""
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
     homes = (defining_module(hook) or type(hook).__module__ for hook in hooks)
     return "forward" in vars(module) or not all(map(is_torch, homes))
 
 
 def remove_dropped_hooks(table: dict[Any, Any]) -> None:
-    """Takes each None out, as torch would call it."""
+    """Removes the hooks that `drop` has set to None, as torch would try to call them."""
     for key, hook in list(table.items()):
         if (hook.hook if type(hook) is _WrappedHook else hook) is None:
             del table[key]
@@ -71,7 +71,7 @@ def has_module_hook(cls: type, hook: str) -> bool:
 
 
 def backfilled_fields(cls: type) -> tuple[str, ...] | None:
-    """Given a state with these fields, `__setstate__` just takes it. None if it may do more."""
+    """The fields that `__setstate__` supplies if a state lacks them. None if it may do more."""
     owners = [base for base in bases_of(cls) if "__setstate__" in namespace_of(base)]
     if nn.Module not in owners or any(
         defining_module(namespace_of(owner)["__setstate__"]) not in _BACKFILLERS
@@ -109,7 +109,7 @@ def is_parametrized(cls: type) -> bool:
 
 
 def is_parametrized_copier(hook: Any) -> bool:
-    """Whether this is the `__deepcopy__` that parametrize makes anew for each module."""
+    """Whether `hook` is the `__deepcopy__` that parametrize makes anew for each module."""
     return (
         defining_module(hook) == "torch.nn.utils.parametrize"
         and hook.__code__.co_name == "default_deepcopy"

@@ -11,7 +11,7 @@ _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 _PARALLEL = "module"
 
-# Each class, and its name for what it wraps.
+# Each wrapper class, and its name for the module that it wraps.
 _WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": _COMPILED,
     "torch.nn.parallel.DistributedDataParallel": _PARALLEL,
@@ -37,7 +37,7 @@ def unwrap(module: Any) -> Any:
 
 
 def layers_of(module: Any) -> list[Any]:
-    """Its wrappers from the outside in, then the module that they wrap."""
+    """The wrappers from the outside in, then the module that they wrap."""
     layers = [module]
     while (inner := _inner_name(type(layers[-1]))) is not None:
         layers.append(layers[-1]._modules[inner])
@@ -54,7 +54,7 @@ def respelled(root: Any, key: str, with_wrappers: bool) -> str:
             is_child = done[-1] in module._modules
             module = module._modules[done[-1]] if is_child else None
             continue
-        # A checkpoint wrapper's own hooks leave it out of the keys.
+        # A checkpoint wrapper's own hooks leave its step out of the keys.
         if with_wrappers and inner != _CHECKPOINTED:
             done.append(inner)
         elif not with_wrappers and rest[-1] == inner:

@@ -12,7 +12,7 @@ from .._internals import classes
 from .._pipeline.cloner import Cloner
 
 _WITHOUT_DDP = "Clone its .module instead."
-# Where a copy that was moved keeps the devices that its inputs and outputs had.
+# The attribute in which a moved copy keeps its original devices for inputs and outputs.
 _HOME = "_fastclone_home"
 
 
@@ -20,7 +20,7 @@ class Ddp(Kind, of=["torch.nn.parallel.DistributedDataParallel"]):
     yields_to = classes.STATE_HOOKS
 
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """Its `__getstate__` refuses any group but the default, and loses communication hooks."""
+        """Skips DDP's `__getstate__`, which refuses a non-default group and loses comm hooks."""
         if vars(x).get("_delay_all_reduce_all_params"):
             raise Refusal("it has no reducer, as all its gradients are delayed", _WITHOUT_DDP)
         require_fields(x, ("process_group", "reducer", "logger", "_comm_hooks", "device_ids"))
@@ -61,7 +61,10 @@ class Ddp(Kind, of=["torch.nn.parallel.DistributedDataParallel"]):
 
 
 def _parameters_to_reduce(cloner: Cloner, x: Any, module: Any) -> list[Any]:
-    """Those that the source reduces, so that a frozen copy can be thawed, and any that train."""
+    """The copy's parameters that train, or whose originals the source reduces.
+
+    Including the latter lets a frozen copy be unfrozen later.
+    """
     try:
         parameters = list(module.parameters())
     except AttributeError:
@@ -70,7 +73,8 @@ def _parameters_to_reduce(cloner: Cloner, x: Any, module: Any) -> list[Any]:
             "Clone the wrapper itself, or select it with share= or drop=.",
         ) from None
     originals = [p for p in x.parameters() if p.requires_grad]
-    # Reading the buckets allocates them anew, so only if something was frozen or thawed since.
+    # Reading the buckets allocates them anew, so it is done only if a parameter has been frozen or
+    # unfrozen since the reducer was built.
     if len(originals) != len(x.reducer.get_backward_stats()):
         buckets = x.reducer._get_zeros_like_grad_buckets()
         originals = [parameter for bucket in buckets for parameter in bucket.parameters()]
@@ -86,7 +90,7 @@ def _parameters_to_reduce(cloner: Cloner, x: Any, module: Any) -> list[Any]:
 
 
 def _follow_move(state: dict[str, Any]) -> None:
-    """A copy on another device leaves its inputs where they are, until it is copied back home."""
+    """Stops a copy on another device from moving its inputs, until it is copied back again."""
     names = ("device", "device_ids", "output_device")
     devices = [p.device for p in state["_module_parameters"] if p is not None]
     if devices and state["device"] not in devices:
@@ -97,7 +101,7 @@ def _follow_move(state: dict[str, Any]) -> None:
 
 
 def _restart_power_sgd(cloner: Cloner, x: Any) -> None:
-    """Pickling puts it on the default group, and its history is laid out by the old buckets."""
+    """Copies PowerSGD's state onto the same group, less its history of the old buckets."""
     module = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
     if classes.derives_from(type(x), f"{module}.PowerSGDState"):
         history = ("error_dict", "p_memory_dict", "q_memory_dict")

@@ -26,7 +26,7 @@ def _local(tensor: Any) -> Any:
 
 class DTensor(Kind, of=[_DTENSOR]):
     def fixed_tensors(self, obj: Any) -> tuple[()]:
-        """Its shard is an ordinary tensor, which takes a cast."""
+        """No tensor is fixed: a DTensor's shard is an ordinary tensor, which can be cast."""
         return ()
 
     def copy_wrapper(self, cloner: Cloner, x: Any) -> Any:

@@ -19,7 +19,8 @@ class GraphModule(Kind, of=["torch.fx.graph_module.GraphModule"]):
         y = old.__new__(old)
         new = type(y)
         new.__name__ = old.__name__
-        # Not recompiled: the graph may have edits that the source does not run yet.
+        # The code is copied, not recompiled: the graph may have edits that the source does not run
+        # yet.
         for name, value in vars(old).items():
             if name == "_wrapped_call":
                 value = type(value)(new, value.cls_call)
@@ -50,7 +51,7 @@ class Graph(Kind, of=["torch.fx.graph.Graph"]):
 
 
 def _with_new_containers(value: Any) -> Any:
-    """Passes edit the containers in `meta`. What they hold, such as fake tensors, is fixed."""
+    """Copies the containers in a node's `meta`, which passes edit, and shares what they hold."""
     if type(value) is dict:
         return {key: _with_new_containers(item) for key, item in value.items()}
     return type(value)(map(_with_new_containers, value)) if type(value) in (list, set) else value

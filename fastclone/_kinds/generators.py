@@ -15,7 +15,7 @@ from .._pipeline.cloner import Cloner
 
 class TorchGenerator(Kind, of=["torch.Generator"]):
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """With no option applied: its state is a tensor that must stay on the CPU."""
+        """Applies no option, since a generator's state is a tensor that must stay on the CPU."""
         return copy.deepcopy(x)
 
     def inner_state(self, generator: Any) -> tuple[Any, Any]:
@@ -45,12 +45,12 @@ def _bits_of(generator: Any) -> Any:
 
 class ImportedModule(Kind, of=["types.ModuleType"]):
     def global_state(self, module: types.ModuleType) -> Any:
-        """What the functions of `random`, `numpy.random` and `torch.random` draw from."""
+        """The generators that the functions of `random`, `numpy.random` and `torch` draw from."""
         if module is random:
             return vars(module)["seed"].__self__
         if module.__name__ in ("numpy", "numpy.random"):
             return (module.random if module.__name__ == "numpy" else module).mtrand._rand
-        # An accelerator has none until it has been started.
+        # An accelerator has no generators until it has been initialised.
         if module in (torch, torch.random):
             on_devices = getattr(torch.get_device_module(), "default_generators", ())
             return (torch.default_generator, *on_devices)
@@ -58,6 +58,6 @@ class ImportedModule(Kind, of=["types.ModuleType"]):
 
 
 class SystemGenerator(Kind, of=["random.SystemRandom"]):
-    """It draws from the system, and has no state."""
+    """A SystemRandom draws from the operating system, and has no state to restore."""
 
     stays = True

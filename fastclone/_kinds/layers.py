@@ -32,7 +32,7 @@ class Compiled(Kind, of=["torch._dynamo.eval_frame.OptimizedModule"]):
 
 class DecoderLayer(Kind, of=["torch.nn.TransformerDecoderLayer"]):
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """Its `__setstate__` takes an activation that is a submodule for a missing one."""
+        """Corrects the layer's `__setstate__`, which takes a submodule activation for missing."""
         y = cloner.copy_reduced(x)
         if "activation" in x._modules:
             vars(y).pop("activation", None)
@@ -49,13 +49,14 @@ class Recurrent(Kind, of=["torch.nn.RNNBase"]):
 
     def copy(self, cloner: Cloner, x: Any) -> Any:
         y = cloner.copy_reduced(x)
-        # Weights that cuDNN had packed are still views of one storage. Moved ones need packing.
+        # Weights that cuDNN had packed are still views of one storage, but moved or cast weights
+        # need packing again.
         if cloner.options.converts and not cloner.selection.shares_memory:
             y.flatten_parameters()
         return y
 
     def parts_if_plain(self, x: Any, hidden: object) -> list[Any] | None:
-        """Its own hooks make new weak references to the weights."""
+        """Leaves out the weak references to the weights, which the RNN's own hooks make anew."""
         parts = [value for name, value in vars(x).items() if name != "_flat_weight_refs"]
         return parts if _has_torchs_hooks(x) else None
 
@@ -93,8 +94,9 @@ def _new_class_for(module: Any) -> Any:
     names = list(vars(module)["_modules"].get("parametrizations") or ())
     body = {name: value for name, value in vars(cls).items() if name not in names}
     own_class = type(cls)(cls.__name__, cls.__bases__, body)
-    # A property keeps its module, only for the `id` that keys `parametrize.cached`. Given the copy
-    # itself, it would keep the weights alive until the next collection.
+    # A property keeps its module only for the `id` that keys `parametrize.cached`. It gets a
+    # stand-in, because a reference to the copy would keep the weights alive until the next
+    # collection.
     stand_in: Any = _StandIn(own_class)
     for name in names:
         parametrize._inject_property(stand_in, name)

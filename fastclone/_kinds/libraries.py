@@ -8,7 +8,7 @@ from .._graph.kind import Kind
 class LightningModule(
     Kind, of=["lightning.pytorch.LightningModule", "pytorch_lightning.LightningModule"]
 ):
-    # The trainer sets these: which of its hooks is running, and where it has put the module.
+    # The trainer sets these attributes: which hook is running, and where it has put the module.
     staying_fields = frozenset({"_current_fx_name", "_device", "_dtype"})
 
 

@@ -18,7 +18,7 @@ from .._restore.walk import Scope, Walk
 
 class AnyTensor(Kind, of=["torch.Tensor"]):
     def copy_wrapper(self, cloner: Cloner, x: Any) -> Any:
-        """Copies a wrapper subclass's data. It is cast last, as only the wrapper knows how to."""
+        """Copies a wrapper subclass's data. The cast comes last, as only the wrapper knows how."""
         can_flatten = hasattr(type(x), "__tensor_flatten__")
         names, context = x.__tensor_flatten__() if can_flatten else ((), ())
         y: Any
@@ -35,7 +35,7 @@ class AnyTensor(Kind, of=["torch.Tensor"]):
         return cloner.stage.convert_wrapper(x, y)
 
     def parts_if_plain(self, x: Any, hidden: object) -> list[Any] | None:
-        """Of a wrapper whose attributes are all that there is to it, as torchao's are."""
+        """The attributes of a wrapper that consists of nothing else, as torchao's do."""
         if not _is_copied_as_attributes(type(x)):
             return None
         with memory.no_torch_function():
@@ -65,7 +65,7 @@ def _keep_ragged_size(sources: dict[str, Tensor], copies: dict[str, Tensor]) -> 
 
 class Storage(Kind, of=["torch.UntypedStorage"]):
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """Copies it through a tensor, so that it stays the storage of the tensors that view it."""
+        """Copies the storage through a tensor, so that it stays tied to the tensors over it."""
         view = cloner.index.storage_views.get(id(x))
         return cloner.copy(memory.bytes_of(x) if view is None else view).untyped_storage()
 
@@ -74,8 +74,8 @@ class Array(Kind, of=["numpy.ndarray"]):
     yields_to = ()
 
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """One that shares memory with a tensor does so in the copy too."""
-        # An array of numbers holds nothing that the rules must reach.
+        """Copies an array. If it shares memory with a tensor, so does its copy."""
+        # An array of numbers holds no object that `clone`'s rules must reach.
         y = x.__deepcopy__({}) if overlap.is_plain_array(x) else cloner.run_hook(x, x.__deepcopy__)
         if (span := cloner.stage.span_of(x)) is None or type(y) is not type(x) or y is x:
             return y

@@ -32,7 +32,8 @@ def _innermost(module: Any) -> Any:
 class _Parts(dict[str, Any]):
     """The attributes and submodules that a wrapper's C++ object holds."""
 
-    # False if it has only the weights, as an attribute's scripted class has no Python source here.
+    # False if only the weights could be read, because an attribute's scripted class has no Python
+    # source in this process.
     is_complete = True
     # The wrapper's own attributes that a copy takes over, once they are known.
     kept: dict[str, Any] | None = None
@@ -50,14 +51,15 @@ def _attributes(core: Any) -> _Parts:
 
 
 def _kept_attributes(wrapper: Any, core: Any) -> dict[str, Any]:
-    """Less the C++ object's methods, which a wrapper stores again when they are looked up."""
+    """The wrapper's attributes, less its machinery and the C++ methods that it caches on lookup."""
     kept: dict[str, Any] = vars(wrapper).copy()
     for name, value in vars(wrapper).items():
         is_method = type(value) is _C.ScriptMethod
         if is_method and value.owner == core and value.name == name:
             del kept[name]
-    for name in _MACHINERY if "_c" in kept else ():
-        kept.pop(name, None)
+    if "_c" in kept:
+        for name in _MACHINERY:
+            kept.pop(name, None)
     return kept
 
 
@@ -83,7 +85,7 @@ class ScriptModule(Kind, of=["torch.jit.ScriptModule"]):
         return holder._parameters, holder._buffers, holder._modules
 
     def unsaved_state(self, module: Any) -> list[str]:
-        """Its state dict leaves them out, so a copy of the rest would be wrong."""
+        """The packed weights, which the state dict omits, so copying the rest would be wrong."""
         objects = (
             (n, v) for n, v in self.hidden_parts(module)[0].items() if type(v) is _C.ScriptObject
         )
@@ -117,7 +119,7 @@ class ScriptModule(Kind, of=["torch.jit.ScriptModule"]):
             with torch.no_grad():
                 core = copy.deepcopy(own["_c"])
         y = copier.memo[id(x)] = object.__new__(type(x))
-        # A part may lead back here, and needs a wrapper that works.
+        # A part may lead back to this module, so the wrapper must work before the parts are copied.
         attributes, children, copy_part = vars(y), {}, copier.copy
         attributes.update(own, _c=core)
         for name, value in held.items():
@@ -170,7 +172,7 @@ class ScriptObject(Kind, of=["torch._C.ScriptObject"]):
         return [] if core and core.is_packed_weights(x) else None
 
     def copy(self, cloner: Cloner, x: Any) -> Any:
-        """A C++ class such as packed quantized weights. torch's own copy shares its tensors."""
+        """Copies a C++ object such as packed weights, whose tensors torch's own copy shares."""
         if str(x._type().qualified_name()).endswith(".profiler._RecordFunction"):
             return x
         if (ready := cloner.packed_copies.get(id(x))) is not None:

@@ -84,7 +84,7 @@ def _is_set(variable: str) -> bool:
 
 
 def _reset_after_fork() -> None:
-    """The thread that was loading does not exist in a child, so it would never unlock."""
+    """Resets the lock, as a thread that was loading does not exist in the child to release it."""
     global _lock, _loading
     _lock, _loading = threading.RLock(), False
 

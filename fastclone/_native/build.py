@@ -1,4 +1,4 @@
-"""Building into the cache: once for processes that start together, and never by halves."""
+"""Builds into the cache, atomically, and only once for processes that start together."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
         if module := cache.open_any(folder):
             return module
         if _modified(record) not in (earlier_failure, None):
-            # The build that we waited for failed; each waiter in turn need not repeat it.
+            # The build that this process waited for has failed, so repeating it would fail too.
             with contextlib.suppress(ValueError):
                 raise BuildError(*json.loads(record.read_text()))
         if alone:
@@ -115,10 +115,10 @@ def _fault_of(folder: Path) -> str | None:
 
 
 def _acquire(descriptor: int) -> bool:
-    """Waits for other builders, and tells whether it got the lock.
+    """Waits for other builders, and returns whether this process got the lock.
 
-    The kernel drops a POSIX lock when its process dies, and no child inherits it. Going on without
-    it only wastes work, because a binary appears by a rename.
+    The kernel drops a POSIX lock when its process dies, and no child inherits it. Building without
+    the lock only wastes work, because a binary appears by an atomic rename.
     """
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:

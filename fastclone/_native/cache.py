@@ -39,12 +39,12 @@ class Root(NamedTuple):
     """A folder with a subfolder for each key."""
 
     path: Path
-    # Whether it is this user's own folder in a place that others may share.
+    # Whether the folder is this user's own, inside a place that other users may share.
     is_personal: bool = False
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[Path]:
-        """Its path, which goes through a descriptor if others could swap it for another folder."""
+        """Yields the folder's path, through a descriptor if other users could swap the folder."""
         if not self.is_personal or is_private(self.path):
             yield self.path
             return
@@ -56,7 +56,7 @@ class Root(NamedTuple):
 
 
 def source_files(pattern: str) -> list[Path]:
-    """The files of all folders, less the hidden ones that editors leave."""
+    """The matching source files, less the hidden ones that editors leave."""
     return [path for path in sorted(SOURCES.rglob(pattern)) if not path.name.startswith(".")]
 
 
@@ -124,7 +124,8 @@ def find(key: str) -> ModuleType | None:
     if os.path.isdir(PREBUILT):
         # An install files its binary under `key`, and a release under the slower `release_key`.
         name = key if os.path.isdir(PREBUILT / key) else release_key()
-        # Those who can change the package's code gain nothing by changing its binary.
+        # Whoever can change the package's code gains nothing by changing its binary, so that is
+        # trusted.
         if name and (
             module := open_any(PREBUILT / name, is_trusted=not is_private(Path(__file__)))
         ):

@@ -1,4 +1,4 @@
-"""How the sources become a binary. This file is part of the key, so an edit here rebuilds."""
+"""How the sources become a binary. This file is part of the cache key, so an edit rebuilds."""
 
 from __future__ import annotations
 
@@ -105,14 +105,18 @@ def _words(variable: str) -> list[str]:
 
 
 def _call_together(commands: list[list[str]], folder: Path) -> None:
-    """With no thread, since none can be started once the interpreter has begun to exit."""
+    """Runs the commands in parallel.
+
+    It uses no thread, as none can start while the interpreter exits.
+    """
     with contextlib.ExitStack() as stack:
         processes = []
         for command in commands:
             process = subprocess.Popen(
                 command,
                 cwd=folder,
-                # The compiler's own files too: the temporary folder may be missing, or not private.
+                # The compiler's temporary files go here too, since the system's temporary folder
+                # may be missing, or not private.
                 env={**os.environ, "TMPDIR": "."},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

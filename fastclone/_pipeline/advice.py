@@ -18,7 +18,7 @@ def would_clone(root: object, culprit: object) -> bool:
 
 
 def can_copy(root: object) -> bool:
-    """Whether nothing in it is sure to be refused."""
+    """Whether nothing in `root` is sure to be refused by `clone`."""
     return not any(_is_refused(obj) for _, obj in _graph.walk(root, _enters))
 
 
@@ -32,7 +32,7 @@ def _has_rule(obj: Any) -> bool:
 
 
 def _enters(obj: Any) -> bool:
-    """Whether its parts are sure to be copied. Those behind a foreign hook may never be."""
+    """Whether the object's parts are sure to be copied. A foreign hook may never copy them."""
     cls = type(obj)
     if issubclass(cls, (nn.Module, Tensor, dict, list, tuple)):
         return True

@@ -32,7 +32,7 @@ BatchCopier = Callable[[list[Request], Allocator | None], list[Tensor]]
 
 
 def one_copy() -> contextlib.AbstractContextManager[None]:
-    """In a loop, the pages of all the batches that are made within it are kept."""
+    """A scope whose batches count as one copy, so that a loop keeps the freed pages of them all."""
     core = _native.load()
     return core.OneCopy() if core else contextlib.nullcontext()
 

@@ -16,7 +16,10 @@ from .index import Index
 
 
 def narrowing_test(index: Index) -> Callable[[Tensor], bool]:
-    """Beside a module, other tensors are tables such as a scheduler's, which need their bits."""
+    """A test for which tensors may be narrowed. With no module in the source, all may.
+
+    Beside a module, other tensors are tables, such as a scheduler's, which need their precision.
+    """
     members = index.members.values()
     classes = {cls for cls in set(map(type, members)) if issubclass(cls, nn.Module)}
     if not classes:

@@ -48,7 +48,7 @@ class Replica:
 
     tensors: Table = dataclasses.field(default_factory=dict)
     result: Any = None
-    # None if the native walker did it all.
+    # None if the native walker made the whole copy.
     cloner: Cloner | None = None
     # Whether a hook has derived anything from a tensor that needs a gradient.
     has_history: bool = False
@@ -65,7 +65,7 @@ class Cloner(StructureCopier):
         self.selection, self.stage = context.selection, context.stage
         self._state_cells, self.hidden = self.index.state_cells, self.index.hidden
         self._table, self._survey = table, Survey(self.index, self.stage)
-        # Where there is no walker to offer them to, the `id` of each tensor that needs no look.
+        # With no walker, the `id` of each tensor whose copy is complete in the table.
         self.finished: Container[int] = ()
         self._running_hooks: set[int] = set()
         self._copiers = classes.Answers(copier_of)
@@ -74,17 +74,17 @@ class Cloner(StructureCopier):
         self._skips_new = classes.Answers(classes.skips_new)
         # By `id`, the objects that were copied by a hook of their class's own.
         self._hooked: dict[int, Any] = {}
-        # Each callable that the copy runs, after the part of the source that gives it a path.
+        # (part of the source, callable that the copy runs) pairs. The part gives the error a path.
         self.callables: list[tuple[Any, Any]] = []
         # The `id` of each post-accumulate hook that the copy does not get.
         self.left_out: set[int] = set()
 
     def hooked(self) -> list[tuple[Any, Any]]:
-        """Each object whose class's own hook has run, and what came of it."""
+        """Each object whose class's own copy hook has run, paired with its copy."""
         return [(x, self.memo.get(key, x)) for key, x in self._hooked.items()]
 
     def resume_survey(self, state: object) -> None:
-        # Beyond the walker's depth, each level would survey all of those beneath it again.
+        # Beyond the walker's depth, each level would survey all the levels beneath it again.
         if self.walker is None:
             return
         tensors, arrays = self._survey(state, self.memo)
@@ -92,7 +92,7 @@ class Cloner(StructureCopier):
         if tensors := [t for t in tensors if id(t) not in table or id(t) in annotated]:
             self._prepare(tensors)
         if tensors:
-            # The index cannot tell which have only data: a hook may have made or changed any.
+            # The index cannot tell which tensors are bare, as a hook may have made or changed any.
             plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and id(t) in table]
             unusual = set(map(id, not_bare(plain)))
             finished = [tensor for tensor in plain if id(tensor) not in unusual]
@@ -136,7 +136,7 @@ class Cloner(StructureCopier):
         return x.__deepcopy__ if _has(x, "__deepcopy__") else None
 
     def obeys(self, cls: type, *hooks: str) -> bool:
-        """Whether someone other than torch has defined one of these, so that a kind must run it."""
+        """Whether someone other than torch has defined one of the hooks, so a kind must run it."""
         return classes.has_foreign_hook(cls, *hooks)
 
     def call_for_hook(self, x: Any, hook: Callable[[Any], Any]) -> Call:
@@ -152,13 +152,13 @@ class Cloner(StructureCopier):
         try:
             return hook(routed)
         finally:
-            # `copy` files what it keeps alive under the memo's `id`, which another object may get.
+            # `copy` keeps objects alive under the routed memo's `id`, which will be reused.
             if (kept := self.memo.pop(id(routed), None)) is not None:
                 self.remember(kept, kept)
             self._running_hooks.discard(id(x))
 
     def _route(self, key: Any) -> Any:
-        """The copy of the object with this `id`, if it is ours to make, for a foreign hook."""
+        """For a foreign hook, the copy of the source's part with this `id`, or else MISSING."""
         if key in self._running_hooks or (x := self.index.members.get(key)) is None:
             return MISSING
         self.resume_survey(x)
@@ -197,7 +197,7 @@ class Cloner(StructureCopier):
             vars(y)[name] = self.copy(_graph.attributes(x)[name])
 
     def copy_own_namespace(self, x: Any) -> Any:
-        """For `self.__dict__ = self`, of which the copy protocol keeps only the items."""
+        """Copies a dict with `self.__dict__ = self`, a tie that the copy protocol would lose."""
         y = self.copy_reduced(x)
         if type(y) is type(x) and _graph.attributes(y) is not y:
             object.__setattr__(y, "__dict__", y)
@@ -238,7 +238,7 @@ class Cloner(StructureCopier):
         return self.memo.get(id(obj), obj) is None
 
     def _calls_dropped(self, x: Any) -> bool:
-        """A partial goes with its function, as a method goes with its owner."""
+        """Whether `x` is a partial or a method whose function or owner was dropped."""
         if is_a(x, functools.partial):
             inner = [x.func]
         elif is_a(x, closures.METHODS):
@@ -307,13 +307,13 @@ class Cloner(StructureCopier):
         return y
 
     def base_for(self, parameter: Tensor) -> Any:
-        """What a stored view of this parameter is to be a view of. None leaves it detached."""
+        """The base for the copy of a stored view of `parameter`. None leaves that copy detached."""
         is_known = id(parameter) in self.memo or id(parameter) in self._table
         return self.copy(parameter) if is_known or self.is_copied(parameter) else None
 
     def _copy_step_hooks(self, hooks: Any) -> Any:
         """Keeps each post-accumulate hook, unless it would step an optimizer that is not copied."""
-        # A handle that removes one of them may have had the table copied already.
+        # A handle that removes one of the hooks may have had the table copied already.
         if (kept := self.memo.get(id(hooks))) is None:
             self.remember(hooks, kept := type(hooks)())
         for key, hook in hooks.items():
@@ -331,7 +331,7 @@ class Cloner(StructureCopier):
             return is_copied_module or kind_of(type(obj)).steps_tensors
 
         reached = (r for r in routes([hook], is_end) if kind_of(type(r.target)).steps_tensors)
-        # To read the learning rate is not to step.
+        # A hook that only reads a value, such as the learning rate, does not step the optimizer.
         driven = (obj for obj, _, use in reached if not (use and reads_only_values(obj, use)))
         return any(not self.is_copied(obj) or self.is_dropped(obj) for obj in driven)
 
@@ -352,7 +352,7 @@ def _has(obj: Any, name: str) -> bool:
 
 
 def _forwards_getstate(x: Any) -> bool:
-    """Before Python 3.11 `object` has no `__getstate__`, so a wrapper's comes from its inside."""
+    """Whether `__getattr__` would supply a wrapped object's `__getstate__`, before Python 3.11."""
     cls = type(x)
     return (
         not _has(x, "__getstate__")
@@ -367,7 +367,7 @@ def _forwards_getstate(x: Any) -> bool:
 def rebuilt(
     context: Context, replica: Replica, finished: list[Tensor], arrays: list[Any]
 ) -> Iterator[None]:
-    """Copies the graph around the replica's tensors. Those `finished` need no further look.
+    """Copies the graph around the replica's tensors. The `finished` ones need no further work.
 
     Within the block, the replica's cloner can copy further parts at full speed.
     """

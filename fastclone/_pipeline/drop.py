@@ -1,4 +1,4 @@
-"""The drops that the memo cannot make, which are written into the finished copy by their place."""
+"""Applies the drops that the memo cannot, by writing None at their paths in the finished copy."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from .cloner import Context, Replica
 from .index import everything_in
 from .share import weights_in
 
-# What code raises when it finds None in place of a part.
+# The errors that code raises when it finds None in place of a part.
 _SYMPTOMS = (AttributeError, LookupError, TypeError)
 
 
 def drop_by_place(context: Context, replica: Replica) -> None:
-    """Writes None for each constant, and each attribute that its object's hook has reset."""
+    """Writes None for each dropped constant, and each dropped attribute that a hook refilled."""
     drops, cloner = context.selection.drops, replica.cloner
     if not drops or replica.result is None:
         return
@@ -51,7 +51,7 @@ def drop_by_place(context: Context, replica: Replica) -> None:
 
 
 def blame_drops(drops: list[Place], error: Exception, path: str, culprit: Any) -> CloneError | None:
-    """Explains a failure in torch's code for `culprit`, if that has lost a part to `drop`."""
+    """The error to raise if torch's code failed because `drop` took a part of `culprit`."""
     if not isinstance(error, _SYMPTOMS) or classes.has_users_hook(type(culprit)):
         return None
     if not (lost := next((match for match in drops if id(culprit) in match.holders), None)):
@@ -67,9 +67,9 @@ class _Blanker:
         self._places = {match.names for match in drops}
 
     def blanked(self, source: Any, copy: Any, matches: list[Place], depth: int) -> Any:
-        """`copy`, which lies `depth` names along each path, with None at the end of each.
+        """Sets each match to None inside `copy`, which lies `depth` names along the matches' paths.
 
-        A tuple on the way is made anew.
+        Returns `copy`, or a new tuple if `copy` is a tuple whose items change.
         """
         if any(len(match.names) == depth for match in matches):
             return None
@@ -98,10 +98,11 @@ class _Blanker:
         return _graph.tuple_with(copy, items) if items else copy
 
     def _applies(self, match: Place, depth: int, part: Any, origins: dict[int, list[str]]) -> bool:
-        """Whether to go on into `part`, which stands where the path leads in the copy."""
+        """Whether the drop applies inside `part`, which the copy has at this step of the path."""
         before, name, rest = match.names[:depth], match.names[depth], match.names[depth + 1 :]
         if not rest and weights_in(part):
-            # The hook that made them may have tied them, so `check_applied` refuses.
+            # A hook has rebuilt these weights and may have tied them, so the drop is left for
+            # `check_applied` to refuse.
             return False
         former = origins.get(id(part), []) if name.isdigit() else []
         if not former or any((*before, n, *rest) in self._places for n in former):
@@ -112,14 +113,14 @@ class _Blanker:
         return False
 
     def _origins(self, source: Any) -> dict[int, list[str]]:
-        """By the `id` of its copy, the names of each part of `source`."""
+        """The names of each part of `source`, by the `id` of that part's copy."""
         origins = defaultdict(list)
         for name, item, _ in _graph.parts(source):
             origins[id(self._memo.get(id(item), item))].append(name)
         return origins
 
     def _is_writable(self, source: Any, copy: Any, name: str) -> bool:
-        """A hook may have given the copy the source's own objects, or the dicts inside them."""
+        """False if the write would change the source, whose objects a hook may put in the copy."""
         if not self._is_hooked:
             return copy is not source
         own = _graph.attributes(copy)

@@ -13,7 +13,7 @@ from .._graph.routes import Route
 from .cloner import Context, Replica
 from .index import Index
 
-# A message spells out no more than these.
+# An error message lists at most this many paths.
 _MOST_PATHS = 6
 
 
@@ -21,7 +21,7 @@ class _Tie(NamedTuple):
     # The source's callable, or the callable object.
     part: Any
     routes: list[Route]
-    # Whether something shared runs it, so that it could be neither rebuilt nor dropped.
+    # Whether a shared object runs the callable, so that it could be neither rebuilt nor dropped.
     is_in_shared: bool
 
 
@@ -85,7 +85,7 @@ def _error(source: Any, result: Any, ties: list[_Tie], can_drop: bool) -> CloneE
     elif all(own) and can_drop:
         ways.append(f"Or pass drop={_selector(own)} to leave it out.")
     targets = [paths.get(id(route.target), "") for tie in ties for route in tie.routes]
-    # To share the callable's own holder would leave nothing to copy.
+    # Sharing the callable's own holder would leave nothing to copy, so that is not suggested.
     are_apart = (t and not any(path.startswith(f"{t}.") for path in own) for t in set(targets))
     if len(set(targets)) <= _MOST_PATHS and all(are_apart):
         ways.append(f"With share={_selector(targets)} both models use that part.")

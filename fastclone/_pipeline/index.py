@@ -23,7 +23,8 @@ from .._protocol.survey import RawSurvey
 if TYPE_CHECKING:
     from .. import _C
 
-# `copy.deepcopy` returns these as they are, though they may hold part of the source.
+# `copy.deepcopy` returns objects of these types as they are, though they may hold part of the
+# source.
 CAPTURING_ATOMS = frozenset({types.FunctionType, types.BuiltinFunctionType, weakref.ref})
 
 
@@ -38,10 +39,10 @@ def classify(cls: type) -> categories.Category:
         # A wrapper's kind knows which of its tensors can be read yet.
         return "opaque"
     if category == "object" and backrefs.call_of(cls):
-        # The Cloner must see it, for the globals that it names.
+        # The Cloner must see a callable object, to check the globals that its `__call__` names.
         category = "transparent"
     if category == "module" and classes.has_users_hook(cls):
-        # Likewise, to learn that its `__setstate__` has run.
+        # The Cloner must see such a module, to note that its `__setstate__` has run.
         category = "transparent"
     if category not in ("opaque", "hooked") and copier_of(cls) is None:
         return category
@@ -64,16 +65,19 @@ def raw_survey() -> _C.Survey | RawSurvey:
 
 
 def not_bare(tensors: list[Tensor], with_gradients: bool = True) -> list[Tensor]:
-    """Unless it is `with_gradients`, a parameter that has nothing else may be passed over."""
+    """The tensors that have more than data.
+
+    Without `with_gradients`, a parameter's may not count.
+    """
     core = _native.load()
     unusual = core.maybe_not_bare(tensors, with_gradients) if core else tensors
     return list(itertools.filterfalse(autograd.is_bare, unusual))
 
 
 class Inventory:
-    """Everything that `root` holds, short of the objects whose `id` is among the `ends`.
+    """Everything that `root` holds, without entering the objects whose `id` is among the `ends`.
 
-    It is `_graph.reach`, with the survey racing through the plain data in between.
+    It finds what `_graph.reach` would, but the survey covers the plain data far more quickly.
     """
 
     def __init__(
@@ -89,13 +93,13 @@ class Inventory:
         self._survey = survey if notes_holders else None
         self.tensors: list[Tensor] = []
         self.arrays: list[Any] = []
-        # If it is to `list_all`: the ends too, and some objects twice.
+        # With `list_all`, every object met. That includes the ends, and some objects twice.
         self.everything: list[Any] = []
         # By `id`, the tensors with more to them than data: attributes, hooks, a gradient, a class.
         self.annotated: dict[int, Any] = {}
-        # What is not plain data: the hooked, the callable and the unknown.
+        # The objects that are not plain data: those with copy hooks, callables and unknown types.
         self.others: list[Any] = []
-        # The parts of both, which the survey does not find by itself.
+        # The parts of `annotated` and `others`, which the survey does not find by itself.
         self._beyond_stops: list[Any] = []
         seen: set[int] = set()
         pending: list[tuple[object, list[Any]]] = [(seen, [root])]
@@ -121,25 +125,25 @@ class Inventory:
                 if cls not in CAPTURING_ATOMS:
                     found.append((obj, parts := values_of(obj)))
                     self._beyond_stops += parts
-            # One scan for a whole level, unless it must know whose part each is.
+            # One scan covers a whole level, unless the survey must note each part's holder.
             pending += found if notes_holders or not found else [(None, self._beyond_stops[first:])]
         if self.annotated:
             self.tensors = list((_graph.by_id(self.tensors) | self.annotated).values())
 
     def others_leading_out(self, ends: dict[Any, Any]) -> list[Any]:
-        """`others`, less the weak references to its tensors and those among `ends`, as an RNN's."""
+        """`others`, less weak references to the listed tensors or the `ends`, such as an RNN's."""
         if weakref.ref not in map(type, self.others):
             return self.others
         own = {*map(id, self.tensors), *(k for k, end in ends.items() if is_a(end, Tensor))}
         return [obj for obj in self.others if type(obj) is not weakref.ref or id(obj()) not in own]
 
     def leads_to(self, keys: Iterable[int]) -> Callable[[Any], bool]:
-        """Tells whether a part may hold one with these `id`s, or anything but plain data."""
+        """A test for whether a part may hold one of these `id`s, or anything but plain data."""
         holders = self.holders_of([*keys, *map(id, self.others)])
         return lambda obj: id(obj) in holders
 
     def holders_of(self, keys: Iterable[int]) -> set[int]:
-        """These `id`s, and those of all that holds one at any depth. It needs `notes_holders`."""
+        """`keys`, and the `id` of all their holders at any depth. It needs `notes_holders`."""
         assert self._survey is not None
         return set(self._survey.leading_to(list(keys)))
 
@@ -214,7 +218,7 @@ class Index(Inventory):
         if any(map(modules.may_leave_out, set(map(type, stops)))):
             objects = Inventory(self.root, self._ends, modules.kept_values).everything
         else:
-            # All stops are known, so one scan will do.
+            # All objects that stop the survey are known by now, so one scan is enough.
             objects = raw_survey().scan([self.root, *self._beyond_stops], self._ends or None, True)[
                 2
             ]
@@ -225,7 +229,7 @@ class Index(Inventory):
 
     @forks.cached_property
     def inert_functions(self) -> list[Any]:
-        """The functions that lead nowhere, such as `F.relu`, and so need no look in a replica."""
+        """The functions that reach no object, such as `F.relu`, and are shared with no check."""
         atoms = (obj for obj in self._leading_out if type(obj) in CAPTURING_ATOMS)
         return [
             obj

@@ -12,7 +12,7 @@ from .._protocol.copier import MISSING
 class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
     """The memo as a foreign `__deepcopy__` sees it: it seems to hold every part of the source.
 
-    `copy.deepcopy` asks the memo first, so whatever the hook copies with it follows our rules.
+    `copy.deepcopy` asks the memo first, so whatever the hook copies follows `clone`'s rules.
     """
 
     def __init__(
@@ -20,8 +20,8 @@ class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc
     ) -> None:
         """Given an `id`, `route` copies that part of the source, or else gives MISSING."""
         self._memo, self._route, self._is_tensor = memo, route, is_tensor
-        # A hook's threads take turns, as a rebuild is for one at a time. A nested hook has a lock
-        # of its own, and so may wait for threads too.
+        # The threads that a hook starts take turns, since a rebuild is not thread-safe. A nested
+        # hook has a lock of its own, so that it can wait for threads too.
         self._turn = threading.RLock()
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -30,7 +30,7 @@ class RoutedMemo(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc
         return default if found is MISSING else found
 
     def __contains__(self, key: object) -> bool:
-        # A tensor's `__deepcopy__`, called directly, asks this way.
+        # `Tensor.__deepcopy__`, when a hook calls it directly, asks the memo with `in`.
         return key in self._memo or (self._is_tensor(key) and self.get(key, MISSING) is not MISSING)
 
     def __getitem__(self, key: Any) -> Any:

@@ -22,7 +22,7 @@ class Options(NamedTuple):
     allocate: memory.Allocator | None = None
     # Whether `dtype` is for 16-bit floats alone.
     only_widens: bool = False
-    # The `id`s of tensors that `dtype` is not for.
+    # The `id`s of the tensors that `dtype` does not apply to.
     uncast: frozenset[int] = frozenset()
     # A snapshot has its own way to copy a batch.
     copier: BatchCopier = copy_batch
@@ -42,7 +42,7 @@ class Options(NamedTuple):
             return is_meant and is_other and id(tensor) not in self.uncast
 
     def widens(self, tensor: torch.Tensor) -> bool:
-        """Whether a cast to `dtype` keeps every bit of it."""
+        """Whether a cast to `dtype` keeps every bit of the tensor."""
         with memory.no_torch_function():
             return self.dtype is not None and self.dtype.itemsize > tensor.itemsize
 
@@ -97,7 +97,7 @@ def check_flags(**flags: Any) -> None:
 
 
 def checked_device(device: Device) -> torch.device:
-    """With its index filled in, and its backend started."""
+    """The device with its index filled in and its backend initialised. Raises if it is unusable."""
     if isinstance(device, bool) or not isinstance(device, Device):
         raise TypeError(f"device must be a torch.device, a string or an index, not {device!r}")
     try:

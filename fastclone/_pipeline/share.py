@@ -21,7 +21,7 @@ from .options import Options
 class Selection:
     """What a clone does not copy."""
 
-    # By `id`, as is `aliased`.
+    # The objects that the copy shares with the source. This and `aliased` are by `id`.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)
     # Tensors that get a new object over the same memory: parameters, and views of what is shared.
     aliased: dict[int, Tensor] = dataclasses.field(default_factory=dict)
@@ -34,12 +34,15 @@ class Selection:
         return bool(self.shared or self.aliased)
 
     def memo_entries(self) -> dict[Any, Any]:
-        """Memo entries. Constants are dropped afterwards, by their place."""
+        """A memo that maps what is shared to itself, and what is dropped to None.
+
+        Constants are dropped afterwards, by their path.
+        """
         dropped = (id(match.value) for match in self.drops if not match.is_constant)
         return {**self.shared, **dict.fromkeys(dropped)}
 
     def index_of(self, source: Any, options: Options) -> Index:
-        """Of what is to be copied. What that shows to go with the selection is selected too."""
+        """Indexes what is to be copied, and also selects what proves tied to the selection."""
         index = Index(source, {**self.memo_entries(), **self.aliased}, options.grads)
         if self._substitute(index.real_parameters):
             return self.index_of(source, options)
@@ -54,7 +57,10 @@ class Selection:
         return index
 
     def _substitute(self, stand_ins: dict[int, Any]) -> bool:
-        """Selects what each selected stand-in stands for instead. Returns whether there was one."""
+        """Selects the real parameter in place of each selected temporary.
+
+        Returns whether any was.
+        """
         found = False
         for table in (self.shared, self.aliased):
             for key in table.keys() & stand_ins.keys():
@@ -95,18 +101,23 @@ def resolve(
 ) -> Selection:
     sharing, drops = select(root, share, "share"), select(root, drop, "drop")
     selection = Selection(selected_objects(sharing), {}, drops)
-    shared_places = {match.names for match in sharing} if drops else set()
-    for match in drops if sharing else ():
+    if sharing and drops:
+        _check_no_conflict(selection, sharing)
+    selection.check_unconverted(root, options)
+    if options.requires_grad is not None:
+        _alias_where_changed(root, selection, options.requires_grad)
+    return selection
+
+
+def _check_no_conflict(selection: Selection, sharing: list[Place]) -> None:
+    shared_places = {match.names for match in sharing}
+    for match in selection.drops:
         places = (match.names[:end] for end in range(len(match.names) + 1))
         is_inside = any(key in selection.shared for key in (*match.holders, id(match.value)))
         if is_inside or not shared_places.isdisjoint(places):
             raise ValueError(
                 f"share and drop conflict: both select {match.path!r}. Leave it out of one of them."
             )
-    selection.check_unconverted(root, options)
-    if options.requires_grad is not None:
-        _alias_where_changed(root, selection, options.requires_grad)
-    return selection
 
 
 def _alias_where_changed(root: object, selection: Selection, requires_grad: bool) -> None:
@@ -134,7 +145,7 @@ def _alias_where_changed(root: object, selection: Selection, requires_grad: bool
 
 
 def _holders(objects: dict[int, Any], held: dict[int, Tensor]) -> dict[int, Any]:
-    """Those of `objects` that are, or are selected with, one of `held`."""
+    """The `objects` that are one of the `held` tensors, or are selected together with one."""
     return {k: obj for k, obj in objects.items() if any(id(p) in held for p in contents(obj))}
 
 

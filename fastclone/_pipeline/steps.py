@@ -56,7 +56,7 @@ def run_steps(
 
 
 def plain_clone(part: Any, *, stand_ins: dict[int, Any] | None = None) -> Any:
-    """`stand_ins` take the places of the objects with their `id`s."""
+    """A clone with default options. `stand_ins` replace the objects with their `id`s."""
     return run_steps(part, Options(), Selection(dict(stand_ins or {})), checks_callables=False)[0][
         0
     ].result

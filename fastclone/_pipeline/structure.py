@@ -1,4 +1,4 @@
-"""Copies that go past a class's hooks, for both of `clone`'s ways through an object."""
+"""Copies that bypass a class's hooks, for both `clone`'s shortcut and its general path."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class StructureCopier(Copier):
         return y
 
     def copy_partial(self, x: functools.partial[Any]) -> Any:
-        """What its reducer would do, for one with no attributes."""
+        """Copies a partial that has no attributes, as its reducer would."""
         y: Any = functools.partial(len)
         self.memo[id(x)] = y
         self.resume_survey(parts := [x.func, x.args, x.keywords])

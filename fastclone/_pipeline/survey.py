@@ -14,7 +14,10 @@ from .tensors import TensorStage
 
 
 class Survey:
-    """Finds the tensors that a rebuild will reach. Without it, each is copied when reached."""
+    """Finds the tensors that a rebuild will reach, to batch them.
+
+    Any others are copied one by one.
+    """
 
     def __init__(self, index: Index, stage: TensorStage) -> None:
         self._index, self._real, self._gradient = index, index.real_parameters, stage.gradient
@@ -24,10 +27,10 @@ class Survey:
     def __call__(
         self, root: object, memo: dict[Any, Any], is_first: bool = False
     ) -> tuple[list[Tensor], list[Any]]:
-        """The tensors, and the plain arrays."""
+        """The tensors and the plain arrays that copying `root` will reach."""
         index = self._index
         if is_first and index.is_plain:
-            # There is no hook to stop at, so it would find what the index has.
+            # There is no hook to stop at, so the survey would find just what the index has.
             return index.tensors, index.arrays
         if self._native is None:
             return [], []

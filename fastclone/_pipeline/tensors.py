@@ -18,7 +18,8 @@ from .casts import narrowing_test
 from .index import Index
 from .options import Options
 
-# Tied views keep their whole storage, offsets and all, unless it is mostly someone else's.
+# Tied views are copied with their whole storage, offsets and all, unless trimming it saves at least
+# half of it and this many bytes.
 _LEAST_SAVING = 4096
 _ALIGNMENT = 64
 
@@ -47,7 +48,7 @@ class TensorStage:
             for tensor, storage in zip(tensors, storages, strict=True):
                 if storage and counts[storage] > 1:
                     self._views[storage].append(tensor)
-        # Keeps each `id` in a replica's table its own.
+        # Keeps the source tensors alive, so that no `id` in a replica's table is reused.
         self._sources: list[Tensor] = []
 
     def _storage_ids(self, tensors: list[Tensor]) -> list[int]:
@@ -58,11 +59,11 @@ class TensorStage:
         return self._joint.get(id(array))
 
     def has_views(self, tensor: Tensor) -> bool:
-        """Whether the source has another tensor over its storage."""
+        """Whether the source has another tensor over this tensor's storage."""
         return self._storage_ids([tensor])[0] in self._views
 
     def copy_lone(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The plain arrays that are tied to nothing, and copies. A replay buffer has many."""
+        """The plain arrays that share memory with nothing, and a copy of each."""
         joint = self._joint
         lone = [array for array in arrays if id(array) not in joint] if joint else arrays
         return lone, [array.__copy__() for array in lone]
@@ -70,7 +71,7 @@ class TensorStage:
     def start(
         self, tensors: list[Tensor], aliased: dict[int, Tensor], tables: list[Table]
     ) -> list[Tensor]:
-        """The first batch. Returns the tensors that have nothing but data, and so are finished."""
+        """Copies the first batch. Returns the tensors that have only data, and so are finished."""
         for table in tables:
             table.update((key, self.alias(tensor)) for key, tensor in aliased.items())
         self.prepare(tensors, tables)
@@ -129,7 +130,7 @@ class TensorStage:
         return options.dtype if casts else None, None if stays else options.device
 
     def is_spared(self, tensor: Tensor) -> bool:
-        """Whether `dtype` leaves it only because it is no weight."""
+        """Whether `dtype` leaves the tensor uncast only because it is not a weight."""
         is_open = id(tensor) not in self._exempt and self._options.casts(tensor)
         return is_open and self.destination(tensor)[0] is None
 
@@ -145,7 +146,7 @@ class TensorStage:
 
     @forks.cached_property
     def _exempt(self) -> dict[int, bool]:
-        """The tensors that keep their type, and whether each keeps its device too."""
+        """By `id`, the tensors that keep their dtype, and whether each keeps its device too."""
         holders = (*self._index.others, *self._index.annotated.values())
         fixed = {
             id(t): stays for obj in holders for t, stays in kind_of(type(obj)).fixed_tensors(obj)
@@ -159,7 +160,7 @@ class TensorStage:
         return dtype is not None or (device is not None and self._options.moves(tensor))
 
     def convert_wrapper(self, source: Tensor, wrapper: Tensor) -> Tensor:
-        """`wrapper`, which has the data of `source`, where the options want that."""
+        """Moves and casts `wrapper`, the copy of `source`, as the options ask."""
         dtype, device = self.destination(source)
         if device is not None and wrapper.device != device:
             wrapper = wrapper.to(device)
@@ -176,12 +177,17 @@ class TensorStage:
 
     def _with_gradients(self, tensors: list[Tensor]) -> Iterator[Tensor]:
         yield from tensors
-        for tensor in tensors if self._index.annotated else ():
+        if not self._index.annotated:
+            return
+        for tensor in tensors:
             if id(tensor) in self._index.annotated and (grad := self.gradient(tensor)) is not None:
                 yield grad
 
     def _can_copy(self, tensor: Tensor) -> bool:
-        """The rebuild deals with the others when it reaches them, and so knows their paths."""
+        """Whether the tensor can join a batch.
+
+        The rebuild handles the rest, as it knows their paths.
+        """
         return not memory.is_wrapper(tensor) and why_uncopyable(tensor, self._options) is None
 
     def as_leaf(self, source: Tensor, data: Tensor) -> Tensor:
@@ -196,7 +202,7 @@ class TensorStage:
         return self.as_leaf(source, memory.as_plain(source))
 
     def _plan_lone(self, tensor: Tensor) -> tuple[Request, _Finish]:
-        """For a subclass, and for an expanded tensor, which copies each element once."""
+        """Plans the copy of a subclass, or of an expanded tensor, whose repeats stay repeats."""
         elements, shape = memory.as_plain(tensor), None
         if memory.is_strided(elements) and not isinstance(tensor, nn.Parameter):
             shape, strides = elements.shape, elements.stride()
@@ -223,7 +229,8 @@ class TensorStage:
             if memory.is_functional(group[0]):
                 yield from self._plan_recorded_views(group, (dtype, device))
             else:
-                # Views of one type are copied in it, as not every back end can reinterpret bytes.
+                # Views of one dtype are moved in that dtype, as not every back end can reinterpret
+                # bytes.
                 (unit, *others) = {memory.as_plain(view).dtype for view in group}
                 is_moved = device is not None and not others and not memory.is_packed(unit)
                 yield self._plan_span(

@@ -15,9 +15,10 @@ from .._internals.memory import Extent
 
 
 def joint_views(tensors: list[Tensor], arrays: list[Any]) -> dict[int, Tensor]:
-    """By `id`, a stand-in for each of these that shares memory with an array or another storage.
+    """By `id`, a stand-in for each tensor or array that overlaps an array or another storage.
 
-    The stand-ins for one piece of memory view one storage. An array's holds the bytes it spans.
+    The stand-ins for one piece of memory view one storage. An array's stand-in holds the bytes that
+    the array spans.
     """
     if not (overlapping := overlap.candidates(tensors + arrays)):
         return {}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Category = Literal[
     "atom",  # its own copy
-    "constant",  # likewise, but every version of Python lets the memo replace it
+    "constant",  # its own copy too, but every version of Python lets the memo replace it
     "list",
     "tuple",
     "dict",
@@ -31,9 +31,9 @@ Category = Literal[
     "tensor",
     "parameter",
     "object",  # a blank instance, then a copy of `__dict__`
-    "module",  # likewise, through Module's `__getstate__` and the class's `__setstate__`
+    "module",  # as "object", through Module's `__getstate__` and the class's `__setstate__`
     "transparent",  # rebuilt from its reducer, which is certain to copy its attributes and items
-    "special",  # as certain, but by a rule of its own in the general path
+    "special",  # as certain to be copied, but by a rule of its own in the general path
     "hooked",  # has a `__deepcopy__` or a reducer of its own; the survey stops here
     "opaque",  # left to the general path; the survey stops here
 ]
@@ -66,7 +66,7 @@ class _Ordinary:
 
 
 def classify(cls: type) -> Category:
-    """Runs no user code."""
+    """The category of `cls`, found without running any user code."""
     if cls in _EXACT:
         return _EXACT[cls]
     if issubclass(cls, type):
@@ -93,7 +93,7 @@ def classify(cls: type) -> Category:
 
 
 def _is_ordinary_class(cls: type) -> bool:
-    """Whether its instances are a `__dict__` and nothing else, and are made as `object`'s are."""
+    """Whether instances of `cls` are only a `__dict__`, and are made as `object`'s are."""
     sizes = ("__basicsize__", "__itemsize__", "__dictoffset__")
     return (
         all(vars(type)[size].__get__(cls) == getattr(_Ordinary, size) for size in sizes)
@@ -105,7 +105,7 @@ def _is_ordinary_class(cls: type) -> bool:
 
 
 def _is_plain_named_tuple(cls: type) -> bool:
-    """Whether `namedtuple` made it, and nothing has been added that a copy would notice."""
+    """Whether `namedtuple` made `cls`, and nothing has been added that a copy would notice."""
     if classes.bases_of(cls)[1:] != (tuple, object) or "__dict__" in classes.namespace_of(cls):
         return False
     own = classes.namespace_of(cls)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MISSING: Any = object()
 
-# A function and its one argument. Whoever holds it makes the call, which spares a Python frame.
+# A function and its one argument. The receiver makes the call, which saves a Python frame.
 Call = tuple[Callable[[Any], Any], Any]
 CONTAINERS = (dict, list, tuple)
 
@@ -40,7 +40,8 @@ class Copier:
     def __init__(self, walker: _C.Walker | None, memo: dict[Any, Any]) -> None:
         self.memo = memo
         self.walker = walker
-        # Nobody has registered another way to copy these.
+        # The containers whose empty instances are copied by calling the class, unless someone has
+        # registered another way.
         self.blank_when_empty = {
             dict,
             list,
@@ -66,7 +67,7 @@ class Copier:
             self.walker = walker
 
     def copy_unknown(self, x: Any) -> Any:
-        # Containers are copied in line: with fewer frames a level, we nest deeper than `copy`.
+        # Containers are copied inline, so that this nests deeper than `copy.deepcopy` can.
         y = self.recall(x)
         if y is not MISSING:
             return y
@@ -74,7 +75,7 @@ class Copier:
         if cls is dict:
             y = memo[id(x)] = {}
             for key, value in x.items():
-                # Most of a module's attributes are settled here, without a call.
+                # Most of a module's attributes are copied here, without a call.
                 if (part := type(value)) in _SCALARS and id(value) not in memo:
                     new = value
                 elif part in self.blank_when_empty and _is_blank(value) and id(value) not in memo:
@@ -162,7 +163,7 @@ class Copier:
         return y
 
     def fill_wrapper(self, y: Any, x: Any) -> Any:
-        """The rest of what `Tensor.__deepcopy__` does, but through this rebuild."""
+        """Fills the blank wrapper `y` as `Tensor.__deepcopy__` would, but through this rebuild."""
         copy_part = self.copy
         for slot in stdlib.slot_names(type(x)):
             if hasattr(x, slot):
@@ -184,12 +185,14 @@ class Copier:
         self.memo[id(x)] = y
         if state is not None:
             self.set_state(x, y, copy_part(state))
-        for item in () if items is None else items:
-            item = copy_part(item)
-            y.append(item)
-        for key, value in () if pairs is None else pairs:
-            key = copy_part(key)
-            y[key] = copy_part(value)
+        if items is not None:
+            for item in items:
+                item = copy_part(item)
+                y.append(item)
+        if pairs is not None:
+            for key, value in pairs:
+                key = copy_part(key)
+                y[key] = copy_part(value)
         return y
 
     def set_state(self, x: Any, y: Any, state: Any) -> None:
@@ -225,7 +228,7 @@ def reduce(x: Any) -> Any:
 
 
 def read_recipe(x: Any, reducer: Callable[[Any], Any] = reduce) -> tuple[Any, ...] | None:
-    """A reducer's five values, and then all that they will have copied. None if `x` is a global."""
+    """A reducer's five values, then a list of all that they hold. None if `x` is a global."""
     recipe = reducer(x)
     return None if isinstance(recipe, str) else _complete(*recipe)
 
@@ -244,8 +247,9 @@ def fill_attributes(y: Any, state: Any) -> None:
         state, slots = state
     if state is not None:
         y.__dict__.update(state)
-    for name, value in () if slots is None else slots.items():
-        setattr(y, name, value)
+    if slots is not None:
+        for name, value in slots.items():
+            setattr(y, name, value)
 
 
 def append(y: Any, item: Any) -> None:
@@ -253,7 +257,7 @@ def append(y: Any, item: Any) -> None:
 
 
 def frame_copying(x: Any) -> types.FrameType:
-    """Stands for the walker in a traceback."""
+    """A frame that holds `x`, to stand for the native walker in a traceback."""
     return sys._getframe()  # The error arose while the native walker was copying `x`.
 
 
@@ -288,6 +292,7 @@ def _preview(iterator: Any) -> list[Any] | None:
         return None
     make, arguments, *position = iterator.__reduce__()
     if position:
-        # It reduces to its list and an index, and a subclass may have an `__iter__` of its own.
+        # A list iterator reduces to its list and an index. Slicing avoids a subclass's own
+        # `__iter__`.
         return list.__getitem__(arguments[0], slice(position[0], None))
     return list(make(*arguments))

@@ -23,10 +23,10 @@ _BUILTIN = frozenset({*_SKIPPED, "list", "tuple", "dict"})
 class RawSurvey:
     def __init__(self, classify: Callable[[type], Category]) -> None:
         self._classify, self._categories = classify, classes.Answers(self._category_of)
-        # Each holds its object, so that no `id` is used again.
+        # The values keep the objects alive, so that no `id` is reused.
         self._seen: dict[int, Any] = {}
         self._holder: int | None = None
-        # By a part's `id`, those of its holders.
+        # By a part's `id`, the `id`s of its holders.
         self._holders: dict[int, list[int]] = defaultdict(list)
 
     def _category_of(self, cls: type) -> Category:
@@ -81,7 +81,7 @@ class RawSurvey:
 
 
 def has_no_own_hooks(attributes: dict[Any, Any]) -> bool:
-    """A dunder among an instance's attributes may be a hook."""
+    """Whether an instance's attributes have no dunder name, which could be a copy hook."""
     try:
         names = "/".join(attributes)
     except TypeError:

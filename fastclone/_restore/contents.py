@@ -32,7 +32,7 @@ class Originals:
         members: Iterable[nn.Module] = (),
     ) -> None:
         self._members = {id(module): weakref.ref(module) for module in members}
-        # By the `id` of a copy, the counter from which its original's rounding took its noise.
+        # By the `id` of a copy, its original's count of updates, which seeds stochastic rounding.
         self.update_counts = writes.counts_of(copies)
         with memory.no_torch_function():
             self._tensors = {
@@ -43,7 +43,7 @@ class Originals:
         self._arrays = {id(array): weakref.ref(array) for array in arrays}
 
     def is_member(self, module: nn.Module) -> bool:
-        """Whether it is one of the modules in the group that the snapshot was taken of."""
+        """Whether `module` is one of the modules in the group that the snapshot was taken of."""
         return id(module) in self._members and self._members[id(module)]() is module
 
     def include(self, live: Any, saved: Any) -> bool:
@@ -60,8 +60,8 @@ class Contents(NamedTuple):
     # By `id`, what the snapshot shares with the original.
     shared: Container[int] = ()
     originals: Originals = Originals()
-    # By `id`, for each member that is the process's own and so cannot be copied: a part of it that
-    # holds its state, and a copy of that part.
+    # By `id`, for each member that belongs to the process and cannot be copied, such as
+    # `torch.random`: the object that holds its state, and a copy of that object.
     global_state: Mapping[int, tuple[Any, Any]] = types.MappingProxyType({})
 
 

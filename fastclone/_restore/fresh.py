@@ -19,14 +19,14 @@ from .._write.plan import Pairs
 
 
 class Fresh:
-    """Stands for a saved object until the walk is over, which may yet find it a counterpart."""
+    """Stands for a saved object's copy until the walk ends, since a counterpart may yet turn up."""
 
     def __init__(self, saved: Any, live: Any, scope: Any, key: Any) -> None:
         self.saved, self.live, self.scope, self.key = saved, live, scope, key
 
 
 class Rebuilt:
-    """Stands for a tuple. The live one stays if it has these very items."""
+    """Stands for a restored tuple. The live tuple stays if it already has these very items."""
 
     def __init__(self, saved: tuple[Any, ...], items: list[Any], live: Any) -> None:
         self.saved, self.items, self.live = saved, items, live
@@ -62,7 +62,7 @@ class FreshParts:
         return containers
 
     def copy_all(self, written: list[Pairs]) -> Callable[[Any], Any]:
-        """Makes the copies, in one batch. Returns what gives the object that a stand-in is for."""
+        """Makes the copies in one batch. Returns a function from a stand-in to its final object."""
         links = self._links
         for fresh in self._wanted:
             if is_a(fresh.saved, closures.CAPTURING) and _holds_the_same(
@@ -93,7 +93,7 @@ def _final(made: dict[int, Any], links: dict[int, Any], value: Any) -> Any:
 
 
 def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
-    """Whether a live callable is what the saved one would be, around the live objects."""
+    """Whether a live callable equals the saved one, with live objects in place of saved ones."""
     pending, seen = [(live, saved)], set()
     for new, old in pending:
         if links.get(id(old), old) is new or (id(new), id(old)) in seen:
@@ -113,7 +113,7 @@ def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
 
 
 def _views_of_written(tensors: list[Fresh], written: list[Pairs]) -> dict[int, Any]:
-    """By `id`, for each view of a tensor that is restored in place, that view of the live one."""
+    """By `id`, a view of the live tensor for each saved view of a tensor restored in place."""
     if not tensors:
         return {}
     sides = [(t, s) for pairs in written for t, s in zip(pairs.targets, pairs.sources, strict=True)]
@@ -134,7 +134,7 @@ def _views_of_written(tensors: list[Fresh], written: list[Pairs]) -> dict[int, A
 
 
 def _view_like(fresh: Fresh, saved: Tensor, live: Tensor) -> Tensor | None:
-    """The part of `live` that the fresh tensor is of `saved`, if it is one."""
+    """The view of `live` that matches `fresh.saved` as a view of `saved`. None if there is none."""
     part, held = fresh.saved, fresh.live
     offset = memory.offset_within(saved, part)
     if offset is None or not memory.is_strided(live) or live.stride() != saved.stride():

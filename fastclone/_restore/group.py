@@ -1,4 +1,4 @@
-"""The way into a restore, and the rules for the group that the caller passes."""
+"""The entry point of a restore, and the rules for the group that the caller passes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from .objects import enter_object, pair_parts
 from .walk import Scope, Walk, stays
 
 _GROUP = Scope(is_group=True, takes_tensors=True)
-# In the run that was snapshotted, a name with other memory may be the caller's next batch.
+# When the target is the run that the snapshot was taken of, a member that has other memory now may
+# be the caller's next batch, so it is not written in place.
 _SAME_GROUP = Scope(is_group=True)
 
 
@@ -58,14 +59,14 @@ def add_restore(plan: Plan, path: str, target: Any, contents: Contents) -> None:
 
 
 def _rehearsal(loaders: list[tuple[Any, Any]], source: Source) -> Plan:
-    """Runs loaders on the snapshot's state, for what they refresh that no snapshot holds."""
+    """A plan that runs loaders on the saved state, so that they refresh what no snapshot holds."""
     plan = Plan(COPY._replace(writes_caches=False))
     steps.add_members(plan, [Member("", live, source._replace(value=old)) for live, old in loaders])
     return plan
 
 
 def is_record(cls: type) -> bool:
-    """Whether it only groups its members."""
+    """Whether instances of `cls` only group their members, as a tuple or a dataclass does."""
     if issubclass(cls, nn.Module):
         return False
     return issubclass(cls, (tuple, list, dict, types.SimpleNamespace)) or dataclasses.is_dataclass(
@@ -74,7 +75,7 @@ def is_record(cls: type) -> bool:
 
 
 def members_of(group: Any, wanted: type) -> list[Any]:
-    """Those of this class, through any records."""
+    """The instances of `wanted` in the group, at any depth of records."""
 
     def members(obj: Any) -> list[Any]:
         values = _graph.values_of(obj) if is_record(type(obj)) else []
@@ -97,12 +98,18 @@ def _enter(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 
 def _has_own_loader(cls: type) -> bool:
-    """A kind's restore is complete. Any other loader may see to what no snapshot holds."""
+    """Whether `cls` has a loader that may refresh what no snapshot holds.
+
+    A kind's restore needs none.
+    """
     return classes.has_foreign_hook(cls, "load_state_dict") and not kind_of(cls).restore
 
 
 def _member(walk: Walk, live: Any, saved: Any, holder: Any, name: str, can_assign: bool) -> Any:
-    """The caller knows the members of a group by other names too, so none is replaced by a copy."""
+    """Pairs a member of the group.
+
+    No copy may replace one, as the caller has other names for it.
+    """
     if _are_other_forms(live, saved):
         walk.other_forms.append((holder, name, listed(live, "target"), saved))
         return live
@@ -145,7 +152,7 @@ def _why_not(live: Any, saved: Any) -> str:
 
 
 def _pair_sequences(walk: Walk, live: Any, saved: Any, holder: Any, name: str) -> None:
-    """Where one is a tuple, which cannot be refilled."""
+    """Pairs two sequences by position, where one is a tuple and so cannot be refilled."""
     dropped = walk.dropped_places.get(id(saved), ())
     for position in range(max(len(live), len(saved))):
         place = (
@@ -183,7 +190,7 @@ def _items(record: Any) -> list[Any]:
 
 
 def _are_other_forms(live: Any, saved: Any) -> bool:
-    """Such as a module and its state dict, or a module and a list of its weights."""
+    """Whether the two sides are one state in two forms, such as a module and its state dict."""
     if live is ABSENT or _graph.is_like(live, saved):
         return False
     sides = (live, saved)

@@ -19,7 +19,7 @@ from .fresh import fits
 from .objects import enter_tensor, pair_attributes
 from .walk import Scope, Walk
 
-# The attributes that stay as they are, or that are seen to apart from the others.
+# The attributes that stay as they are, or that are restored by steps of their own.
 _NOT_ATTRIBUTES = frozenset({*torch_nn.MODULE_FIELDS, torch_nn.COMPILED_CALL})
 
 
@@ -49,7 +49,7 @@ def enter_module(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) ->
 
 
 def _pair_by_position(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scope) -> bool:
-    """The shortcut for the modules that are alike. False if this one is not."""
+    """The native shortcut for two modules that are alike. Returns False if it does not apply."""
     if (core := _native.load()) is None:
         return False
     rules = native_rules(_role_in_restore)
@@ -58,7 +58,8 @@ def _pair_by_position(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scop
     if not found.modules[0] or (not found.all_ordinary and modules.may_refuse_any(targets)):
         return False
     parts = found.modules[0] + targets, found.modules[1] + sources
-    # Links take a third of the time. With no ties and nothing left to pair, none would be read.
+    # Linking takes a third of the time. With no ties and nothing left to pair, no link would be
+    # read, so it is skipped.
     is_all = walk.is_at_its_root() and not (found.others or found.caching[0] or found.differing[0])
     if not (is_all and all(map(core.are_distinct, parts))) and not core.link_all(
         walk.links, walk.taken, *parts
@@ -67,7 +68,8 @@ def _pair_by_position(walk: Walk, live: nn.Module, saved: nn.Module, scope: Scop
     walk.write(targets, sources, found.all_ordinary)
     if found.with_gradients:
         walk.plan.later(_clear_gradients, found.with_gradients)
-    # Each of these goes through all of its parts, and finds most of them linked.
+    # Each of these steps goes through all of a module's parts, and finds most of them linked
+    # already.
     for ours, theirs in zip(*found.caching, strict=True):
         walk.others.append((_pair_buffers, ours, theirs, scope))
     for ours, theirs in zip(*found.differing, strict=True):
@@ -123,7 +125,7 @@ def _pair_buffers(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 
 def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) -> None:
-    """Weights must match by name and shape, as for any write. Caches may come and go."""
+    """Pairs one registry. Weights must match by name and shape, but caches may come and go."""
     table = modules.registries(live)[which]
     ours, theirs = dict(table.items()), dict(modules.registries(saved)[which].items())
     if not (ours or theirs):
@@ -131,7 +133,7 @@ def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) 
     dropped = walk.dropped_places.get(id(saved), ())
     unsaved = {*loading.non_persistent(live), *loading.non_persistent(saved)}
     if which == 1:
-        # A buffer may wait as None for its first value.
+        # A buffer may be None until it gets its first value.
         unsaved.update(n for side in (ours, theirs) for n, buffer in side.items() if buffer is None)
         scope = scope._replace(suit=functools.partial(_suit_buffer, live, saved, ours))
 
@@ -159,7 +161,10 @@ def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) 
 
 
 def _misfit(live: Any, saved: Any) -> str | None:
-    """Why one cannot simply take the other's place: an optimizer may know its weights."""
+    """Why `saved` cannot just replace `live`, whose weights an optimizer may hold.
+
+    None if it can.
+    """
     has_weights = [
         is_a(side, Tensor) or (is_a(side, nn.Module) and next(side.parameters(), None) is not None)
         for side in (live, saved)
@@ -191,7 +196,7 @@ def other_class(live: Any, saved: Any) -> str:
 
 
 def _suit_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new: Tensor) -> Tensor:
-    """A target that was moved or cast since needs its new buffers moved or cast too."""
+    """Moves and casts a new buffer to match a target that was moved or cast since the snapshot."""
     weight, old_weight = (next(side.parameters(), None) for side in (live, saved))
     like = buffers[name] if buffers.get(name) is not None else weight
     is_cast = weight is not None and old_weight is not None and old_weight.dtype == new.dtype
@@ -202,7 +207,8 @@ def _suit_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new:
 def _pair_attributes(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     kept = _NOT_ATTRIBUTES | kind_of(type(live)).staying_fields
     if _has_gained_hooks(live, saved):
-        # They stay, and may need what was set up along with them.
+        # Hooks added since the snapshot stay, and may need the attributes that were added with
+        # them.
         kept |= vars(live).keys() - vars(saved).keys()
     if hidden_parts := kind_of(type(live)).hidden_parts:
         (ours, machinery), (theirs, _) = hidden_parts(live), hidden_parts(saved)
@@ -219,14 +225,14 @@ def _pair_attributes(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 
 def _has_gained_hooks(live: Any, saved: Any) -> bool:
-    """Libraries such as accelerate hook a module by giving it a `forward` of its own."""
+    """Whether `live` has gained hooks, or a `forward` of its own such as accelerate gives it."""
     before = dict(modules.hook_tables(saved))
     gained = (len(table) > len(before.get(name, ())) for name, table in modules.hook_tables(live))
     return ("forward" in vars(live) and "forward" not in vars(saved)) or any(gained)
 
 
 def keep_modes(with_modes: list[nn.Module], saved_for: dict[int, Any]) -> None:
-    """The attributes are now those of the snapshot's mode, and only `train` can adapt them."""
+    """Calls `train` to adapt attributes that were restored from a snapshot in the other mode."""
     modes: dict[int, tuple[nn.Module, bool]] = {}
     for module in with_modes:
         if id(module) not in modes and module.training != saved_for[id(module)].training:

@@ -48,10 +48,11 @@ def pair_parts(
 def pair_attributes(
     walk: Walk, live: Any, saved: Any, scope: Scope, kept: Set[str], pair: Matcher | None = None
 ) -> None:
-    """Those that are `kept` stay as they are."""
+    """Pairs the attributes and slots of two objects. The names in `kept` stay as they are."""
     ours, theirs = _graph.attributes(live), _graph.attributes(saved)
     if (ours or theirs) and not _is_its_classes(live, ours):
-        # It may have been None when the snapshot was taken, as a trainer is before `fit`.
+        # An attribute that a hook leaves out may have been None in the snapshot, as a trainer is
+        # before `fit`.
         left_out = modules.left_out(live)
         kept = kept | {name for name in left_out if _holds_no_state(theirs.get(name))}
         walk.pair_entries(ours, saved, ours.copy(), theirs, scope, kept, pair)
@@ -73,17 +74,17 @@ def _holds_no_state(value: Any) -> bool:
 
 
 def _is_its_classes(obj: Any, attributes: dict[str, Any]) -> bool:
-    """Whether all instances have this one `__dict__`, which is then a library's global state."""
+    """Whether all instances share this one `__dict__`, which is then a library's global state."""
     bases = (base for base in type(obj).__mro__ if not classes.is_library(base.__module__))
     return any(attributes is value for base in bases for value in vars(base).values())
 
 
 def enter_tensor(walk: Walk, live: Tensor, saved: Tensor, scope: Scope) -> None:
-    """Its gradient and its attributes. Its values are in the plan already."""
+    """Restores a tensor's gradient and attributes. Its values are in the plan already."""
     if not memory.is_wrapper(live):
         pair_attributes(walk, live, saved, Scope(), frozenset())
     if not autograd.is_leaf(live) and autograd.is_leaf(saved) and not autograd.is_view(live):
-        # Its history would lead a backward pass into the steps that are being undone.
+        # The live tensor's history would lead a backward pass into the steps that are being undone.
         walk.plan.later(live.detach_)
     held, old = autograd.gradient(live), autograd.gradient(saved)
     if held is not old and "grad" not in walk.dropped_places.get(id(saved), ()):

@@ -24,21 +24,23 @@ from .fresh import FreshParts, Rebuilt, fits
 
 
 class Scope(NamedTuple):
-    """Where the walk is."""
+    """The rules that apply at the walk's current place."""
 
-    # Whether only containers and records lie between it and the group that the caller passed.
+    # Whether only containers and records lie between this place and the group that the caller
+    # passed.
     is_group: bool = False
     # Whether the tensors here are written in place wherever they fit, as an optimizer's are.
     owns_tensors: bool = False
-    # Likewise for the tensors of a group, but with no other rule of an optimizer's.
+    # Whether a group's tensors are written in place where they fit, with no other optimizer rule.
     takes_tensors: bool = False
-    # Whether a loader at or above it may resize what is here.
+    # Whether a loader at or above this place may resize its tensors.
     has_loader: bool = False
-    # Gives a new tensor the type and the device that it needs here, given its key and itself.
+    # Given a key and a new tensor, converts the tensor to the dtype and device that it needs here.
     suit: Callable[[Any, Tensor], Tensor] | None = None
 
 
-# As `Walk.counterpart`, for a container with rules of its own. ABSENT leaves an entry out.
+# Takes the place of `Walk.counterpart` in a container with rules of its own. Returning ABSENT
+# leaves an entry out.
 Matcher = Callable[[Any, Any, Scope, Any], Any]
 
 _PLAIN = (*tables.MUTABLE, tuple)
@@ -47,7 +49,7 @@ Step = Callable[["Walk", Any, Any, Scope], None]
 
 
 class Walk:
-    """It writes nothing: all goes into the plan.
+    """Pairs the target with the snapshot. It writes nothing itself, and only adds to the plan.
 
     The queues are taken in order, so that an object is first met in the place that says most about
     it: a weight under its own name, and a parameter before the state that is filed under it.
@@ -74,10 +76,11 @@ class Walk:
         self.is_same_run = False
         # False where optimizers are restored without their model.
         self.writes_weights = False
-        # The live and the saved objects that have loaders, and the modules that have a `train`.
+        # The (live, saved) objects that have loaders, and the modules that override `train`.
         self.loaders: list[tuple[Any, Any]] = []
         self.with_modes: list[nn.Module] = []
-        # What is given in another form than it was saved in: its holder, its name, and both sides.
+        # (holder, name, live, saved) for each member that is given in another form than it was
+        # saved in.
         self.other_forms: list[tuple[Any, str, Any, Any]] = []
 
     def run(self) -> None:
@@ -87,7 +90,7 @@ class Walk:
             step(self, live, saved, scope)
 
     def _new_containers(self) -> deque[tuple[Step, Any, Any, Scope]]:
-        """A plain container that has found no counterpart gets an empty one, to be filled."""
+        """Gives each plain container that has found no counterpart an empty one, to be filled."""
         for saved, scope in self.fresh.take_containers():
             if id(saved) not in self.links:
                 self.link(live := type(saved)(), saved)
@@ -112,15 +115,15 @@ class Walk:
             self.plan.later(assign, final(value))
 
     def close(self) -> None:
-        """The plan asks it for names, and the cycle would keep both sides alive."""
+        """Breaks the cycle with the plan, which would keep both sides alive."""
         del self.plan, self._writes
 
     def complain(self, saved: Any, name: str, what: str) -> None:
-        """Of the part with this name in one of the snapshot's objects."""
+        """Notes a problem with the part called `name` in the snapshot's object `saved`."""
         self._problems.append((saved, name, what))
 
     def path_of(self, saved: Any, name: str = "") -> str:
-        """Searched for only when it is asked for, and only as far as need be."""
+        """The path of a saved object. The search runs on demand, and only as far as it must."""
         while id(saved) not in self._paths and (found := next(self._search, None)):
             self._paths[id(found[1])] = wrappers.without_wrappers(found[0])
         return joined(self._path, joined(self._paths.get(id(saved), ""), name))
@@ -129,7 +132,7 @@ class Walk:
         self.links[id(saved)], self.taken[id(live)] = live, saved
 
     def is_at_its_root(self) -> bool:
-        """Whether the one object in hand is all that it has met."""
+        """Whether the current object is the only one that the walk has met."""
         return len(self.links) == 1 and not (self.modules or self.others or self.fresh)
 
     def _new_pairs(self, among: list[Pairs]) -> Pairs:
@@ -182,7 +185,7 @@ class Walk:
         return self.fresh.of(saved, live, scope, key)
 
     def pair_block(self, live: Any, saved: Any, scope: Scope, is_weight: bool = False) -> Any:
-        """For a tensor or an array that is written in place."""
+        """Pairs a tensor or an array that is written in place."""
         self.link(live, saved)
         if is_a(live, Tensor):
             is_weight = scope.owns_tensors and (is_weight or isinstance(live, nn.Parameter))
@@ -204,7 +207,7 @@ class Walk:
         return Rebuilt(saved, items, live if _graph.is_like(live, saved) else None)
 
     def _immutable(self, live: Any, saved: Any, scope: Scope) -> Any:
-        """It stays if it is equal, or if all of its parts stay. Otherwise a copy replaces it."""
+        """The live immutable object if it is equal or all of its parts stay. Otherwise a copy."""
         if not (dataclasses.is_dataclass(saved) or closures.is_holder(saved)):
             return live if _is_same_value(live, saved) else self.fresh.of(saved, live, scope, None)
         self.link(live, saved)
@@ -237,7 +240,7 @@ class Walk:
         return wanted + [held for at, held in ours.items() if at >= len(items) and _outlasts(held)]
 
     def pair_items(self, live: Any, saved: Any, scope: Scope, pair: Matcher | None = None) -> None:
-        """Of two lists, deques, sets or dicts."""
+        """Pairs the items of two lists, deques, sets or dicts."""
         ours, theirs = tables.contents_of(live), tables.contents_of(saved)
         # An optimizer's integers may be the `id`s of its parameters.
         is_literal = id(saved) not in self.dropped_places and not scope.owns_tensors
@@ -261,7 +264,7 @@ class Walk:
         kept: Container[Any] = (),
         pair: Matcher | None = None,
     ) -> None:
-        """Makes a dict hold what stands for the entries of the snapshot's `holder`.
+        """Plans to refill `table` with the counterparts of the entries of the snapshot's `holder`.
 
         The entries whose keys are `kept` stay as they are, and so do those that were dropped.
         """
@@ -301,20 +304,20 @@ class Walk:
             self._refills.append((container, wanted, kept))
 
     def assign(self, setter: Callable[[Any], object], live: Any, wanted: Any) -> None:
-        """For a place that is in no container, such as a slot or a gradient."""
+        """Plans an assignment to a place that is in no container, such as a slot or a gradient."""
         if wanted is not live:
             self._assignments.append((setter, wanted))
 
 
 def stays(obj: Any) -> bool:
-    """Whether it is left where it is, as another snapshot is, alone or beside its score."""
+    """Whether a restore leaves `obj` alone, as it does another snapshot or a (score, snapshot)."""
     if type(obj) is tuple and not _graph.is_value(obj):
         return all(is_a(item, handles.Opaque) or _graph.is_value(item) for item in obj)
     return type(obj) not in _graph.SCALARS and kind_of(type(obj)).stays
 
 
 def _outlasts(live: Any, saved: Any = ABSENT) -> bool:
-    """Whether it stays, or is a container of snapshots that would otherwise be let go."""
+    """Whether `live` stays, or is a container of snapshots that would otherwise be discarded."""
     if stays(live):
         return True
     if not is_a(live, _graph.CONTAINERS) or is_a(live, nn.Module) or type(live) is type(saved):
@@ -324,7 +327,7 @@ def _outlasts(live: Any, saved: Any = ABSENT) -> bool:
 
 
 def _refill(container: Any, contents: Any, kept: Collection[Any]) -> None:
-    # A loader may have refreshed those that are kept.
+    # A loader may have refreshed the entries that are kept, so they are read only now.
     now = tables.contents_of(container) if kept else {}
     tables.refill(container, contents | {k: now[k] for k in kept if k in now} if kept else contents)
 
@@ -334,7 +337,7 @@ def _is_live(wanted: Any, live: Any) -> bool:
 
 
 def _is_trained(tensor: Any) -> bool:
-    """An optimizer knows such a tensor by its identity."""
+    """Whether an optimizer may hold the tensor, which must then keep its identity."""
     return is_a(tensor, Tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
 
 
@@ -357,7 +360,7 @@ def _types_in(contents: Any) -> list[type]:
 
 @classes.per_class
 def _is_immutable(cls: type) -> bool:
-    """A class that is hashed by its value is, and so are callables."""
+    """Whether instances count as immutable: callables, and classes that are hashed by value."""
     if issubclass(cls, closures.HOLDERS):
         return True
     own_hash = classes.class_attribute(cls, "__hash__")

@@ -13,7 +13,7 @@ from .writes import Writes
 
 
 def lists_written(targets: list[Any], sources: list[Any], operation: Operation) -> bool:
-    """If not, nothing is written. Whatever is no plain tensor is a leftover."""
+    """Writes two lists of plain tensors. Returns False, with nothing written, for anything else."""
     return len(targets) == len(sources) and _run(Writes(targets, sources, len(targets), operation))
 
 

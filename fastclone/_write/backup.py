@@ -29,7 +29,7 @@ class Structure:
     """Which tensors, children, attributes and hooks some modules have. It copies no data."""
 
     def __init__(self, parts: Iterable[nn.Module], managers: Iterable[Any] = ()) -> None:
-        """The `managers` are told first, or their temporaries would pass for the weights."""
+        """Tells the `managers` first, or their temporaries would be recorded as the weights."""
         self._managers = list(managers)
         self._tell_managers()
         self._modules = list(parts)
@@ -65,7 +65,7 @@ class Structure:
             self._memory.update((id(t), (t, type(t), Tensor.detach(t))) for t in tensors)
 
     def _weights_now(self) -> list[Any]:
-        """All that the registries hold."""
+        """Every tensor and child that the modules' registries hold now."""
         tables = itertools.chain(
             *(map(operator.itemgetter(f), self._attributes) for f in torch_nn.REGISTRIES)
         )
@@ -96,7 +96,7 @@ class Structure:
     def roll_back(
         self, only_changed: bool = False, keeps: Callable[[Any], Any] = lambda _: ()
     ) -> None:
-        """`keeps` names a module's attributes that stay as they are now, as `training` does."""
+        """Undoes all changes. `keeps` names a module's attributes that stay, as `training` does."""
         for module, cls, old in zip(self._modules, self._classes, self._attributes, strict=True):
             if only_changed and self._is_intact(module, cls, old):
                 continue
@@ -111,7 +111,8 @@ class Structure:
                 if table or id(table) in self._filled:
                     tables.refill(table, self._filled.get(id(table), {}))
         for tensor, cls, alias in self._memory.values():
-            # Its `.data` may have been assigned, or it was lazy.
+            # The tensor's `.data` may have been assigned, or a lazy tensor may have been
+            # initialised.
             if memory.is_strided(alias) and not is_same_view(memory.as_plain(tensor), alias):
                 with memory.no_torch_function():
                     memory.replace_data(tensor, alias)
@@ -119,7 +120,7 @@ class Structure:
                 tensor.__class__ = cls
 
     def _is_intact(self, module: Any, cls: type, old: dict[str, Any]) -> bool:
-        """Whether it has the same class and children, and saves tensors of the same shapes."""
+        """Whether the module has its old class and children, and tensors of the old shapes."""
         if type(module) is not cls or kind_of(cls).registries:
             return type(module) is cls
         before = [self._filled.get(id(old[field]), {}) for field in torch_nn.REGISTRIES]
@@ -135,7 +136,11 @@ class Structure:
 
 
 def _goes_back(old: Any, new: Any, is_buffer: bool, is_cache: bool) -> bool:
-    """A buffer of another size, or a cache, may go with attributes. A move loses nothing."""
+    """Whether to put `old` back in place of `new`.
+
+    A resized buffer or a new cache stays, since attributes may describe it. A moved buffer stays,
+    since a move loses nothing.
+    """
     if old is new or old is None or not is_buffer:
         return old is not new and old is not None
     is_alike = new is not None and (old.shape, old.device) == (new.shape, new.device)
@@ -154,7 +159,7 @@ def _saved(registry: dict[str, Any], unsaved: Container[str]) -> list[tuple[str,
 
 
 class Backup:
-    """All that some objects hold, and the values of some more tensors.
+    """A record of all that some objects hold, and of the values of some more tensors.
 
     It passes over callables, and over what a copy hook leaves out, such as a module's trainer.
     """
@@ -202,7 +207,7 @@ class Backup:
         return modules.kept_values(obj)
 
     def roll_back(self, keeps_left_out: bool = False) -> None:
-        """Autograd is told too that nothing has changed."""
+        """Puts everything back, with the version counters, so that autograd sees no change."""
         self._structure.roll_back(keeps=modules.left_out if keeps_left_out else lambda _: ())
         for undo in self._undo:
             undo()
@@ -226,12 +231,12 @@ def _held_by_module(module: Any) -> Iterable[Any]:
 
 @classes.per_class
 def _may_hold_less(cls: type) -> bool:
-    """Than its attributes and its registries show."""
+    """Whether such a module's state may differ from what its attributes and registries show."""
     return not _graph.is_ordinary_module(cls) or classes.has_foreign_hook(cls, "__getstate__")
 
 
 def _writable_view(tensor: Tensor) -> Any:
-    """A view with each of its elements once. None if it has no values of its own."""
+    """A view with each of the tensor's elements once. None if it has no values of its own."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
     if memory.is_wrapper(tensor) and any(composite.inner_tensors(tensor)):

@@ -31,7 +31,7 @@ def _structure_of(listings: list[ModuleListing]) -> Structure:
 
 
 def _undo(write_back: Callable[[], None], structure: Structure | None) -> None:
-    """Whatever the block has done to the weights, the way back leads into the old ones."""
+    """Runs `write_back` into the original weights, even if the block has replaced or cast them."""
     if structure is None:
         return write_back()
     structure.put_weights_back()
@@ -46,7 +46,8 @@ class Exchange:
     def __init__(self, a: Any, b: Any, skip: Skip) -> None:
         self._a, self._b, self._skip = a, Source(b), skip
         self._structure: Structure | None = None
-        # Each plan notes that it is done in the same breath as it writes, whatever interrupts it.
+        # The swaps so far. A plan sets `is_done` as it writes, so an interrupt cannot miscount
+        # them.
         self._plans: list[Plan] = []
 
     def swap(self) -> None:

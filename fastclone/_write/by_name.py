@@ -25,7 +25,7 @@ class ByName:
 
     def __init__(self, plan: Plan, path: str, source: Source) -> None:
         self._plan, self._path, self._source = plan, path, source
-        # For the write into the target, and for that into the source of a swap.
+        # The mismatched keys of the write into the target, and of a swap's write into the source.
         self._keys, self._keys_back = Keys(path), Keys(path)
         self.loads: list[Load] = []
 
@@ -38,7 +38,8 @@ class ByName:
         back = self._pair(self._keys_back, theirs, ours, skipped)
         for pairing in _as_exchanges(there, back):
             pairing.add_to(plan, self._path)
-        # The plan checks the types of what it writes itself.
+        # The plan checks the dtypes of the pairs that it writes, but not of those that loaders
+        # write.
         for load in self.loads[known:]:
             for name in load.ours.values.keys() - load.skipped:
                 a, b = ours.values.get(name), theirs.values.get(name)
@@ -46,7 +47,7 @@ class ByName:
                     self._complain(name, checks.type_complaint(a, b))
 
     def finish(self) -> None:
-        """Call it once all parts are added."""
+        """Hands the loads and the key errors to the plan. Call it once all parts are added."""
         if self.loads:
             self._plan.calls += (*(load.run for load in self.loads), self._report_keys)
         else:
@@ -95,7 +96,7 @@ class ByName:
     def _add_loads(
         self, keys: Keys, ours: Listing, theirs: Listing, ignored: Set[str], left_alone: Set[str]
     ) -> set[str]:
-        """Returns the names that the loaders see to."""
+        """Adds a Load for each outermost loader, and returns the names that those loaders write."""
         plan, found = self._plan, outermost(ours.loaders)
         owned, saved = split_by_owner(found, ours.values), split_by_owner(found, theirs.saved)
         taken = {name for parts in (owned, saved) for part in parts.values() for name in part}
@@ -122,7 +123,7 @@ class ByName:
 
 
 def _fit_state_dict(keys: Keys, ours: ModuleListing, theirs: DictListing) -> None:
-    """Where the keys are not the target's names, its own savers and upgraders may explain them."""
+    """Explains keys that are not the target's names by the target's own savers and upgraders."""
     if theirs.matches or theirs.values.keys() == ours.values.keys():
         return
     own = ours.as_saved
@@ -155,7 +156,7 @@ def _note_made_keys(keys: Keys, saver: Listing, ours: Listing, theirs: Listing) 
 
 
 def _made_by_savers(listing: Listing) -> Iterator[tuple[str, str]]:
-    """Each key that is no tensor's name, and the path of the module that it lies in."""
+    """Each saved key that is no tensor's name, and the path of the module that it lies in."""
     for name in listing.saved.keys() - listing.values.keys():
         if (path := nearest(name.rpartition(".")[0], listing.modules)) is not None:
             yield name, path
@@ -164,7 +165,7 @@ def _made_by_savers(listing: Listing) -> Iterator[tuple[str, str]]:
 def _excuse_what_savers_did(
     keys: Keys, ours: Listing, theirs: Listing, left_alone: Set[str]
 ) -> None:
-    """A key that a hook has made needs no taker, if all of the source's tensors find a place."""
+    """Excuses a key that a source's hook has made, if all of the source's tensors find a place."""
     omitted = theirs.values.keys() - theirs.saved.keys()
     has_places = all(name in ours.values or name in left_alone for name in omitted)
     _note_made_keys(keys, theirs, ours, theirs)
@@ -173,7 +174,7 @@ def _excuse_what_savers_did(
         if not loading.saves_more_than_tensors(module):
             is_excused = has_places
         else:
-            # It is the module's own state, which goes with its weights.
+            # The key is the module's own state, which is needed only if its weights are written.
             weights = [joined(path, local) for local, _ in module.named_parameters(recurse=False)]
             is_excused = bool(weights) and all(
                 n in left_alone or is_same_tensor(ours.values.get(n), theirs.values[n])
@@ -184,7 +185,7 @@ def _excuse_what_savers_did(
 
 
 def _as_exchanges(there: Pairing, back: Pairing) -> Iterator[Pairing]:
-    """What goes both ways between two tensors is exchanged. The rest comes from copies."""
+    """Splits a swap into the pairs that are exchanged and those that are written from copies."""
     exchanged = {
         name
         for name in set().union(*there[:3]).intersection(set().union(*back[:3]))
@@ -201,6 +202,6 @@ def _as_exchanges(there: Pairing, back: Pairing) -> Iterator[Pairing]:
 
 
 def _kept(value: Any) -> Any:
-    """What cannot be read is left as it is, for the checks to name."""
+    """A copy of a readable tensor. Anything else is left as it is, for the checks to report."""
     can_copy = is_a(value, Tensor) and not (nn.parameter.is_lazy(value) or memory.is_freed(value))
     return value.detach().clone() if can_copy else value

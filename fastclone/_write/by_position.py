@@ -29,16 +29,16 @@ class Positions(NamedTuple):
     """What the native walk finds in two modules. Of two lists, the first is the target's."""
 
     parameters: _Sides
-    # The persistent ones.
+    # The persistent buffers only.
     buffers: _Sides
-    # The two modules at each place that it has not entered, after the names that lead there.
+    # (names that lead there, target, source) for each pair of modules that the walk did not enter.
     others: list[tuple[list[str], Any, Any]]
     # The modules that have non-persistent buffers, and those that must be told before a write.
     caching: _Sides
     managers: _Sides
     # False if a tensor is a subclass, or has an attribute that may make it refused.
     all_ordinary: bool
-    # For a restore alone: all modules that it has entered; the modules and tensors that differ in
+    # Only for a restore: all modules that the walk entered; the modules and tensors that differ in
     # more than their values; and the targets that differ only in having a gradient.
     modules: _Sides
     differing: _Sides
@@ -46,7 +46,7 @@ class Positions(NamedTuple):
 
 
 def roles_for(operation: Operation) -> tuple[int, int]:
-    """Those that matter in the target, and in the source."""
+    """The roles that matter in the target's modules, and those that matter in the source's."""
     both = Role.SAVES | Role.LOADS
     return (both, both) if operation.swaps else (Role.LOADS, Role.SAVES)
 
@@ -54,7 +54,7 @@ def roles_for(operation: Operation) -> tuple[int, int]:
 def pair_by_position(
     target: nn.Module, source: nn.Module, operation: Operation
 ) -> Positions | None:
-    """None if the whole of them must be paired by name."""
+    """Pairs two modules as far as they are alike. None if they must be paired wholly by name."""
     sides, roles = [target, source], roles_for(operation)
     for side, root in enumerate(sides):
         *outer, sides[side] = wrappers.layers_of(root)
@@ -91,8 +91,9 @@ def _positions_in(ours: Tree, theirs: Tree) -> Positions:
 def cache_pairs(found: Positions, operation: Operation) -> _Sides:
     targets: list[Any] = []
     sources: list[Any] = []
-    is_wanted = operation.writes_caches and operation.buffers != "keep"
-    for target, source in zip(*found.caching, strict=True) if is_wanted else ():
+    if not operation.writes_caches or operation.buffers == "keep":
+        return targets, sources
+    for target, source in zip(*found.caching, strict=True):
         theirs = caches_of(source)
         names = caches_of(target).items()
         fit = [
@@ -105,7 +106,7 @@ def cache_pairs(found: Positions, operation: Operation) -> _Sides:
 
 
 def add_positions(plan: Plan, path: str, root: nn.Module, found: Positions) -> None:
-    """Adds the pairs, with what finds their names if those are wanted after all."""
+    """Adds the pairs to the plan, with a function that finds their names if an error needs them."""
     shards = modules.real_parameters(itertools.chain(*found.managers))
     plan.managers += found.managers[0] + found.managers[1] * plan.operation.swaps
     plan.all_ordinary &= found.all_ordinary and not shards

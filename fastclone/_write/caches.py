@@ -16,7 +16,7 @@ from .. import _graph
 from .._graph import is_a
 from .._internals import memory, torch_nn
 
-# A longer container is data of the module's, and no description of a cache.
+# A container longer than this is the module's data, and does not describe a cache.
 _LONGEST_KEY = 16
 
 
@@ -25,7 +25,10 @@ def have_one_shape(old: Tensor, new: Tensor) -> bool:
 
 
 def have_same_numbers(target: nn.Module, source: nn.Module) -> bool:
-    """Whether their plain numbers are equal, `training` aside. It never waits for a device."""
+    """Whether two modules' plain numbers are equal, `training` aside.
+
+    It never waits for a device.
+    """
     ours, theirs = vars(target), vars(source)
     return all(
         _numbers_in(old) == _numbers_in(new)
@@ -38,7 +41,7 @@ def _numbers_in(value: Any, is_item: bool = False) -> list[Any]:
     if is_a(value, Tensor):
         if nn.parameter.is_lazy(value) or value.dim() > 0:
             return []
-        # One that cannot be read at once equals nothing.
+        # A tensor that cannot be read without waiting counts as unequal to everything.
         is_at_hand = value.is_cpu and memory.is_strided(value) and not memory.is_freed(value)
         return [value.item() if is_at_hand else object()]
     if is_a(value, (tuple, list, dict)) and len(value) <= _LONGEST_KEY:
@@ -47,7 +50,7 @@ def _numbers_in(value: Any, is_item: bool = False) -> list[Any]:
         return [number for item in flat for number in _numbers_in(item, True)]
     if is_a(value, numbers.Number):
         return [value]
-    # A configuration object, which is where a rotary table's base is kept.
+    # Anything else may be a configuration object, which is where a rotary table's base is kept.
     settings = () if is_item or callable(value) else _graph.attributes(value).values()
     plain = (item for item in settings if is_a(item, (numbers.Number, tuple, list, dict)))
     return [number for item in plain for number in _numbers_in(item, True)]

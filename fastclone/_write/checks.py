@@ -29,7 +29,7 @@ NO_MEAN = "it differs, but cannot be averaged, as it is not made of floats. Leav
 
 
 class Verdict(NamedTuple):
-    # These can be done in any order.
+    # The writes that passed, which can be done in any order.
     writes: list[Write]
     # Targets that change through a write to another tensor, which autograd does not see.
     also_changed: list[Tensor]
@@ -45,7 +45,7 @@ def check(
     step: int = 0,
     spares_sources: bool = True,
 ) -> Verdict:
-    """`spared` names the tensors that must not change, besides the sources."""
+    """Checks each pair and its overlaps. `spared` names other tensors that must not change."""
     writes: list[Write] = []
     problems: list[Problem] = []
     also_changed: list[Tensor] = []
@@ -76,13 +76,13 @@ def check(
         problems.append((group[0].name, what))
         unwritable.update(write.name for write in group)
     writes = [write for write in writes if id(write) not in tangled] + untangled
-    # Only now: an average that stays put still overrules a copy into the same memory.
+    # Averages of weight 0 are dropped last, as they still overrule a copy into the same memory.
     writes = [write for write in writes if not (write.changes and weight == 0)]
     return Verdict(writes, [*also_changed, *tangled.values()], problems, unwritable)
 
 
 def check_exchange(pairs: list[Write], spared: list[tuple[object, str]]) -> Verdict:
-    """Writes that are marked as changes are exchanges. The others go one way."""
+    """Checks a swap. Pairs marked as `changes` are exchanged, and the others are copied one way."""
     there = check([pair._replace(changes=False) for pair in pairs], spared)
     for name, a, b, _ in pairs:
         if isinstance(b, Tensor) and a.dtype != b.dtype:
@@ -134,12 +134,12 @@ def _forbidden_overlaps(
 
 
 def _writes(write: Write, weight: float) -> Iterator[Write]:
-    """The write as it will be done, unless there is nothing to do."""
+    """The writes that one pair comes to, if any. Raises a Refusal if it cannot be written."""
     name, target, source, changes = write
     if target is source or (nn.parameter.is_lazy(target) and nn.parameter.is_lazy(source)):
         return
     if is_a(source, Tensor) and not any(map(nn.parameter.is_lazy, (target, source))):
-        # `load_state_dict` takes this for a number too, as old versions of torch saved one.
+        # `load_state_dict` accepts shape (1,) for a scalar, as old versions of torch saved one.
         is_boxed = memory.is_strided(source) and target.dim() == 0 and source.shape == (1,)
         source = source[0] if is_boxed and not memory.is_freed(source) else source
     _check(target, source)
@@ -166,7 +166,7 @@ def _writes(write: Write, weight: float) -> Iterator[Write]:
 
 
 def is_same_tensor(a: Any, b: Any) -> bool:
-    """Whether a write from one to the other has nothing to do."""
+    """Whether `a` and `b` are the same elements, so that a write between them has nothing to do."""
     if a is b or not (is_a(a, Tensor) and is_a(b, Tensor)):
         return a is b
     if nn.parameter.is_lazy(a) or nn.parameter.is_lazy(b):
@@ -194,7 +194,7 @@ def _check(target: Tensor, source: object) -> None:
 
 
 def check_nothing_is_lost(target: Tensor, source: Tensor) -> None:
-    """torch writes such a pair with only a warning, or none."""
+    """Refuses a pair that loses data, which torch would write with only a warning, or none."""
     if target.is_meta != source.is_meta:
         side = "target" if target.is_meta else "source"
         raise Refusal(
@@ -206,7 +206,7 @@ def check_nothing_is_lost(target: Tensor, source: Tensor) -> None:
 
 
 def _rehearse(make_target: Any, source: Tensor, weight: float) -> None:
-    """Only trying tells what a sparse or quantized tensor, or a subclass, supports."""
+    """Tries the write on a scratch target: only that tells what an unusual tensor supports."""
     try:
         if weight == 1:
             operators.copy([make_target()], [source])
@@ -223,7 +223,7 @@ def _rehearse(make_target: Any, source: Tensor, weight: float) -> None:
 def _rehearse_types(
     ours: tuple[torch.dtype, torch.device], theirs: tuple[torch.dtype, torch.device], averages: bool
 ) -> None:
-    """Likewise for what a device can do with a rare type. Only a success is remembered."""
+    """Tries a rare pair of dtypes on one element of their devices. Only a success is cached."""
     if ours[0] != theirs[0] and (memory.is_packed(ours[0]) or memory.is_packed(theirs[0])):
         raise Refusal(f"torch cannot convert {theirs[0]} to {ours[0]}; skip= leaves it out")
     target, source = (torch.empty(1, dtype=dtype, device=at) for dtype, at in (ours, theirs))
@@ -234,7 +234,7 @@ def each_element_once(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     for dim, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
         if stride == 0 and size > 1:
             first = source.narrow(dim, 0, 1)
-            # A saved and loaded state dict may have spelled the repeats out.
+            # A state dict that was saved and loaded may have materialised the repeats.
             if source.stride(dim) != 0 and not same_values(first.expand_as(source), source):
                 raise Refusal("expanded in the target, but not in the source")
             target, source = target.narrow(dim, 0, 1), first
@@ -259,7 +259,7 @@ def _children(module: Any) -> list[Any]:
 
 
 def unreadable(tensors: Mapping[str, Any], module: nn.Module) -> list[Problem]:
-    """Those of a module's tensors that its own saver or loader must not be let loose on."""
+    """The module's freed or offloaded tensors, which its own saver or loader must not be run on."""
     core = _native.load()
     if core and all(core.storage_ids(list(tensors.values()), False)):
         return []

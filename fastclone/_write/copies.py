@@ -1,4 +1,4 @@
-"""Copies of a state that are only to hold its values."""
+"""Copies of a state that hold only its values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _Key = TypeVar("_Key")
 def values_cloned(
     state: Mapping[_Key, Any], dtype: torch.dtype | None = None, device: torch.device | None = None
 ) -> dict[_Key, Any]:
-    """With the same ties, but plain tensors in place of parameters and all that hangs on them."""
+    """Clones a state with its ties, as plain tensors with no gradients, hooks or attributes."""
     if not state:
         return {}
     plain = {key: value.detach() if _is_weight(value) else value for key, value in state.items()}

@@ -16,7 +16,10 @@ _LACKING: Any = object()
 
 
 def add_item(plan: Plan, path: str, target: Any, source: Source, group: dict[int, Any]) -> None:
-    """`group` has, by `id`, the target of each member, to which the state may refer."""
+    """Adds the write of one item. `group` maps each source member's `id` to its target.
+
+    The item's state may refer to those members.
+    """
     value = source.value
     if value is target:
         return
@@ -51,8 +54,8 @@ def add_load(plan: Plan, path: str, target: Any, source: Source, group: dict[int
 def _filled(saved: Any, copy: Any, live: Any, dropped_places: DroppedPlaces) -> Any:
     """The copy of `saved`, with the live value in each place that was dropped from it.
 
-    A dict that lacks one and is not live is left out, since half of a parameter's state cannot be
-    stepped.
+    A dict that lacks a dropped entry and has no live counterpart is left out, since half of a
+    parameter's state cannot be stepped.
     """
     if type(copy) is not type(saved) or not isinstance(saved, (dict, list, tuple)):
         return copy

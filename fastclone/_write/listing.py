@@ -31,10 +31,10 @@ Saver = Callable[[Any, str], Mapping[str, Any]]
 
 
 class Source(NamedTuple):
-    """What is read from, with what a snapshot knows of it."""
+    """The object that a write reads from, with what a snapshot knows about it."""
 
     value: Any
-    # What was dropped from it, and is left alone in the target.
+    # What was dropped from the source, and so is left alone in the target.
     dropped_places: DroppedPlaces = types.MappingProxyType({})
     copy_out: CopyOut = plain_clone
     # Gives a part's state dict, with a prefix. A saver may change its module, so a snapshot has
@@ -64,17 +64,17 @@ class Listing:
         self.root = root
         # A module's parameters and persistent buffers, or the entries of anything else.
         self.values: dict[str, Any] = {}
-        # What its state dict has. That differs from `values` once its savers have run.
+        # The entries of the state dict. They differ from `values` once the savers have run.
         self.saved: dict[str, Any] = self.values
         self.metadata: loading.Metadata = {}
-        # The names of what was dropped from it.
+        # The names of what was dropped from this side.
         self.dropped: set[str] = set()
         self.parameters: dict[str, Any] = {}
-        # The rest are a module's alone.
+        # The remaining attributes are filled only for a module.
         self.modules: dict[str, Any] = {}
         # Each non-persistent buffer that is not None, and the path of its module.
         self.caches: dict[str, tuple[Tensor, str]] = {}
-        # The paths and the modules that have code of their own for it, parents first.
+        # (path, module) for each module with its own code for saving or for loading, parents first.
         self.savers: list[tuple[str, Any]] = []
         self.loaders: list[tuple[str, Any]] = []
         # The modules that must be told before a write.
@@ -90,7 +90,7 @@ class Listing:
         return loading.metadata_for(self.modules[path])
 
     def tensors(self) -> dict[str, Any]:
-        """Its values and its caches."""
+        """The listing's values and its non-persistent buffers."""
         cached = {name: tensor for name, (tensor, _) in self.caches.items()}
         return self.values | cached if cached else self.values
 
@@ -103,7 +103,7 @@ class ModuleListing(Listing):
         roles: int = 0,
         dropped_places: DroppedPlaces = types.MappingProxyType({}),
     ) -> None:
-        """Its names begin with `path`. `roles` says whether to find its savers and its loaders."""
+        """Lists `root` under the prefix `path`. `roles` says whether to find savers and loaders."""
         super().__init__(root)
         self.path, self._roles, self._dropped_places = path, roles, dropped_places
         self.managers = managers_of(root)
@@ -132,7 +132,8 @@ class ModuleListing(Listing):
     def _add_modules(self, root: nn.Module) -> None:
         values, parameters = self.values, self.parameters
         role_of: Callable[[Any], int] = functools.cache(role_of_class)
-        # By `id`, the modules above the one in hand. None in place of a path marks a way back up.
+        # By `id`, the ancestors of the current module. A path of None on the stack marks leaving a
+        # module.
         above: set[int] = set()
         stack: list[tuple[str | None, Any]] = [(self.path, root)]
         while stack:
@@ -178,7 +179,9 @@ class ModuleListing(Listing):
     def _note_roles(
         self, path: str, layers: list[Any], role_of: Callable[[Any], int] = role_of_class
     ) -> None:
-        for layer in layers if self._roles else ():
+        if not self._roles:
+            return
+        for layer in layers:
             role = role_of(type(layer))
             if self._roles & Role.SAVES and (role & Role.SAVES or loading.instance_saves(layer)):
                 self.savers.append((path, layer))
@@ -192,11 +195,11 @@ class ModuleListing(Listing):
 
     @forks.cached_property
     def as_saved(self) -> ModuleListing:
-        """For a target, whose savers are run only where its keys are in doubt."""
+        """The listing with its savers run. A target needs that only if its keys are in doubt."""
         return ModuleListing(self.root, self.path, Role.SAVES).run_savers()
 
     def note_upgraders(self, misfits: Iterable[str]) -> None:
-        """Counts a module as a loader if it may take these keys for those of an old checkpoint."""
+        """Counts as loaders the modules that may accept these keys as an old checkpoint's."""
         above = {path for name in misfits for path in lineage(name)} & self.modules.keys()
         above.difference_update(path for path, _ in self.loaders)
         if found := [(p, m) for p in above if loading.may_upgrade(m := self.modules[p])]:
@@ -240,7 +243,7 @@ class ModuleListing(Listing):
 
 
 def caches_of(module: Any) -> dict[str, Tensor]:
-    """Its own non-persistent buffers."""
+    """The module's own non-persistent buffers, by name."""
     if not (unsaved := loading.non_persistent(module)):
         return {}
     buffers = modules.registries(module)[1].items()
@@ -260,7 +263,7 @@ def refuse_if_hidden(path: str, obj: object) -> None:
 
 
 def plain_dict(state: Any) -> dict[Any, Any]:
-    """An OrderedDict's own iterator is several times as slow as that of the dict under it."""
+    """`state` as a dict. An OrderedDict's own iterator is several times as slow as a dict's."""
     return dict(dict.items(state) if type(state) is OrderedDict else state)
 
 
@@ -277,9 +280,9 @@ class DictListing(Listing):
         super().__init__(saved)
         self.values = self.saved = plain_dict(saved)
         self.metadata = loading.metadata_of(saved) or {}
-        # The key of each entry that has another name now.
+        # The original key of each entry that has been renamed.
         self.keys: dict[str, Any] = {}
-        # Whether its keys are the other side's names as they stand, in the same order.
+        # Whether the keys are already the other side's names, in the same order.
         self.matches = (
             other is not None
             and other.saved is other.values
@@ -291,7 +294,7 @@ class DictListing(Listing):
                 and isinstance(other, ModuleListing)
                 and self.values.keys() != other.values.keys()
             ):
-                # Its own savers show which other keys it knows.
+                # The target's own savers show which other keys it knows.
                 other = other.as_saved
             if other is None or not self.values.keys() <= other.saved.keys():
                 self._match_keys(other)
@@ -322,7 +325,7 @@ class DictListing(Listing):
                 self._carry_metadata(name, wrappers.without_wrappers(str(key)), noted)
 
     def _carry_metadata(self, name: str, key: str, noted: loading.Metadata) -> None:
-        """Each module above an entry that was renamed has another path too."""
+        """Moves the metadata of each module above a renamed entry to that module's new path."""
         while name:
             name, key = name.rpartition(".")[0], key.rpartition(".")[0]
             if prefix_of(key) in noted:
@@ -331,7 +334,7 @@ class DictListing(Listing):
                 key = key.rpartition(".")[0]
 
     def rename(self, names: dict[Any, str]) -> None:
-        """No entry displaces another: the one that would is left to be reported."""
+        """Renames entries. One whose new name is taken keeps its old name, to be reported later."""
         renamed: dict[str, Any] = {}
         saved: dict[str, Any] = {}
         for old, value in self.values.items():

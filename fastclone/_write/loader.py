@@ -76,7 +76,7 @@ class Loader:
         parts = split_by_owner(nested, state)
         others = {name for part in split_by_owner(nested, ours.values).values() for name in part}
         others.update(name for part in parts.values() for name in part)
-        # The module's own loader has seen to all that is not for a child.
+        # The module's own loader has already handled every entry that is not for a child.
         own = (name for table in modules.registries(module)[:2] for name, _ in table.items())
         others.update(joined(path, name) for name in own)
         others.update(n for n in state.keys() - ours.values.keys() if _owner(n, ours) == path)
@@ -103,7 +103,7 @@ class Loader:
             self._plan.problems.append((joined(self._keys.path, name), error.strip()))
 
     def _check_what_landed(self, ours: ModuleListing, state: dict[str, Any]) -> None:
-        """torch passes over a target on the meta device, and drops an imaginary part."""
+        """Reports losses that torch allows: a target left on meta, or a lost imaginary part."""
         doubtful = [
             name
             for name, old in ours.values.items()

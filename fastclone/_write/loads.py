@@ -42,10 +42,11 @@ class Load:
         entries: dict[str, Any],
         ignored: Set[str],
     ) -> None:
-        """`entries` is the part of the source's state dict that is meant for it."""
+        """`entries` is the part of the source's state dict that is meant for this module."""
         self.plan, self.keys, self.ours, self._theirs = plan, keys, ours, theirs
         operation, tensors = plan.operation, ours.values
-        # A list of tensors is no state dict. They are written, and the module then reloads itself.
+        # A list of tensors is not a state dict, so the tensors are written directly, and the module
+        # then reloads its own state.
         self._has_entries = not isinstance(theirs, TensorListing)
         entries = entries if self._has_entries else {}
         self.state = {name: value for name, value in entries.items() if name not in ignored}
@@ -64,9 +65,9 @@ class Load:
         keys.excused |= self.omitted.keys() | (left_alone - entries.keys())
         # By name, the values that tensors must have in the end, whatever the loader has done.
         self.exact: dict[str, Tensor] = {}
-        # The averaged tensors as they were, if the source's can be known only by loading them.
+        # The old values of the averaged tensors, if the source's can be known only by loading them.
         self.before: dict[str, Tensor] = {}
-        # What the source's saver has made of those of the `exact` tensors that it changes.
+        # What the source's saver gave for each `exact` tensor that it changes.
         self.as_saved: dict[str, Any] = {}
         self._reloads = False
         self._is_copied = any(loading.sees_entries(module) for _, module in ours.loaders)
@@ -82,7 +83,7 @@ class Load:
             self.exact.update({} if operation.averages else self.omitted)
 
     def has_nothing_to_do(self) -> bool:
-        """Whether all of its tensors are shared or skipped, and it has the rest of the state."""
+        """Whether all tensors are shared or skipped, and the rest of the state is equal already."""
         tensors = self.ours.values
         if not tensors or len(self.shared | self.skipped) < len(tensors):
             return False
@@ -100,14 +101,15 @@ class Load:
         ]
 
     def _substitute(self, own: dict[str, Any], ignored: Set[str]) -> None:
-        """`own` is what the target saves now."""
+        """Puts the target's own entries, `own`, in the state for all that must not change."""
         tensors, state, operation = self.ours.values, self.state, self.plan.operation
         hidden = {name for name in tensors if not is_same_tensor(own.get(name), tensors[name])}
-        # Unless it may stand for a parameter, what only a saver gives counts as a buffer.
+        # An entry that only a saver gives counts as a buffer, unless it may stand for a parameter.
         keeps_all = operation.buffers == "keep" and hidden.isdisjoint(self.ours.parameters)
-        for name in state.keys() - own.keys() if keeps_all else ():
-            if self._theirs.modules or loading.is_extra_state(name):
-                del state[name]
+        if keeps_all:
+            for name in state.keys() - own.keys():
+                if self._theirs.modules or loading.is_extra_state(name):
+                    del state[name]
         for name, old in own.items():
             if name in ignored or (keeps_all and name not in tensors):
                 state[name] = old
@@ -136,9 +138,11 @@ class Load:
             self._complain(name, checks.NO_MEAN)
 
     def _keep_exact(self, left_alone: Set[str]) -> None:
-        """A saver may round, and a swap or an exact copy must not."""
+        """Notes the tensors that a saver changes, as a swap or an exact copy must not round."""
         saved, values = self._theirs.saved, self._theirs.values
-        for name, tensor in self.ours.values.items() if saved is not values else ():
+        if saved is values:
+            return
+        for name, tensor in self.ours.values.items():
             is_changed = name in values and not is_same_tensor(saved.get(name), values[name])
             if is_changed and name not in left_alone and _fits(tensor, values[name]):
                 self.exact[name] = values[name]
@@ -148,9 +152,9 @@ class Load:
         self.plan.problems.append((joined(self.keys.path, name), what))
 
     def to_copy(self) -> dict[tuple[str, str], Any]:
-        """What must be copied before the first write, by the table that it is in and its name.
+        """The values to copy before the first write, by (name of their table, name in it).
 
-        A loader may keep or edit what it is handed, which must not be the source's own.
+        A loader may keep or edit what it is handed, so it must not get the source's own tensors.
         """
         tensors, is_copied = self.ours.values, self._is_copied or self.plan.operation.swaps
         found = {
@@ -164,10 +168,10 @@ class Load:
         return found
 
     def direct_writes(self, among: Set[int]) -> Iterator[Write]:
-        """For these tensors by `id`, the source's value wherever that is known before the load."""
+        """A write for each tensor in `among`, by `id`, whose value is known before the load."""
         tensors, theirs = self.ours.values, self._theirs
         names = [name for name, t in tensors.items() if id(t) in among and name not in self.skipped]
-        # A state dict has what a saver has made of a tensor.
+        # A state dict holds what a saver made of a tensor, which may not be the tensor's own value.
         own = tensors if theirs.modules or not names else self.ours.run_savers().saved
         for name in names:
             new: Any = theirs.values.get(name)
@@ -230,11 +234,12 @@ def _fits(tensor: Tensor, value: Any) -> bool:
 
 
 def prepare(plan: Plan, loads: list[Load]) -> None:
-    """Makes the copies and the averages that these will hand over, all in one batch."""
+    """Makes, in one batch, the copies and the averages that will be handed to the loaders."""
     _check_ties(plan, loads)
     wanted = {(n, *key): v for n, load in enumerate(loads) for key, v in load.to_copy().items()}
     copies = values_cloned(wanted)
-    # In a batch of their own, or they would be tied to the entries that a loader may edit.
+    # These tables get a batch of their own, or they would be tied to the entries that a loader may
+    # edit.
     tables = [table for load in loads for table in (load.exact, load.before, load.as_saved)]
     kept = {(n, name): tensor for n, table in enumerate(tables) for name, tensor in table.items()}
     for (n, name), copy in values_cloned(kept).items():
@@ -255,7 +260,7 @@ def prepare(plan: Plan, loads: list[Load]) -> None:
 
 
 def _check_ties(plan: Plan, loads: list[Load]) -> None:
-    """A loader would write the second of two values for one tie over the first."""
+    """Reports a tie that would get two different values, as a loader would just keep the second."""
     loaded = [tensor for load in loads for tensor in load.ours.values.values()]
     planned, swaps = plan.all_pairs(), plan.operation.swaps
     if swaps:

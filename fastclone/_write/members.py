@@ -15,7 +15,7 @@ from .checks import Problem
 from .listing import DictListing, Listing, ModuleListing, Source, TensorListing
 from .roles import Role
 
-# A group that holds itself would otherwise never end.
+# The limit on nesting, without which a group that holds itself would never end.
 DEEPEST = 10_000
 
 
@@ -27,18 +27,18 @@ class Member(NamedTuple):
     source: Source
     # The keys of a dict that are members of their own.
     nested: frozenset[str] = frozenset()
-    # For two modules that have been paired by position already.
+    # Set if the two sides are modules that have been paired by position already.
     positions: Positions | None = None
 
 
 def is_item(obj: Any) -> bool:
-    """Whether it saves and loads a state dict, as an optimizer does, but is no module."""
+    """Whether `obj` saves and loads a state dict, as an optimizer does, but is not a module."""
     methods = (getattr(obj, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(obj, (nn.Module, Tensor, Mapping, type)) and all(map(callable, methods))
 
 
 def listed(side: Any, role: str, opened: Callable[[Any], Any] = lambda item: item) -> Any:
-    """With a list in place of each iterable, which may be a generator, and each item `opened`."""
+    """`side` with each iterable, such as a generator, made a list, and each item `opened`."""
     result = [side]
     pending = [(result, 0)]
     while pending:
@@ -166,7 +166,10 @@ def listings_of(
 
 
 def _parameters_among(entries: dict[str, Any], module: Listing | None) -> dict[str, Any]:
-    """Only a module can tell a parameter from a buffer. What its savers make may hide one."""
+    """The entries that count as parameters: all tensors, unless a module tells them from buffers.
+
+    A key that a saver has made counts too, if the saver has hidden a parameter.
+    """
     if module is None:
         return {
             name: value
@@ -184,7 +187,10 @@ def _parameters_among(entries: dict[str, Any], module: Listing | None) -> dict[s
 def _by_position(
     member: Member, ours: Listing | None, theirs: Listing | None, problems: list[Problem]
 ) -> tuple[Listing, Listing]:
-    """A module stands for its `parameters()`, and lends their names to the other side."""
+    """Lists both sides by position.
+
+    A module stands for its `parameters()`, and names both sides.
+    """
     target, source = member.target, member.source.value
     sides = _in_order(target, ours), _in_order(source, theirs)
     if len(sides[0]) != len(sides[1]):

@@ -10,7 +10,7 @@ _FEW_PATHS = 8
 
 
 def joined(path: str, name: str) -> str:
-    """Either may be empty."""
+    """Joins a path and a name with a dot. Either may be empty."""
     return f"{path}.{name}" if path and name else path or name
 
 
@@ -43,7 +43,7 @@ def under(paths: Set[str], names: Mapping[str, Any]) -> set[str]:
 
 
 def split_by_owner(paths: Iterable[str], values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each of some paths that are not nested, the entries under it, in their order."""
+    """For each of `paths`, none of which lies under another, the entries under it, in order."""
     groups: dict[str, dict[str, Any]] = {path: {} for path in paths}
     if "" in groups:
         return {"": dict(values)}
@@ -55,7 +55,7 @@ def split_by_owner(paths: Iterable[str], values: Mapping[str, Any]) -> dict[str,
 
 
 def outermost(modules: list[tuple[str, Any]]) -> dict[str, Any]:
-    """By path, those that lie under no other. They must come parents first."""
+    """The modules that lie under no other, by path. `modules` must list parents first."""
     found: dict[str, Any] = {}
     for path, module in modules:
         if not found or nearest(path, found) is None:

@@ -11,7 +11,7 @@ Buffers = Literal["copy", "average", "keep"]
 class Verb(enum.Enum):
     # As `load_state_dict` does: the target gets what the source's savers give.
     COPY = enum.auto()
-    # These two work on the tensors themselves, even where a saver would give other values.
+    # LERP and SWAP work on the tensors themselves, even where a saver would give other values.
     LERP = enum.auto()
     SWAP = enum.auto()
 

@@ -112,7 +112,7 @@ def _is_dict(listing: Listing) -> bool:
 def _with_caches(
     ours: Listing, theirs: Listing, sources: dict[str, Any], ignored: Set[str]
 ) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """Both sides with the non-persistent buffers that take part, and those that may be left."""
+    """Adds the non-persistent buffers to both sides, and lists those that need not be written."""
     wanted = ours.values.keys() | ours.caches.keys() if ours.caches else ours.values.keys()
     sources = sources | {n: t for n, (t, _) in theirs.caches.items() if n in wanted}
     targets = ours.values | {n: t for n, (t, _) in ours.caches.items() if n in sources}
@@ -134,13 +134,13 @@ def _have_same_numbers(ours: Listing, theirs: Listing, path: str) -> bool:
 
 
 def _owed(values: dict[str, Any], absent: list[str], paired: Iterable[str]) -> list[str]:
-    """A state dict needs only one name of a tie."""
+    """The `absent` names that are really missing: a state dict needs only one name of a tie."""
     tensors = [values[name] for name in paired if is_a(values[name], Tensor)]
     return overlap.uncovered({name: values[name] for name in absent}, tensors)
 
 
 def _is_replaced(name: str, old: Any, new: Any) -> bool:
-    """Whether a state dict's entry is no tensor that the new value could be written into."""
+    """Whether a state dict's entry must be replaced, as the new value cannot be written into it."""
     # Copied in place, a quantized tensor would share the scales of its source.
     if not is_a(old, Tensor) or old.is_quantized:
         return True

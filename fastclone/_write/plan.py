@@ -34,16 +34,16 @@ class Pairs(NamedTuple):
 
     targets: list[Any]
     sources: list[Any]
-    # Asked for only if something needs a closer look.
+    # Gives the pairs' names. It is called only if a pair is doubtful.
     names: Callable[[], Iterable[str]]
-    # Whether a target that proves not to be writable is left, as a cache is.
+    # Whether a target that proves not to be writable is left alone, as a cache is.
     is_optional: bool = False
     # False where no module tells which of the tensors are parameters.
     are_told_apart: bool = True
 
 
 class Plan:
-    """Making it writes nothing."""
+    """The writes and actions of one call. Building a plan writes nothing."""
 
     def __init__(self, operation: Operation = COPY, all_ordinary: bool = False) -> None:
         self.operation = operation
@@ -60,14 +60,15 @@ class Plan:
         self.roots: list[nn.Module] = []
         self.managers: list[Any] = []
 
-        # These run other people's code, which may raise, or add to the problems.
+        # Actions that run other people's code, which may raise, or add to the problems.
         self.calls: list[Action] = []
-        # The objects that it belongs to. They are set aside first, less the `untouched` tensors.
+        # The objects that `calls` may change. They are backed up first, less the `untouched`
+        # tensors.
         self.guarded: list[Any] = []
         self.untouched: set[int] = set()
-        # These run before the first write, and undo themselves.
+        # Plans that run before the first write, and undo themselves.
         self.rehearsals: list[Plan] = []
-        # These cannot fail, and follow the writes.
+        # Actions that follow the writes, and cannot fail.
         self.last: list[Action] = []
         self.is_done = False
 
@@ -82,9 +83,9 @@ class Plan:
         raise_if_any(self.problems)
 
     def attempt(self, is_rehearsal: bool = False) -> None:
-        """If it leaves `problems`, nothing has changed.
+        """Checks and writes. If there are `problems` afterwards, nothing has changed.
 
-        A rehearsal is undone too, but for the attributes that a module's copy hook leaves out.
+        A rehearsal is undone too, except for the attributes that a module's copy hook leaves out.
         """
         try:
             writes, also_changed = self._checked()
@@ -100,7 +101,8 @@ class Plan:
                     modules.before_write(tensor)
                 for rehearsal in self.rehearsals:
                     rehearsal.attempt(is_rehearsal=True)
-                    # Its loaders may have moved a storage.
+                    # The rehearsal's loaders may have moved a storage, so the writes are planned
+                    # again.
                     writes = writes.part([True] * len(writes.targets))
                 if self.calls:
                     self._write_around_calls(writes, is_rehearsal)
@@ -110,7 +112,7 @@ class Plan:
                     self.is_done = True
                     self._finish(also_changed)
         finally:
-            # They refer to it, and the cycle would keep both sides alive.
+            # The actions refer to this plan, and the cycle would keep both sides alive.
             self.calls, self.last, self.rehearsals = [], [], []
 
     def tell_managers(self) -> None:
@@ -126,7 +128,7 @@ class Plan:
                     action()
 
     def _write_around_calls(self, writes: Writes, is_rehearsal: bool) -> None:
-        """What the calls can see is set aside, and written before them. The rest waits."""
+        """Backs up and writes what the calls can see, runs the calls, and then writes the rest."""
         is_seen = self._is_seen_by_calls(writes.targets)
         if self.operation.swaps:
             is_seen = list(map(max, is_seen, self._is_seen_by_calls(writes.sources)))
@@ -151,7 +153,7 @@ class Plan:
         backup.roll_back(keeps_left_out=not self.problems)
 
     def _is_seen_by_calls(self, tensors: list[Tensor]) -> list[bool]:
-        """For each, whether a guarded module or one of its hooks can reach its storage."""
+        """For each tensor, whether a guarded module or one of its hooks can reach its storage."""
         guarded = [obj for obj in self.guarded if is_a(obj, nn.Module)]
         if not (tensors and guarded):
             return [False] * len(tensors)
@@ -163,7 +165,7 @@ class Plan:
         ]
 
     def _planned(self) -> tuple[Writes, list[Tensor]]:
-        """As if nothing needed a closer look. The list has the targets that gave way to shards."""
+        """The unchecked writes, and the sharded tensors that their local shards have replaced."""
         targets: list[Any] = []
         sources: list[Any] = []
         for pairs in self.all_pairs():
@@ -186,7 +188,7 @@ class Plan:
         return writes, sharded
 
     def _check_means(self, planned: Writes, names: _Names) -> None:
-        """A weight that cannot be averaged must be equal on both sides. A buffer is copied."""
+        """Reports each weight that cannot be averaged and differs between the sides."""
         if not self.operation.averages:
             return
         # A caller who averages buffers too has said that the integers among them are copied.
@@ -262,7 +264,7 @@ def _count(pairs: list[Pairs]) -> int:
 
 
 def _tensors_in_reach(guarded: list[nn.Module]) -> Iterator[Tensor]:
-    """Through what they hold, and through what their callables capture or name."""
+    """The tensors that the modules hold, or that their callables capture or name."""
     held = Inventory(guarded, {}, list_all=False)
     yield from held.tensors
     parts = _graph.reach(guarded, lambda m: (c for _, c in modules.registries(m)[2].items()))
@@ -282,7 +284,9 @@ def _put_shards(targets: list[Any], sources: list[Any], both_ways: bool) -> list
     """Puts shards in place of the sharded tensors that match. Returns those that will change."""
     finders = {c: kind_of(c).shards for c in {*map(type, targets), *map(type, sources)}}
     replaced: list[Tensor] = []
-    for at, target in enumerate(targets) if any(finders.values()) else ():
+    if not any(finders.values()):
+        return replaced
+    for at, target in enumerate(targets):
         source = sources[at]
         if find_shards := finders[type(target)] or finders[type(source)]:
             try:

@@ -17,9 +17,10 @@ class Role:
 
     SAVES = 1
     LOADS = 2
-    # It must be told before a write, as an FSDP2 module must.
+    # The module must be told before a write, as an FSDP2 module must.
     MANAGES = 4
-    # Its state is not simply in its three registries, so the native walks leave it to Python.
+    # The module's state is not simply in its three registries, so the native walks leave it to
+    # Python.
     UNUSUAL = 8
 
 
@@ -32,7 +33,7 @@ def _lasting_role(cls: type) -> int:
 
 
 def role_of_class(cls: type) -> int:
-    """Savers and loaders are looked up on each call, since libraries patch them in."""
+    """The Role flags of `cls`. Savers and loaders are not cached, since libraries patch them in."""
     role = _lasting_role(cls)
     if not issubclass(cls, nn.Module) or loading.has_plain_methods(cls):
         return role
@@ -55,5 +56,5 @@ def native_rules(judge: Callable[[type], int] = role_of_class) -> NativeRules:
 
 
 def managers_of(root: nn.Module) -> list[Any]:
-    """The modules above it that must be told before a write."""
+    """The modules above `root` that must be told before a write."""
     return kind_of(nn.Module).managers_above(root)

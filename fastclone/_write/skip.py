@@ -32,11 +32,15 @@ class Skip:
         return bool(self.asks_frozen or self.others or self._paths)
 
     def paths(self, target: Any, source: Any, sides: Sides) -> set[str]:
-        """Paths and objects may be of either side. Types and functions are asked of the target."""
+        """The paths to skip.
+
+        Paths and objects may name either side. Types and functions are applied to the target.
+        """
         if not self._is_resolved:
             chosen = self._selected(target, source, sides) if self.others else set()
-            for path, ours, theirs in sides if self.asks_frozen else ():
-                chosen.update(joined(path, name) for name in _frozen(ours, theirs))
+            if self.asks_frozen:
+                for path, ours, theirs in sides:
+                    chosen.update(joined(path, name) for name in _frozen(ours, theirs))
             self._paths |= chosen | _tied_to(chosen, sides)
             self._is_resolved = True
         return self._paths
@@ -68,7 +72,7 @@ class Skip:
 
 
 def by_member(paths: set[str], members: list[str]) -> list[set[str]]:
-    """For each member, the paths as it spells them. The empty one stands for all of it."""
+    """For each member, the paths relative to it. An empty path stands for the whole member."""
     if members == [""]:
         return [paths]
     found: dict[str, set[str]] = {member: set() for member in members}
@@ -88,7 +92,7 @@ def _named(path: str, listing: Listing) -> dict[str, Any]:
 
 
 def _frozen(ours: Listing, theirs: Listing) -> set[str]:
-    """A target that is frozen throughout, as an average is, cannot tell what is being trained."""
+    """The frozen parameters' names. A wholly frozen target, such as an average, asks the source."""
     asked = ours.parameters
     if not any(parameter.requires_grad for parameter in asked.values()):
         kept = {n: v for n, v in theirs.values.items() if isinstance(v, nn.Parameter)}
@@ -119,7 +123,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def _through_repeated_loaders(paths: set[str], member: str, ours: Listing) -> Iterator[str]:
-    """A module that is met twice must not load under one path what is skipped under the other."""
+    """Skips under all paths of a repeated loader what is skipped under one of them."""
     places: dict[int, dict[str, None]] = defaultdict(dict)
     for path, module in ours.loaders:
         places[id(module)][joined(member, path)] = None

@@ -27,7 +27,7 @@ _Resolved = tuple[list[tuple[Listing, Listing] | None], list[set[str]]]
 
 @untraced
 def write(target: Any, source: Source, operation: Operation = COPY, skip: Skip = NO_SKIP) -> None:
-    """Both sides must be `listed`."""
+    """Writes `source` into `target`. Both must have been through `members.listed`."""
     if skip or not (isinstance(target, nn.Module) and isinstance(source.value, nn.Module)):
         return plan_for(target, source, operation, skip).run()
     found = by_position.pair_by_position(target, source.value, operation)

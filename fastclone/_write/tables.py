@@ -16,7 +16,7 @@ def _base_of(container: Any) -> Any:
 
 
 def contents_of(container: Any) -> Any:
-    """A dict of its entries, or a list of its items."""
+    """A dict of the container's entries, or a list of its items."""
     base = _base_of(container)
     if type(container) is dict:
         return container.copy()
@@ -24,7 +24,7 @@ def contents_of(container: Any) -> Any:
 
 
 def holds(container: Any, contents: Any) -> bool:
-    """Whether it has the very same objects, in the same order."""
+    """Whether `container` has the very objects of `contents`, in the same order."""
     now = contents_of(container)
     if type(now) is dict:
         return _are_same_keys(now, contents) and all(
@@ -36,7 +36,7 @@ def holds(container: Any, contents: Any) -> bool:
 
 
 def _are_same_keys(ours: Collection[Any], theirs: Collection[Any]) -> bool:
-    """In the same order. Tensors are keys too, and `==` would compare their elements."""
+    """Whether the keys match in order. A key may be a tensor, whose `==` compares elements."""
     return len(ours) == len(theirs) and (
         all(map(operator.is_, ours, theirs))
         or all(a is b or (hash(a) == hash(b) and a == b) for a, b in zip(ours, theirs, strict=True))
@@ -44,7 +44,7 @@ def _are_same_keys(ours: Collection[Any], theirs: Collection[Any]) -> bool:
 
 
 def refill(container: Any, contents: Any) -> None:
-    """One that is unchanged is not written."""
+    """Makes `container` hold `contents`. It is not written if it holds them already."""
     if holds(container, contents):
         return
     base = _base_of(container)
@@ -52,7 +52,7 @@ def refill(container: Any, contents: Any) -> None:
         base.clear(container)
         (base.update if base is set else base.extend)(container, contents)
         return
-    # It is emptied only to get the order right, since another thread may be reading it.
+    # The dict is emptied only if its order must change, since another thread may be reading it.
     if not _are_same_keys(list(base.__iter__(container)), contents):
         base.clear(container)
     for key, value in contents.items():

@@ -1,6 +1,7 @@
 """Lists two trees of ordinary modules, for pairing by position where there is no native walk.
 
-Each step asks one thing of a whole level of modules, so that no Python code runs for any one.
+Each step maps C functions over a whole level of modules, so that no Python code runs for each
+module.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ _tables = operator.itemgetter(*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT)
 
 class Tree(NamedTuple):
     parameters: list[Any]
-    # The persistent ones.
+    # The persistent buffers only.
     buffers: list[Any]
     # The modules that have non-persistent buffers.
     caching: list[Any]
 
 
 def uniform_trees(roots: list[Any], roles: tuple[int, int]) -> tuple[Tree, Tree] | None:
-    """None unless both have the same names everywhere, and no module has a role of its side."""
+    """Lists both trees. None if their names differ anywhere, or a module has its side's role."""
     try:
         ours, theirs = (_listed(root, role) for root, role in zip(roots, roles, strict=True))
     except KeyError:
@@ -36,7 +37,7 @@ def uniform_trees(roots: list[Any], roles: tuple[int, int]) -> tuple[Tree, Tree]
 
 
 def _listed(root: Any, role: int) -> tuple[Tree, list[Any]] | None:
-    """With an outline, which is equal for two trees only if their lists pair up."""
+    """Lists one tree, with an outline that is equal for two trees only if their lists pair up."""
     roles, seen = classes.Answers(role_of_class), set[int]()
     level, tree, outline = [root], Tree([], [], []), list[Any]()
     while level:
@@ -66,7 +67,7 @@ def _listed(root: Any, role: int) -> tuple[Tree, list[Any]] | None:
 
 
 def _present(tables: list[dict[str, Any]], outline: list[Any]) -> Iterable[Any]:
-    """The values that are not None."""
+    """The tables' values that are not None. The tables' layout is added to `outline`."""
     values = list(_chain(map(dict.values, filter(None, tables))))
     are_present = list(map(operator.is_not, values, itertools.repeat(None)))
     outline += list(map(len, tables)), list(_chain(tables)), are_present
@@ -74,13 +75,15 @@ def _present(tables: list[dict[str, Any]], outline: list[Any]) -> Iterable[Any]:
 
 
 def _take_part(modules: list[Any], fields: list[dict[str, Any]], role: int) -> bool:
-    """Whether one of them has hooks or methods of its own for the role."""
+    """Whether any of the modules has hooks or methods of its own for the role."""
     rules = native_rules()
     for flag, names, has_own in (
         (Role.SAVES, rules.saving, loading.instance_saves),
         (Role.LOADS, rules.loading, loading.instance_loads),
     ):
-        for name in names if role & flag else ():
+        if not role & flag:
+            continue
+        for name in names:
             values = map(dict.get, fields, itertools.repeat(name))
             if any(map(has_own, itertools.compress(modules, values))):
                 return True

@@ -46,7 +46,7 @@ def _copy_attributes(cloner: Cloner, x: Any) -> Any:
     cloner.note_state_hook(x)
     state = x.__getstate__() if chooses_state else dict(own)
     left_out = own.keys() - state.keys() if is_a(state, dict) else own.keys()
-    # One that the state replaces may be uncopyable too.
+    # An attribute that the state replaces may be uncopyable too.
     replaced = {n for n in own.keys() - left_out if state[n] is not own[n]}
     unwanted = {n for n in left_out | replaced if not advice.can_copy(own[n])}
     cloner.copy_structure(x, y, without=unwanted)

@@ -41,12 +41,12 @@ class Stepped(NamedTuple):
 
     saved: Tensor
     live: Tensor
-    # Whether its group, as the snapshot has it, keeps counters on the CPU.
+    # Whether the parameter's group, as the snapshot has it, keeps counters on the CPU.
     counts_on_host: bool
 
 
 def restore_optimizer(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
-    """It waits until the modules have said which parameter is which."""
+    """Queues the optimizer until the modules have been paired, which pairs its parameters."""
     walk.optimizers.append((_restore, live, saved, scope))
 
 
@@ -76,7 +76,10 @@ def _restore(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
 
 
 def _pair_parameters(walk: Walk, ours: list[Any], saved: Any, must_fit: bool) -> bool:
-    """Those that no module has are paired by position. Groups that were added since are let go."""
+    """Pairs by position the parameters that no module holds. False if the groups do not fit.
+
+    Groups that were added since the snapshot are removed.
+    """
     theirs = saved.param_groups
     if theirs is None or any((group or {}).get("params") is None for group in theirs):
         what = "dropped, but needed to pair the state. Let drop= select the whole optimizer"
@@ -109,7 +112,7 @@ def _groups_complaint(ours: list[int], theirs: list[int]) -> str:
 
 
 def _surrounds(optimizer: Any, value: Any) -> bool:
-    """Whether it is the model or its trainer, which an optimizer that is restored alone leaves."""
+    """Whether `value` is the model or its trainer, which an optimizer's own restore leaves."""
     if not is_a(value, nn.Module):
         return any(is_a(part, nn.Module) for part in _graph.attributes(value).values())
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -117,13 +120,13 @@ def _surrounds(optimizer: Any, value: Any) -> bool:
 
 
 def _follow(groups: list[Any], first: Tensor, _: Any, new: Tensor) -> Tensor:
-    """A tensor that is no parameter's state must still be on one of the optimizer's devices."""
+    """Moves a tensor that is no parameter's state to one of the optimizer's devices if needed."""
     is_astray = not new.is_cpu and all(p.device != new.device for g in groups for p in g["params"])
     return new.to(first.device) if is_astray else new
 
 
 def _pair_states(walk: Walk, live: Any, saved: Any, groups: list[Any], scope: Scope) -> None:
-    """Each of the snapshot's `groups` comes with whether it keeps counters on the CPU."""
+    """Pairs each parameter's state. `groups` has (saved group, keeps counters on the CPU) pairs."""
     if _pair_states_at_once(walk, live, saved, groups):
         return
     owners = {
@@ -159,13 +162,13 @@ def _suit(owner: Stepped, name: Any, state: Tensor) -> Tensor:
 
 
 def _is_misplaced(name: Any, value: Any, owner: Stepped) -> bool:
-    """Whether the restored group's settings want a counter beside the parameter, and it is not."""
+    """Whether `value` is a counter that must move to its parameter's device for this group."""
     is_apart = is_counter(name, value, owner.live) and value.device != owner.live.device
     return is_apart and not owner.counts_on_host
 
 
 def _pair_states_at_once(walk: Walk, live: Any, saved: Any, groups: list[Any]) -> bool:
-    """A shortcut for the usual `state`: the same tensors as it had, with other values."""
+    """A shortcut for the usual `state`, whose tensors differ from the snapshot's only in value."""
     core, tables = _native.load(), [list(side.values()) for side in (live, saved)]
     if core is None or walk.dropped_places or len(live) != len(saved):
         return False
@@ -206,7 +209,7 @@ def copy_into_optimizer(plan: Plan, path: str, target: Any, source: Source) -> b
 
 
 def loaded_parts(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
-    """A loader replaces the state and may edit the groups, but leaves the tensors in them."""
+    """The dicts that a loader may edit, though not their tensors, and the other attributes."""
     own = vars(optimizer)
     tables = [own.get("state"), *own.get("param_groups", ())]
     others = [value for name, value in own.items() if name not in ("state", "param_groups")]

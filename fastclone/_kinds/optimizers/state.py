@@ -23,7 +23,7 @@ _STEP = "step"
 
 
 def is_optimizer_class(cls: type) -> bool:
-    """Not every wrapper derives from `Optimizer`."""
+    """Whether `cls` is an optimizer, or a wrapper that acts as one without deriving from it."""
     if issubclass(cls, (Optimizer, nn.Module, LRScheduler)):
         return issubclass(cls, Optimizer)
     return _defines(cls, "step") and (_defines(cls, "zero_grad") or _defines(cls, "param_groups"))
@@ -34,7 +34,7 @@ def _defines(cls: type, name: str) -> bool:
 
 
 def is_wrapper(optimizer: Any) -> bool:
-    """Whether it holds another optimizer, as Lookahead and SAM do."""
+    """Whether the optimizer holds another optimizer, as Lookahead and SAM do."""
     own = list(attributes(optimizer).values())
     listed = (v.values() if type(v) is dict else v for v in own if type(v) in (dict, list, tuple))
     firsts = (item for items in listed for item in itertools.islice(items, 1))
@@ -47,14 +47,14 @@ def was_constructed(attributes: dict[str, Any]) -> bool:
 
 
 def has_torchs_loader(optimizer: Any) -> bool:
-    """Whether it takes a state dict as it is, with no code of anyone else's."""
+    """Whether the optimizer loads a state dict by torch's own code, with no override or hook."""
     tables = ("pre", "post")
     hooks = (vars(optimizer).get(f"_optimizer_load_state_dict_{when}_hooks") for when in tables)
     return type(optimizer).load_state_dict is Optimizer.load_state_dict and not any(hooks)
 
 
 def fixed_tensors(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
-    """Each tensor that must keep its type, and whether it stays on its device too."""
+    """Each tensor that must keep its dtype, and whether it must keep its device too."""
     own = vars(optimizer)
     state = own.get("state", {})
     for group in own.get("param_groups", ()):
@@ -65,7 +65,9 @@ def fixed_tensors(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
                     yield value, on_host and value.is_cpu
         for parameter in group.get("params", ()):
             entries = state.get(parameter)
-            for name, value in entries.items() if isinstance(entries, dict) else ():
+            if not isinstance(entries, dict):
+                continue
+            for name, value in entries.items():
                 if is_counter(name, value, parameter):
                     # Another library may add a tensor on the device to its scalars.
                     is_torchs = name == _STEP or classes.is_torch(type(optimizer).step.__module__)
@@ -73,19 +75,19 @@ def fixed_tensors(optimizer: Any) -> Iterator[tuple[Tensor, bool]]:
 
 
 def counts_on_host(optimizer: Any, group: dict[str, Any]) -> bool:
-    """ASGD always keeps its counters beside the parameter, and others do when asked."""
+    """Whether the group's counters are on the CPU. ASGD's, fused and capturable ones are not."""
     return not (group.get("capturable") or group.get("fused") or is_a(optimizer, ASGD))
 
 
 def suited(name: object, state: Tensor, old: Tensor, new: Tensor, on_host: bool) -> Tensor:
-    """An entry of the state of the parameter `old`, in the type and place that `new` needs."""
+    """An entry of the state of the parameter `old`, in the dtype and device that `new` needs."""
     if is_counter(name, state, old):
         return state if state.is_cpu and on_host else state.to(new.device)
     return state.to(new.device, new.dtype if state.dtype == old.dtype else state.dtype)
 
 
 def is_counter(name: object, value: object, parameter: Tensor) -> bool:
-    """Whether an entry of a parameter's state is one number, and no value for each element."""
+    """Whether an entry of a parameter's state is a single number, not one value per element."""
     if not isinstance(value, Tensor) or value.numel() != 1:
         return False
     is_alike = (value.shape, value.dtype, value.device) == (
@@ -97,7 +99,7 @@ def is_counter(name: object, value: object, parameter: Tensor) -> bool:
 
 
 def rekeyed(value: Any, new_ids: Callable[[int], int]) -> Any:
-    """A dict or a set that knows parameters by their `id`, with the `id` of another for each."""
+    """A dict or a set that is keyed by parameters' `id`s, with each key mapped by `new_ids`."""
     if not is_a(value, (dict, set)) or not any(type(k) is int and new_ids(k) != k for k in value):
         return value
     keys = [new_ids(key) if type(key) is int else key for key in value]

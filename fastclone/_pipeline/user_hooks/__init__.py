@@ -1,1 +1,1 @@
-"""Mends what a class's own copy hook did past `clone`'s rules. `mend` is the only way in."""
+"""Corrects what a class's own copy hook did outside `clone`'s rules. `mend` is the entry point."""

@@ -1,6 +1,7 @@
-"""Pairs the modules and weights that a hook has made by itself with the source's, by name.
+"""Pairs the modules and weights that a copy hook has built itself with the source's, by name.
 
-They then count as the copies, so that an optimizer, a tie or a back reference elsewhere finds them.
+The hook's objects then count as the copies, so that an optimizer, a tie or a back reference
+elsewhere finds them.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ class Counterparts:
         self._cloner.remember(old, new)
 
     def _replace_unlike(self, pair: Pair) -> None:
-        """For a parameter that came back as a plain tensor, or a layer changed since `__init__`."""
+        """Replaces a parameter that came back as a tensor, or a layer changed since `__init__`."""
         old, new, holders = pair.old, pair.new, pair.holders
         if is_a(old, Tensor):
             is_lost = id(old) in self._cloner.memo and old.shape == new.shape
@@ -107,7 +108,7 @@ class Counterparts:
             self._replacements.add(new, self._cloner.copy(old))
 
     def _tie_to_its_views(self, old: Tensor, new: Tensor) -> None:
-        """For a tensor with a hook of its own, which has copied its data apart from its views."""
+        """Ties the copy that a tensor's own hook has made to the copies of that tensor's views."""
         stage, table = self._context.stage, self._replica.tensors
         if stage.has_views(old) and (old.shape, old.dtype) == (new.shape, new.dtype):
             with torch.no_grad():
@@ -124,7 +125,8 @@ class Counterparts:
         has_views = stage.has_views(old)
         if not (is_weight or has_views) or nn.parameter.is_lazy(old) or old.shape != new.shape:
             return
-        # These come out as a new module has them, whatever state dict it has loaded.
+        # A rebuilt module has a new module's dtypes, devices and non-persistent buffers, whatever
+        # state dict it has loaded.
         lost_values = may_lose and (
             (old.dtype, old.device) != (new.dtype, new.device)
             or (is_buffer and pair.name in vars(holder)[torch_nn.NON_PERSISTENT])
@@ -149,7 +151,7 @@ def _public_parts(obj: Any) -> list[_graph.Part]:
 
 
 def _has_other_parameters(old: Any, new: Any) -> bool:
-    """As when the source's layer has been pruned, and so has a `weight_orig`."""
+    """Whether `old` has a parameter that `new` lacks, as a pruned layer has `weight_orig`."""
     ours, theirs = (_graph.attributes(obj).get(torch_nn.PARAMETERS) for obj in (old, new))
     return type(ours) is type(theirs) is dict and not ours.keys() <= theirs.keys()
 
@@ -171,7 +173,7 @@ def _write(copy: Tensor, values: Tensor) -> None:
     is_writable = memory.is_dense(copy) and memory.is_strided(values) and not values.is_meta
     if is_writable and not copy.is_meta and not memory.is_freed(values):
         target, source = memory.as_plain(copy), memory.as_plain(values)
-        # Nearly always they are equal, and a write would cost a snapshot its shared pages.
+        # The values are nearly always equal, and a write would cost a snapshot its shared pages.
         if (target.dtype, target.device) != (source.dtype, source.device) or not torch.equal(
             target, source
         ):
@@ -179,9 +181,9 @@ def _write(copy: Tensor, values: Tensor) -> None:
 
 
 def _with_what_it_lost(old: Any, new: Any, cloner: Cloner) -> Any:
-    """A twin of a module that was built anew, with what the source got after its constructor.
+    """A shallow copy of the rebuilt module `new`, with what `old` gained after its constructor.
 
-    None if nothing is missing. An attribute that the class's own code never reads is not missed.
+    None if nothing is missing. An attribute that the class's own code never reads does not count.
     """
     ours, theirs = vars(old), vars(new)
     if not (_graph.is_ordinary_module(type(new)) and theirs.keys() >= torch_nn.MODULE_FIELDS):
@@ -211,7 +213,7 @@ def _with_what_it_lost(old: Any, new: Any, cloner: Cloner) -> Any:
 
 
 def _names_read_by(cls: type) -> set[Any]:
-    """The attributes of `self` that its methods use once it is constructed."""
+    """The attributes of `self` that the methods of `cls`, other than `__init__`, use."""
     spaces = (classes.namespace_of(base) for base in classes.bases_of(cls))
     members = [m for space in spaces for name, m in space.items() if name != "__init__"]
     members += [m.fget for m in members if type(m) is property]

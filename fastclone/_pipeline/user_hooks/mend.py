@@ -1,7 +1,8 @@
-"""All that follows the copy hooks, in order.
+"""The steps that follow the copy hooks, in order.
 
-There is no telling whether an object that a hook returns is new, or comes from a registry. So none
-is changed in place: whatever leads to a part that must change is copied once more.
+An object that a hook returns may be new or may come from a registry, and there is no telling which.
+So no such object is changed in place: whatever leads to a part that must change is copied once
+more.
 """
 
 from __future__ import annotations

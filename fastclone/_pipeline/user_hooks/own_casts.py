@@ -20,7 +20,7 @@ def run_own_casts(context: Context, replica: Replica) -> None:
     spared = {id(table[id(t)]) for t in plain if stage.is_spared(t)}
     if not spared:
         return
-    # Each holds the tensor that it replaces, so that no `id` is used again.
+    # Each entry keeps the replaced tensor alive, so that no `id` is reused.
     narrowed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def narrow(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Copies once more, with no hook, all of a result that leads to a part which must change."""
+"""Copies again, with no hooks, each object in a result that leads to a part which must change."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FILLABLE = (OrderedDict, defaultdict, dict, list, deque, set, tuple)
 
 
 class Replacements(dict[int, tuple[Any, Any]]):
-    """By `id`, each object that is to give way, and what takes its place."""
+    """By `id`, each object that is to be replaced, paired with its replacement."""
 
     def add(self, old: Any, new: Any) -> None:
         if self.final(new) is not old:
@@ -37,7 +37,7 @@ class Replacements(dict[int, tuple[Any, Any]]):
 
 
 def held_by(obj: Any) -> list[Any]:
-    """Its parts, with a tensor's post-accumulate hooks and the parameter that it is a view of."""
+    """The object's parts, plus a tensor's post-accumulate hooks and the parameter that it views."""
     values = _graph.values_of(obj)
     if is_a(obj, Tensor):
         values += autograd.viewed_parameter(obj), autograd.post_accumulate_hooks(obj)
@@ -47,7 +47,7 @@ def held_by(obj: Any) -> list[Any]:
 def recopy(context: Context, replica: Replica, cloner: Cloner, replacements: Replacements) -> None:
     shared, ours = context.selection.shared, replica.tensors
     roots = [replica.result, *(new for _, new in replacements.values())]
-    # The rules have reached these tensors already.
+    # `clone`'s options have been applied to these tensors already.
     finished = _graph.by_id(ours[id(t)] for t in context.index.tensors if id(t) in ours)
     finished |= _graph.by_id(ours[key] for key in context.selection.aliased)
     ends = {**shared, **replacements}
@@ -82,7 +82,7 @@ def _tensors_to_change(
     finished: dict[int, Any],
     replacements: Replacements,
 ) -> tuple[list[Tensor], set[int]]:
-    """Those of the hooks' tensors that need new memory, and the `id` of all that must change."""
+    """The hooks' tensors that need new memory, and the `id` of every tensor that must change."""
     options, stage = context.options, again.stage
     tensors = [tensor for tensor in tensors if not memory.is_freed(tensor)]
     own = _graph.by_id(t for t in context.index.tensors if id(t) not in context.selection.aliased)
@@ -113,7 +113,8 @@ def _tensors_to_change(
         leaves = filter(autograd.is_leaf, tensors)
         changed.update(id(t) for t in leaves if stage.requires_grad(t) != t.requires_grad)
         derived = list(itertools.filterfalse(autograd.is_leaf, tensors))
-    # Their history would lead a backward pass into the source, or to a leaf that is replaced.
+    # A derived tensor must change if a backward pass through it would reach the source, or a leaf
+    # that is replaced.
     gone = changed | own.keys() | replacements.keys()
     changed.update(
         id(t) for t in derived if not gone.isdisjoint(map(id, backrefs.leaves_behind(t)))
@@ -124,7 +125,7 @@ def _tensors_to_change(
 def _leading_to(
     keys: list[int], roots: list[Any], ends: dict[int, Any]
 ) -> tuple[set[int], dict[int, Any]]:
-    """The `id` of each object that holds one of these, at any depth, and all objects by `id`."""
+    """The `id` of each object that holds one of `keys` at any depth, and all objects by `id`."""
     found = Inventory(roots, ends, held_by, notes_holders=True)
     objects = found.objects()
     holders = [obj for obj in found.others if is_a(obj, closures.CAPTURING)]
@@ -135,7 +136,7 @@ def _leading_to(
         stale |= latest
         keys = [key for key, held in captures if key not in stale and not held.isdisjoint(latest)]
         for obj in (objects[key] for key in latest if key in objects and key not in ends):
-            # The object that it replaces may live on, and must not share these with it.
+            # The replaced object may live on, so its copy needs its own `__dict__` and tables.
             own = _graph.attributes(obj)
             fields = map(own.get, torch_nn.MODULE_FIELDS) if is_a(obj, nn.Module) else ()
             tables = (t for t in (own, *fields) if id(t) in objects and is_a(t, (dict, set)))
@@ -182,7 +183,7 @@ class _Recopier(Cloner):
         return False
 
     def resume_survey(self, state: object) -> None:
-        """All that needs new memory has it already."""
+        """Does nothing, since every tensor that needs new memory has it already."""
 
     def find_hook(self, x: Any) -> None:
         return None

@@ -20,8 +20,8 @@ def check_applied(
 ) -> None:
     """Raises if a copy hook has made its own version of what was to be shared or dropped.
 
-    Only a `__deepcopy__` `may_ignore_memo`. A state hook is free to refill or to renumber a
-    container that has lost an item, as long as it does not rebuild dropped weights.
+    `may_ignore_memo` is true if a `__deepcopy__` has run. A state hook is free to refill or to
+    renumber a container that has lost an item, as long as it does not rebuild dropped weights.
     """
     selection, table = context.selection, replica.tensors
     expected = selection.memo_entries()
