@@ -40,7 +40,7 @@ __all__ = [
 
 # The module that defines each public name. It is imported on first use, so that a program which
 # only patches `copy.deepcopy` starts quickly.
-_HOMES = {
+_DEFINED_IN = {
     "CloneError": "_errors",
     "EMA": "_ema",
     "Snapshot": "_snapshot",
@@ -60,9 +60,9 @@ _HOMES = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _DEFINED_IN:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(_forks.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = getattr(_forks.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

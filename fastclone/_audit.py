@@ -95,7 +95,7 @@ def audit(source: object, copy: object, *, share: Selector | None = None) -> Rep
 class _Audit:
     def __init__(self, source: object, copy: object, intended: dict[int, Any]) -> None:
         self._source, self._copy, self._intended = source, copy, intended
-        ours = self._ours = Inventory(source, intended, notes_holders=True)
+        ours = self._source_parts = Inventory(source, intended, notes_holders=True)
         self._in_source = ours.objects()
         for key in intended:
             self._in_source.pop(key, None)
@@ -104,13 +104,13 @@ class _Audit:
         common = map(self._in_source.__getitem__, keys)
         # What is shared whole is one finding, not one for each part.
         self._shared = _graph.by_id(obj for obj in common if is_a(obj, (nn.Module, Tensor)))
-        self._theirs = Inventory(copy, intended | self._shared) if self._shared else theirs
-        self._in_copy = self._theirs.objects()
+        self._copy_parts = Inventory(copy, intended | self._shared) if self._shared else theirs
+        self._in_copy = self._copy_parts.objects()
         # The blocks stay alive throughout: unpacked weights are temporaries, whose addresses would
         # otherwise be reused.
-        blocks = _Blocks(ours), _Blocks(self._theirs)
+        blocks = _Blocks(ours), _Blocks(self._copy_parts)
         overlapping = set(map(id, overlap.candidates(blocks[0].memory + blocks[1].memory)))
-        self._our_blocks, self._their_blocks = (
+        self._source_blocks, self._copy_blocks = (
             [(block, obj) for block, obj in side if id(block) in overlapping] if overlapping else []
             for side in blocks
         )
@@ -144,10 +144,10 @@ class _Audit:
             for kind, rest, detail in found.pop(id(obj), ()):
                 yield Finding(kind, join(path, rest) if rest else path, detail)
         yield from _missing_members(self._source, self._copy)
-        overlapping = {id(obj) for _, obj in self._our_blocks}
-        members = _instances(self._ours.everything, nn.Module, Tensor)
-        matters = self._ours.leads_to([*overlapping, *self._intended, *map(id, members)])
-        bare = set(map(id, self._ours.tensors)).difference(self._ours.annotated)
+        overlapping = {id(obj) for _, obj in self._source_blocks}
+        members = _instances(self._source_parts.everything, nn.Module, Tensor)
+        matters = self._source_parts.leads_to([*overlapping, *self._intended, *map(id, members)])
+        bare = set(map(id, self._source_parts.tensors)).difference(self._source_parts.annotated)
         yield from _lost_structure(self._source, self._copy, overlapping, bare, matters)
 
     def _sharing(self) -> Iterator[_Tie]:
@@ -158,11 +158,11 @@ class _Audit:
         for key, obj in common.items():
             if key in self._shared or (key in tables and is_a(obj, (dict, set))):
                 yield obj, "shared", "", f"the source's own {type(obj).__qualname__}"
-        for block, obj in self._their_blocks:
+        for block, obj in self._copy_blocks:
             is_intended = self._intended_memory.find(block)
             if not is_intended and (part := self._ties.part_under(block)) is not None:
                 yield obj, "shared", "", f"lies in the memory of {self._name(part)}"
-        for tensor in itertools.filterfalse(autograd.is_leaf, self._theirs.tensors):
+        for tensor in itertools.filterfalse(autograd.is_leaf, self._copy_parts.tensors):
             leaves = (t for t in backrefs.leaves_behind(tensor) if id(t) in self._in_source)
             for leaf in itertools.islice(leaves, 1):
                 yield tensor, "autograd", "", f"its gradient flows to {self._name(leaf)}"
@@ -173,9 +173,9 @@ class _Audit:
         return overlap.MemoryMap((block, True) for block, _ in _Blocks(Inventory(shared, {})))
 
     def _references(self) -> Iterator[_Tie]:
-        own = self._theirs.others_leading_out(self._intended)
+        own = self._copy_parts.others_leading_out(self._intended)
         starts = [(obj, "", start) for obj in own for start in _callables_of(obj)]
-        for tensor in self._theirs.annotated.values():
+        for tensor in self._copy_parts.annotated.values():
             hooks = (autograd.post_accumulate_hooks(tensor) or {}).items()
             starts += ((tensor, f"{autograd.POST_ACCUMULATE_HOOKS}.{n}", hook) for n, hook in hooks)
         starts += backrefs.run_by_shared(self._intended)
@@ -226,7 +226,7 @@ def _lost_structure(
     for pair in _graph.walk_pairs(source, copy, enters, _parts_to_compare):
         old, new = pair.old, pair.new
         if new is ABSENT:
-            if pair.holders and _is_owed(pair.holders.old, pair):
+            if pair.holders and _must_be_in_copy(pair.holders.old, pair):
                 yield Finding("missing", pair.path, "not in the copy")
         elif (first := partners.setdefault(id(old), pair)) is not pair:
             # None is what `drop` leaves.
@@ -302,7 +302,7 @@ def _has_own_class(cls: type) -> bool:
     return torch_nn.is_parametrized(cls) or classes.derives_from(cls, "torch.fx.GraphModule")
 
 
-def _is_owed(holder: Any, part: Pair) -> bool:
+def _must_be_in_copy(holder: Any, part: Pair) -> bool:
     """Whether a copy that lacks `part` is at fault.
 
     A class's own copy hook may drop what it likes.

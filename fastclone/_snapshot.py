@@ -53,10 +53,10 @@ class _Kept:
         device: Device | None = None,
         *,
         stand_ins: dict[int, Any] | None = None,
-        goes_home: bool = True,
+        to_original_devices: bool = True,
     ) -> Any:
         _lease = self.store.lease
-        copier = self.store.copy_home if goes_home else self.store.copy_out
+        copier = self.store.copy_home if to_original_devices else self.store.copy_out
         device = None if device is None else checked_device(device)
         options = Options(device, grads=True, copier=copier)
         selection = self.selection
@@ -89,11 +89,11 @@ class _Kept:
                     return state
         if isinstance(module, nn.Module):
             return self.save(module, "")
-        return self.copy_out(self.template, goes_home=False)
+        return self.copy_out(self.template, to_original_devices=False)
 
     def save(self, part: Any, prefix: str) -> Any:
         """The state dict of a copy of the part."""
-        copy = self.copy_out(part, goes_home=False)
+        copy = self.copy_out(part, to_original_devices=False)
         state: Any = loading.save(copy, prefix)
         # A quantized embedding's scales lie in memory that dies with its module.
         for key, value in state.items():
@@ -153,7 +153,7 @@ class Snapshot(Opaque, Generic[_T]):
         hooked = replica.cloner.hooked() if replica.cloner else []
         for _, other in hooked:
             if isinstance(other, Snapshot):
-                other._loosen()
+                other._hold_weakly()
         copies = [(t, replica.tensors[id(t)]) for t in index.tensors if id(t) in replica.tensors]
         self._kept: _Kept | weakref.ref[_Kept] | None = _Kept(
             template=replica.result,
@@ -281,7 +281,7 @@ class Snapshot(Opaque, Generic[_T]):
     def _held(self) -> _Kept | None:
         return self._kept() if isinstance(self._kept, weakref.ref) else self._kept
 
-    def _loosen(self) -> None:
+    def _hold_weakly(self) -> None:
         """Holds the state weakly, so that an enclosing snapshot does not keep this one open."""
         self._kept = None if (kept := self._held()) is None else weakref.ref(kept)
 

@@ -43,11 +43,11 @@ class RecentCopies {
  public:
   size_t allowance() const { return *std::max_element(repeated_.begin(), repeated_.end()); }
   double seconds_since_copy() const { return seconds_now() - last_copy_; }
-  bool is_over() const { return seconds_since_copy() >= patience_; }
+  bool is_over() const { return seconds_since_copy() >= keep_seconds_; }
   bool is_steady() const { return repeated_[0] == repeated_[1] && repeated_[0] == allowance(); }
 
-  void note_copy(size_t nbytes, double patience) {
-    patience_ = patience;
+  void note_copy(size_t nbytes, double keep_seconds) {
+    keep_seconds_ = keep_seconds;
     if (is_over()) freed_ = {}, repeated_ = {};
     last_copy_ = seconds_now();
     const auto is_like = [&](size_t freed) { return freed < 2 * nbytes && nbytes < 2 * freed; };
@@ -66,7 +66,7 @@ class RecentCopies {
  private:
   std::array<size_t, 4> freed_{};
   std::array<size_t, 3> repeated_{};
-  double last_copy_ = 0, patience_ = 0;
+  double last_copy_ = 0, keep_seconds_ = 0;
 };
 
 struct Pool {
@@ -96,7 +96,7 @@ Pool& pool = *new Pool;
 
 // The timer thread, which gives kept pages back once copies stop. It runs only while pages are
 // kept.
-void keep_time() {
+void release_when_idle() {
   for (;;) {
     std::this_thread::sleep_for(kTick);
     const std::lock_guard<std::mutex> lock(pool.mutex);
@@ -114,7 +114,7 @@ void release_block(void* data) {
   const size_t allowance = pool.recent.is_over() ? 0 : pool.recent.allowance();
   pool.recent.note_freed(pool.regions.free(static_cast<char*>(data), allowance));
   if (pool.regions.kept_bytes() > 0 && !pool.has_timer) {
-    pool.has_timer = os::run_detached(keep_time);
+    pool.has_timer = os::run_detached(release_when_idle);
     if (!pool.has_timer) pool.forget();
   }
 }
@@ -145,10 +145,10 @@ std::vector<c10::DataPtr> carve(char* mapping, const Blocks& blocks, size_t copy
 
 // Fills in the blocks that kept pages have room for, and returns the others.
 Blocks reuse_kept(const Blocks& wanted, std::vector<c10::DataPtr>& blocks) {
-  const double patience = seconds_to_keep();
+  const double keep_seconds = seconds_to_keep();
   Blocks rest(wanted.alignment());
   const std::lock_guard<std::mutex> lock(pool.mutex);
-  pool.recent.note_copy(wanted.mapping_size(), patience);
+  pool.recent.note_copy(wanted.mapping_size(), keep_seconds);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const size_t nbytes = wanted.all()[i].nbytes;
     char* block = pool.regions.reuse(round_up(nbytes, wanted.alignment()), wanted.mapping_size());

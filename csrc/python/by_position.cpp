@@ -13,7 +13,7 @@ constexpr size_t kGroup = 16;
 
 // The target's object, then the source's.
 using Pair = std::array<Ref, 2>;
-using Glimpse = std::array<Borrowed, 2>;
+using BorrowedPair = std::array<Borrowed, 2>;
 
 struct Sides {
   void add(Pair pair) {
@@ -76,16 +76,16 @@ class PairingWalk {
 
   struct Visit {
     Pair modules, attributes = {};
-    std::array<Glimpse, 3> registries = {};
+    std::array<BorrowedPair, 3> registries = {};
     // On each side, two tables of hooks for saving and two for loading.
     std::array<std::array<Borrowed, 4>, 2> hooks = {};
-    bool is_left = false;
+    bool is_for_python = false;
     // Where the two modules' parts end in `found_`.
     std::array<size_t, 3> ends = {};
   };
 
   struct Part {
-    Glimpse objects;
+    BorrowedPair objects;
     Borrowed name;
   };
 
@@ -112,17 +112,17 @@ class PairingWalk {
     for (const Visit& visit : group) {
       for (PyObject* module : visit.modules) prefetch(existing_dict(module), kCacheLine / 2);
     }
-    for (Visit& visit : group) admit(visit);
-    for (Visit& visit : group) glimpse(visit);
+    for (Visit& visit : group) check_classes(visit);
+    for (Visit& visit : group) borrow_tables(visit);
     for (const Visit& visit : group) {
-      for (const Glimpse& registries : visit.registries) {
+      for (const BorrowedPair& registries : visit.registries) {
         for (PyObject* registry : registries) prefetch_entries(registry);
       }
     }
     if (std::any_of(group.begin(), group.end(), has_hooks)) {
-      for (Visit& visit : group) visit.is_left = visit.is_left || takes_part(visit);
+      for (Visit& visit : group) visit.is_for_python = visit.is_for_python || has_own_role(visit);
       // Python code may have run, so what was borrowed is stale.
-      for (Visit& visit : group) glimpse(visit);
+      for (Visit& visit : group) borrow_tables(visit);
     }
     for (auto& found : found_) found.clear();
     for (Visit& visit : group) pair_registries(visit);
@@ -130,22 +130,23 @@ class PairingWalk {
     for (Visit& visit : group) take(visit, next);
   }
 
-  void admit(Visit& visit) {
+  void check_classes(Visit& visit) {
     for (size_t side = 0; side < 2; ++side) {
       const long role = roles_.of_class(visit.modules[side]);
       if (role & kManages) managers_.lists[side].push_back(visit.modules[side]);
-      visit.is_left |= (role & (wanted_[side] | kUnusual)) != 0;
+      visit.is_for_python |= (role & (wanted_[side] | kUnusual)) != 0;
     }
-    visit.is_left |= ignored_ && Py_TYPE(visit.modules[0].get()) != Py_TYPE(visit.modules[1].get());
-    for (size_t side = 0; side < 2 && !visit.is_left; ++side) {
+    visit.is_for_python |=
+        ignored_ && Py_TYPE(visit.modules[0].get()) != Py_TYPE(visit.modules[1].get());
+    for (size_t side = 0; side < 2 && !visit.is_for_python; ++side) {
       visit.attributes[side] = Ref::steal(PyObject_GenericGetDict(visit.modules[side], nullptr));
       prefetch_entries(visit.attributes[side]);
     }
   }
 
-  void glimpse(Visit& visit) {
+  void borrow_tables(Visit& visit) {
     visit.registries = {}, visit.hooks = {};
-    for (size_t side = 0; side < 2 && !visit.is_left; ++side) {
+    for (size_t side = 0; side < 2 && !visit.is_for_python; ++side) {
       PyObject* attributes = visit.attributes[side];
       for (size_t kind = 0; kind < visit.registries.size(); ++kind) {
         visit.registries[kind][side] = roles_.registry(kind, attributes);
@@ -158,7 +159,7 @@ class PairingWalk {
           table = roles_.hook_table(role, n, attributes);
           prefetch(table, 0, offsetof(PyDictObject, ma_used));
         }
-        visit.is_left |= roles_.replaces_a_method(role, attributes);
+        visit.is_for_python |= roles_.replaces_a_method(role, attributes);
       }
     }
   }
@@ -172,7 +173,7 @@ class PairingWalk {
     return false;
   }
 
-  bool takes_part(const Visit& visit) {
+  bool has_own_role(const Visit& visit) {
     for (size_t side = 0; side < 2; ++side) {
       for (const Role role : {kSaves, kLoads}) {
         if (wanted_[side] & role && roles_.instance_has(role, visit.attributes[side])) return true;
@@ -183,16 +184,16 @@ class PairingWalk {
 
   void pair_registries(Visit& visit) {
     for (size_t kind = 0; kind < found_.size(); ++kind) visit.ends[kind] = found_[kind].size();
-    Glimpse unsaved = {};
-    visit.is_left = visit.is_left || !find_unsaved(visit, unsaved) ||
-                    !pair_entries(visit.registries[kParameters], {}, found_[kParameters]) ||
-                    !pair_entries(visit.registries[kBuffers], unsaved, found_[kBuffers]) ||
-                    !pair_entries(visit.registries[kChildren], {}, found_[kChildren]);
+    BorrowedPair unsaved = {};
+    visit.is_for_python = visit.is_for_python || !find_unsaved(visit, unsaved) ||
+                          !pair_entries(visit.registries[kParameters], {}, found_[kParameters]) ||
+                          !pair_entries(visit.registries[kBuffers], unsaved, found_[kBuffers]) ||
+                          !pair_entries(visit.registries[kChildren], {}, found_[kChildren]);
     for (size_t kind = 0; kind < found_.size(); ++kind) {
-      if (visit.is_left) found_[kind].resize(visit.ends[kind]);
+      if (visit.is_for_python) found_[kind].resize(visit.ends[kind]);
       visit.ends[kind] = found_[kind].size();
     }
-    if (visit.is_left) return;
+    if (visit.is_for_python) return;
     if (unsaved[0] || unsaved[1]) caching_.add(visit.modules);
     if (ignored_) {
       modules_.add(visit.modules);
@@ -201,7 +202,7 @@ class PairingWalk {
   }
 
   // On each side, the names of the non-persistent buffers, if there are any.
-  bool find_unsaved(const Visit& visit, Glimpse& unsaved) const {
+  bool find_unsaved(const Visit& visit, BorrowedPair& unsaved) const {
     for (size_t side = 0; side < 2; ++side) {
       PyObject* buffers = visit.registries[kBuffers][side];
       if (!buffers || !PyDict_Check(buffers)) return false;
@@ -214,7 +215,7 @@ class PairingWalk {
     return true;
   }
 
-  static bool pair_entries(const Glimpse& registries, const Glimpse& passed_over,
+  static bool pair_entries(const BorrowedPair& registries, const BorrowedPair& passed_over,
                            std::vector<Part>& found) {
     PyObject *ours = registries[0], *theirs = registries[1];
     if (!ours || !theirs || !PyDict_Check(ours) || !PyDict_Check(theirs)) return false;
@@ -255,7 +256,7 @@ class PairingWalk {
       }
     }
     nodes_[index].ends = {tensors_[kParameters].size(), tensors_[kBuffers].size(), nodes_.size()};
-    if (visit.is_left) nodes_[index].left = std::move(visit.modules);
+    if (visit.is_for_python) nodes_[index].left = std::move(visit.modules);
   }
 
   // Whether two dicts of attributes are the same, but for the ignored ones.

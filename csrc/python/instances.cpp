@@ -99,7 +99,7 @@ Ref Walker::copy_object(PyObject* object, bool unshared) {
 Ref Walker::copy_module(PyObject* module, bool unshared) {
   Ref attributes = Ref::steal(PyObject_GenericGetDict(module, nullptr));
   if (!PyDict_CheckExact(attributes.get())) return {};
-  attributes = steady(std::move(attributes));
+  attributes = stable_dict(std::move(attributes));
   // One reference is the module's, and the other is `attributes`.
   const bool owns_attributes = has_only(2, attributes);
   const StackedFields fields(fields_, attributes);

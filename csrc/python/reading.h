@@ -88,7 +88,9 @@ class Entry {
 };
 
 // An exact dict's entries, in a dict that no other thread changes.
-inline Ref steady(Ref dict) { return kHasGil ? std::move(dict) : Ref::steal(PyDict_Copy(dict)); }
+inline Ref stable_dict(Ref dict) {
+  return kHasGil ? std::move(dict) : Ref::steal(PyDict_Copy(dict));
+}
 
 // The dict's value for `key`, or null if the key is absent.
 inline Borrowed peek(PyObject* dict, PyObject* key) {

@@ -208,7 +208,7 @@ def _rebuild_function(x: Any, binder: Rebinder) -> Any:
     else:
         y.__annotations__ = dict(x.__annotations__)
     vars(y).update(_rebind_values(vars(x), binder))
-    dynamo.restamp(x, y, vars(y))
+    dynamo.update_wrapper_id(x, y, vars(y))
     return y
 
 

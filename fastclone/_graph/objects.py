@@ -120,7 +120,7 @@ def parts(obj: Any, with_private: bool = True) -> list[Part]:
         return _items(obj, with_private)
     if cls in DICT_VIEWS:
         return [("mapping", viewed_dict(obj), False)] if with_private else []
-    if (shape := _shape_of(cls)) is None:
+    if (shape := _part_layout(cls)) is None:
         return []
     is_module, is_tensor, has_items, has_slots, fields = shape
     found = _module_parts(obj, with_private) if is_module else []
@@ -140,7 +140,7 @@ def parts(obj: Any, with_private: bool = True) -> list[Part]:
 
 
 @classes.per_class
-def _shape_of(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]] | None:
+def _part_layout(cls: type) -> tuple[bool, bool, bool, bool, list[tuple[str, Any]]] | None:
     """Where instances of `cls` keep their parts. None if they have no parts."""
     if cls in SCALARS or cls is types.FunctionType or handles.is_opaque(cls):
         return None
@@ -157,7 +157,7 @@ def viewed_dict(view: Any) -> Any:
 
 def is_ordinary_module(cls: type) -> bool:
     """Whether `cls` is a module class with all of its parts in `__dict__` and the registries."""
-    is_only_a_module = _shape_of(cls) == (True, False, False, False, [])
+    is_only_a_module = _part_layout(cls) == (True, False, False, False, [])
     return is_only_a_module and not kind_of(cls).hidden_parts
 
 

@@ -49,6 +49,8 @@ class Route(NamedTuple):
 
 
 class _Way(NamedTuple):
+    """How the search got to an object."""
+
     through: str = ""
     # The top-level package of the code that makes the use. Empty until a function is entered.
     package: str = ""
@@ -70,7 +72,7 @@ class Search:
         self._entered: dict[tuple[int, ...], Any] = {}
         # By attribute name: the escaped objects that have it, and the uses that begin with it.
         self._escaped: dict[str, list[tuple[Any, _Way]]] = defaultdict(list)
-        self._loose_uses: dict[str, dict[Use, str]] = defaultdict(dict)
+        self._unresolved_uses: dict[str, dict[Use, str]] = defaultdict(dict)
         self._returns_its_own = False
         # Each returned call, and whether it was followed to a function or to an adding method.
         self._returned_calls: dict[tuple[int, Use] | None, bool] = {None: True}
@@ -131,7 +133,7 @@ class Search:
                 self._add(dict.keys(obj), Use((), End.ASSIGNED) if raises else _TESTED, way)
         else:
             self._attribute(obj, step.method, _WHOLE, way)
-            self._add_loose([rest], way)
+            self._add_unresolved([rest], way)
 
     def _attribute(self, obj: Any, name: str, rest: Use, way: _Way) -> None:
         cls = type(obj)
@@ -155,7 +157,7 @@ class Search:
             return self._add([value], rest, way)
         members = definitions(cls, name)
         if not members:
-            self._add_loose([rest._replace(steps=(name, *rest.steps))], way)
+            self._add_unresolved([rest._replace(steps=(name, *rest.steps))], way)
             self._add(lookups.items(obj, Item("get", name)) if is_a(obj, dict) else (), rest, way)
             self._call(obj, definitions(cls, "__getattr__"), End.USED, way, is_known=False)
         elif is_a(members[0], (property, functools.cached_property)):
@@ -198,7 +200,7 @@ class Search:
         if not classes.is_users(getter) or not (code := getter.__code__).co_argcount:
             return
         if not lookups.is_foreign(getter, way.package):
-            self._add_loose([rest], way)
+            self._add_unresolved([rest], way)
             return self._enter(getter, {code.co_varnames[0]: obj}, way._replace(returned_call=None))
         # For another package's property, only the value that it returns is followed.
         for use in bytecode.read(code).uses.get(code.co_varnames[0], ()):
@@ -225,16 +227,16 @@ class Search:
             self._call(obj, methods, use.end, way, is_known=False)
             for name in lookups.names_of(obj, way.package):
                 self._escaped[name].append((obj, way))
-                for loose, package in self._loose_uses.get(name, {}).items():
-                    self._add([obj], loose, _Way(way.through, package))
+                for unresolved, package in self._unresolved_uses.get(name, {}).items():
+                    self._add([obj], unresolved, _Way(way.through, package))
 
-    def _add_loose(self, uses: Iterable[Use], way: _Way) -> None:
+    def _add_unresolved(self, uses: Iterable[Use], way: _Way) -> None:
         """Notes uses of values that the search cannot identify, which may be any escaped object."""
         for use in uses:
             while use.steps and not isinstance(use.steps[0], str):
                 use = use._replace(steps=use.steps[1:])
-            if use.steps and use not in self._loose_uses[name := str(use.steps[0])]:
-                self._loose_uses[name][use] = way.package
+            if use.steps and use not in self._unresolved_uses[name := str(use.steps[0])]:
+                self._unresolved_uses[name][use] = way.package
                 for obj, its_way in self._escaped.get(name, ()):
                     self._add([obj], use, _Way(its_way.through, way.package))
 
@@ -297,11 +299,11 @@ class Search:
         own = (v for n, v in vars(function).items() if n not in functools.WRAPPER_ASSIGNMENTS)
         self._add(own, _WHOLE, way)
         unknown = code.uses.keys() - known.keys()
-        loose = code.other_uses.union(*map(code.uses.__getitem__, unknown - code.globals))
-        self._add_loose(loose, way)
-        self.writes |= code.works_in_place or any(use.end is End.ASSIGNED for use in loose)
+        unresolved = code.other_uses.union(*map(code.uses.__getitem__, unknown - code.globals))
+        self._add_unresolved(unresolved, way)
+        self.writes |= code.works_in_place or any(use.end is End.ASSIGNED for use in unresolved)
         if is_returned:
-            calls = loose.union(*map(code.uses.__getitem__, unknown))
+            calls = unresolved.union(*map(code.uses.__getitem__, unknown))
             self._returns_its_own |= code.returns_its_own or any(map(_is_returned_call, calls))
 
 

@@ -27,7 +27,7 @@ def untraced(function: _Function) -> _Function:
     return function
 
 
-def restamp(source: object, copy: object, attributes: dict[str, Any]) -> None:
+def update_wrapper_id(source: object, copy: object, attributes: dict[str, Any]) -> None:
     """Gives the copy its own `id`, by which Dynamo tells its wrappers from `functools.wraps`'s."""
     if attributes.get("_torchdynamo_wrapper_id") == id(source):
         attributes["_torchdynamo_wrapper_id"] = id(copy)

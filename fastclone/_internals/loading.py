@@ -38,7 +38,7 @@ _UPGRADERS = frozenset(
 )
 # Hooks from these packages need not be called, because their work is done in other ways: by looking
 # through the wrapper, by FSDP2's kind, and by an EMA's next update.
-_SEEN_TO = (
+_HANDLED_ELSEWHERE = (
     "torch.distributed.algorithms._checkpoint.",
     "torch.distributed.fsdp._fully_shard.",
     __name__.partition(".")[0] + ".",
@@ -52,7 +52,7 @@ def _overrides(cls: type, method: str) -> bool:
     return classes.class_attribute(cls, method) is not vars(nn.Module)[method]
 
 
-def _home_of(hook: Any) -> str:
+def _written_in(hook: Any) -> str:
     """The module in which a hook's code was written."""
     hook = hook.hook if type(hook) is _WrappedHook else hook
     hook = hook.__func__ if type(hook) is types.MethodType else hook
@@ -61,7 +61,7 @@ def _home_of(hook: Any) -> str:
 
 def is_inert_hook(hook: Any) -> bool:
     """Whether state in today's format can be written without calling `hook`."""
-    return (home := _home_of(hook)) in _UPGRADERS or home.startswith(_SEEN_TO)
+    return (home := _written_in(hook)) in _UPGRADERS or home.startswith(_HANDLED_ELSEWHERE)
 
 
 def hooks_of(module: Any, tables: Collection[str]) -> list[Any]:
@@ -86,7 +86,7 @@ def class_loads(cls: type) -> bool:
 def _has_own_loader(cls: type) -> bool:
     loaders = (classes.namespace_of(b).get(LOAD_METHODS[0]) for b in classes.bases_of(cls))
     own = (loader for loader in loaders if loader and loader is not nn.Module._load_from_state_dict)
-    return any(_home_of(loader) not in _UPGRADERS for loader in own)
+    return any(_written_in(loader) not in _UPGRADERS for loader in own)
 
 
 def instance_saves(module: Any) -> bool:

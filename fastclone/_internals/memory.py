@@ -156,7 +156,7 @@ def dims_in_memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
-def _reading(tensor: Tensor) -> tuple[Any, ...]:
+def _encoding(tensor: Tensor) -> tuple[Any, ...]:
     """All that decides how the tensor's bytes are read as values."""
     return tensor.device, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
@@ -164,7 +164,7 @@ def _reading(tensor: Tensor) -> tuple[Any, ...]:
 def is_same_view(a: Tensor, b: Tensor) -> bool:
     return (
         _origin(a) + a.storage_offset() * a.itemsize == _origin(b) + b.storage_offset() * b.itemsize
-        and _reading(a) == _reading(b)
+        and _encoding(a) == _encoding(b)
         and (a.shape, a.stride()) == (b.shape, b.stride())
     )
 
@@ -174,7 +174,7 @@ def offset_within(outer: Tensor, inner: Tensor) -> int | None:
 
     None unless it lies inside `outer`.
     """
-    if not (is_dense(outer) and is_strided(inner) and _reading(outer) == _reading(inner)):
+    if not (is_dense(outer) and is_strided(inner) and _encoding(outer) == _encoding(inner)):
         return None
     around, within = extent_in_memory(outer), extent_in_memory(inner)
     if around.start <= within.start and within.end <= around.end:

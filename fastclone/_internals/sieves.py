@@ -41,11 +41,11 @@ def whole_storages(tensors: Sequence[Any]) -> list[Any]:
     if are_operators_observed():
         return [None] * len(tensors)
     if not _EXACT.issuperset(map(type, tensors)):
-        return _where(tensors, [type(t) in _EXACT for t in tensors])
+        return _storages_of_chosen(tensors, [type(t) in _EXACT for t in tensors])
     keys = list(map(_raw_keys, map(_C._dispatch_keys, tensors)))
     verdicts = {key: _is_ordinary(t) for key, t in dict(zip(keys, tensors, strict=True)).items()}
     if not all(verdicts.values()):
-        return _where(tensors, list(map(verdicts.__getitem__, keys)))
+        return _storages_of_chosen(tensors, list(map(verdicts.__getitem__, keys)))
     storages = list(map(Tensor.untyped_storage, tensors))
     fill = map(operator.eq, map(_nbytes, tensors), map(torch.UntypedStorage.nbytes, storages))
     begin = map(operator.not_, map(Tensor.storage_offset, tensors))
@@ -63,7 +63,7 @@ def lacks_any(storages: list[Any]) -> bool:
     return type(None) in map(type, storages)
 
 
-def _where(tensors: Sequence[Any], are_chosen: list[bool]) -> list[Any]:
+def _storages_of_chosen(tensors: Sequence[Any], are_chosen: list[bool]) -> list[Any]:
     found = iter(whole_storages(list(itertools.compress(tensors, are_chosen))))
     return [next(found) if is_chosen else None for is_chosen in are_chosen]
 

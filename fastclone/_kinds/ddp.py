@@ -13,7 +13,7 @@ from .._pipeline.cloner import Cloner
 
 _WITHOUT_DDP = "Clone its .module instead."
 # The attribute in which a moved copy keeps its original devices for inputs and outputs.
-_HOME = "_fastclone_home"
+_ORIGINAL_DEVICES = "_fastclone_home"
 
 
 class Ddp(Kind, of=["torch.nn.parallel.DistributedDataParallel"]):
@@ -44,11 +44,11 @@ class Ddp(Kind, of=["torch.nn.parallel.DistributedDataParallel"]):
         reduced = _parameters_to_reduce(cloner, x, state["_modules"]["module"])
         _follow_move(state)
         # The reducer takes the parameters that need a gradient at this moment.
-        thawed = [
+        unfrozen = [
             parameter.requires_grad_(True) for parameter in reduced if not parameter.requires_grad
         ]
         cloner.set_state(x, y, state)
-        for parameter in thawed:
+        for parameter in unfrozen:
             parameter.requires_grad_(False)
         for hook, hook_state in hooks:
             y.register_comm_hook(hook_state, hook)
@@ -94,10 +94,10 @@ def _follow_move(state: dict[str, Any]) -> None:
     names = ("device", "device_ids", "output_device")
     devices = [p.device for p in state["_module_parameters"] if p is not None]
     if devices and state["device"] not in devices:
-        home = state.setdefault(_HOME, {name: state[name] for name in names})
+        home = state.setdefault(_ORIGINAL_DEVICES, {name: state[name] for name in names})
         state.update(device=devices[0], device_ids=None, output_device=None)
         if home["device"] == devices[0]:
-            state.update(state.pop(_HOME))
+            state.update(state.pop(_ORIGINAL_DEVICES))
 
 
 def _restart_power_sgd(cloner: Cloner, x: Any) -> None:

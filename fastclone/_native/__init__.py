@@ -23,7 +23,7 @@ def load() -> ModuleType | None:
     """The native module, or None where copies must go through torch's own operators."""
     if _settled:
         return _module
-    return _settle()
+    return _load_once()
 
 
 def usable_core() -> ModuleType | None:
@@ -56,7 +56,7 @@ def find_or_build() -> ModuleType:
         raise BuildError(str(error)) from error
 
 
-def _settle() -> ModuleType | None:
+def _load_once() -> ModuleType | None:
     global _loading, _settled, _module, _failure
     with _lock:
         if _settled or _loading:

@@ -21,7 +21,7 @@ from .compiler import Recipe
 from .error import BuildError
 
 # A builder that holds the lock for this many seconds is taken to be stopped, not slow.
-PATIENCE = 300.0
+MAX_WAIT = 300.0
 
 
 def build(key: str) -> ModuleType:
@@ -33,7 +33,7 @@ def build(key: str) -> ModuleType:
             try:
                 _make_folder(root.path)
                 folder = _make_folder(stack.enter_context(root.entered()) / key)
-                fault = _fault_of(folder)
+                fault = _why_unusable(folder)
             except OSError as error:
                 fault = error.strerror or str(error)
             if fault is None:
@@ -57,7 +57,7 @@ def _build_in(folder: Path, recipe: Recipe) -> ModuleType:
             with contextlib.suppress(ValueError):
                 raise BuildError(*json.loads(record.read_text()))
         if alone:
-            _sweep(folder)
+            _remove_leftovers(folder)
         if sys.stderr is not None:
             notice = f"fastclone: compiling once for torch {torch.__version__} (under a minute)"
             print(f"{notice} into {folder.resolve().parent}", file=sys.stderr, flush=True)
@@ -88,7 +88,7 @@ def _compile_and_open(recipe: Recipe, folder: Path) -> ModuleType:
         ) from error
 
 
-def _sweep(folder: Path) -> None:
+def _remove_leftovers(folder: Path) -> None:
     """Removes binaries that did not load, and what killed builds left."""
     for scratch in folder.glob("scratch-*"):
         shutil.rmtree(scratch, ignore_errors=True)
@@ -104,7 +104,7 @@ def _make_folder(folder: Path) -> Path:
     return cache.without_links(folder)
 
 
-def _fault_of(folder: Path) -> str | None:
+def _why_unusable(folder: Path) -> str | None:
     if not cache.is_private(folder):
         return "other users can write there"
     if not os.access(folder, os.W_OK):
@@ -120,7 +120,7 @@ def _acquire(descriptor: int) -> bool:
     The kernel drops a POSIX lock when its process dies, and no child inherits it. Building without
     the lock only wastes work, because a binary appears by an atomic rename.
     """
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + MAX_WAIT
     while time.monotonic() < deadline:
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

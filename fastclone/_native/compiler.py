@@ -57,8 +57,8 @@ class Recipe:
         for unit, files in self._units.items():
             lines = [b'#include "%s"\n' % os.fsencode(path) for path in files]
             (scratch / unit).write_bytes(b"".join(lines))
-        _call_together([[*self._compile, unit] for unit in self._units], scratch)
-        _call_together([self._link], scratch)
+        _run_in_parallel([[*self._compile, unit] for unit in self._units], scratch)
+        _run_in_parallel([self._link], scratch)
         return scratch / "_C.so"
 
 
@@ -104,7 +104,7 @@ def _words(variable: str) -> list[str]:
         raise BuildError(f"{variable} cannot be parsed: {error}", fix="correct it") from None
 
 
-def _call_together(commands: list[list[str]], folder: Path) -> None:
+def _run_in_parallel(commands: list[list[str]], folder: Path) -> None:
     """Runs the commands in parallel.
 
     It uses no thread, as none can start while the interpreter exits.

@@ -29,12 +29,12 @@ def narrowing_test(index: Index) -> Callable[[Tensor], bool]:
     steppers = (obj for obj in index.others if kind_of(type(obj)).steps_tensors)
     state = (value for obj in steppers for value in _graph.attributes(obj).values())
     roots = [index.root, *filter(index.is_parameter, index.tensors), *buffers, *state]
-    tensors = [obj for obj in _graph.reach(roots, _going_with) if is_a(obj, Tensor)]
+    tensors = [obj for obj in _graph.reach(roots, _cast_along_with) if is_a(obj, Tensor)]
     objects, storages = set(map(id, tensors)), set(storage_ids(tensors)) - {0}
     return lambda tensor: id(tensor) in objects or storage_ids([tensor])[0] in storages
 
 
-def _going_with(obj: Any) -> Iterator[Any]:
+def _cast_along_with(obj: Any) -> Iterator[Any]:
     if is_a(obj, Tensor):
         yield autograd.gradient(obj)
         if type(obj) not in (Tensor, nn.Parameter) and memory.is_wrapper(obj):

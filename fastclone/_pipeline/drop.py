@@ -18,7 +18,7 @@ from .index import everything_in
 from .share import weights_in
 
 # The errors that code raises when it finds None in place of a part.
-_SYMPTOMS = (AttributeError, LookupError, TypeError)
+_ERRORS_FROM_NONE = (AttributeError, LookupError, TypeError)
 
 
 def drop_by_place(context: Context, replica: Replica) -> None:
@@ -52,7 +52,7 @@ def drop_by_place(context: Context, replica: Replica) -> None:
 
 def blame_drops(drops: list[Place], error: Exception, path: str, culprit: Any) -> CloneError | None:
     """The error to raise if torch's code failed because `drop` took a part of `culprit`."""
-    if not isinstance(error, _SYMPTOMS) or classes.has_users_hook(type(culprit)):
+    if not isinstance(error, _ERRORS_FROM_NONE) or classes.has_users_hook(type(culprit)):
         return None
     if not (lost := next((match for match in drops if id(culprit) in match.holders), None)):
         return None

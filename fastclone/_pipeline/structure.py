@@ -27,7 +27,7 @@ class StructureCopier(Copier):
         attributes.update(copy_part(own))
         for slot, value in slots:
             slot.__set__(y, copy_part(value))
-        dynamo.restamp(x, y, attributes)
+        dynamo.update_wrapper_id(x, y, attributes)
         return y
 
     def copy_partial(self, x: functools.partial[Any]) -> Any:

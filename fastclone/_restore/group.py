@@ -21,9 +21,9 @@ from .._write.members import Member, are_tensors, is_item, listed
 from .._write.operation import COPY
 from .._write.plan import Plan
 from .contents import Contents
-from .fresh import Rebuilt
 from .modules import enter_module, keep_modes, other_class
 from .objects import enter_object, pair_parts
+from .pending import PendingTuple
 from .walk import Scope, Walk, stays
 
 _GROUP = Scope(is_group=True, takes_tensors=True)
@@ -121,7 +121,7 @@ def _member(walk: Walk, live: Any, saved: Any, holder: Any, name: str, can_assig
     wanted = walk.counterpart(
         live, saved, _SAME_GROUP if can_assign and walk.is_same_run else _GROUP
     )
-    if wanted is live or (type(wanted) is Rebuilt and wanted.is_unchanged()):
+    if wanted is live or (type(wanted) is PendingTuple and wanted.is_unchanged()):
         return live
     is_filled = live is None or saved is None
     if not can_assign or (not is_filled and (_is_member(live) or _is_member(saved))):

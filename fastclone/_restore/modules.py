@@ -15,8 +15,8 @@ from .._write.by_position import Positions
 from .._write.checks import shape_complaint
 from .._write.listing import refuse_if_hidden
 from .._write.roles import Role, managers_of, native_rules, role_of_class
-from .fresh import fits
 from .objects import enter_tensor, pair_attributes
+from .pending import fits
 from .walk import Scope, Walk
 
 # The attributes that stay as they are, or that are restored by steps of their own.
@@ -135,7 +135,7 @@ def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) 
     if which == 1:
         # A buffer may be None until it gets its first value.
         unsaved.update(n for side in (ours, theirs) for n, buffer in side.items() if buffer is None)
-        scope = scope._replace(suit=functools.partial(_suit_buffer, live, saved, ours))
+        scope = scope._replace(convert=functools.partial(_cast_buffer, live, saved, ours))
 
     def must_fit(name: str) -> bool:
         return name not in unsaved and not (scope.has_loader and which == 1)
@@ -147,12 +147,12 @@ def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) 
             if fits(held, old) or must_fit(name):
                 return walk.pair_block(held, old, Scope())
         wanted = walk.counterpart(held, old, scope, name)
-        if wanted is not held and must_fit(name) and (what := _misfit(held, old)):
+        if wanted is not held and must_fit(name) and (what := _mismatch(held, old)):
             walk.complain(saved, name, what)
         return wanted
 
     for name in ours.keys() - theirs.keys():
-        if name not in dropped and must_fit(name) and (what := _misfit(ours[name], None)):
+        if name not in dropped and must_fit(name) and (what := _mismatch(ours[name], None)):
             walk.complain(saved, name, what)
     # TorchScript's registries are fixed, so there is nothing to refill.
     walk.pair_entries(
@@ -160,7 +160,7 @@ def _pair_registry(walk: Walk, live: Any, saved: Any, which: int, scope: Scope) 
     )
 
 
-def _misfit(live: Any, saved: Any) -> str | None:
+def _mismatch(live: Any, saved: Any) -> str | None:
     """Why `saved` cannot just replace `live`, whose weights an optimizer may hold.
 
     None if it can.
@@ -195,7 +195,7 @@ def other_class(live: Any, saved: Any) -> str:
     return f"{what}. Restore into a {type(saved).__qualname__}, or let drop= select it"
 
 
-def _suit_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new: Tensor) -> Tensor:
+def _cast_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new: Tensor) -> Tensor:
     """Moves and casts a new buffer to match a target that was moved or cast since the snapshot."""
     weight, old_weight = (next(side.parameters(), None) for side in (live, saved))
     like = buffers[name] if buffers.get(name) is not None else weight

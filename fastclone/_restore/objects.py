@@ -50,7 +50,7 @@ def pair_attributes(
 ) -> None:
     """Pairs the attributes and slots of two objects. The names in `kept` stay as they are."""
     ours, theirs = _graph.attributes(live), _graph.attributes(saved)
-    if (ours or theirs) and not _is_its_classes(live, ours):
+    if (ours or theirs) and not _is_shared_by_instances(live, ours):
         # An attribute that a hook leaves out may have been None in the snapshot, as a trainer is
         # before `fit`.
         left_out = modules.left_out(live)
@@ -73,7 +73,7 @@ def _holds_no_state(value: Any) -> bool:
     return value is None or handles.is_handle(type(value))
 
 
-def _is_its_classes(obj: Any, attributes: dict[str, Any]) -> bool:
+def _is_shared_by_instances(obj: Any, attributes: dict[str, Any]) -> bool:
     """Whether all instances share this one `__dict__`, which is then a library's global state."""
     bases = (base for base in type(obj).__mro__ if not classes.is_library(base.__module__))
     return any(attributes is value for base in bases for value in vars(base).values())
@@ -88,12 +88,12 @@ def enter_tensor(walk: Walk, live: Tensor, saved: Tensor, scope: Scope) -> None:
         walk.plan.later(live.detach_)
     held, old = autograd.gradient(live), autograd.gradient(saved)
     if held is not old and "grad" not in walk.dropped_places.get(id(saved), ()):
-        inside = Scope(owns_tensors=True, suit=functools.partial(_suit_gradient, live, saved))
+        inside = Scope(owns_tensors=True, convert=functools.partial(_convert_gradient, live, saved))
         wanted = walk.counterpart(held, old, inside)
         walk.assign(functools.partial(setattr, live, "grad"), held, wanted)
 
 
-def _suit_gradient(live: Tensor, saved: Tensor, _: Any, gradient: Tensor) -> Tensor:
+def _convert_gradient(live: Tensor, saved: Tensor, _: Any, gradient: Tensor) -> Tensor:
     return gradient.to(live.device, live.dtype if gradient.dtype == saved.dtype else None)
 
 

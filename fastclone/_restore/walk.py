@@ -20,7 +20,7 @@ from .._write import tables
 from .._write.names import joined
 from .._write.plan import Pairs, Plan
 from .contents import Contents
-from .fresh import FreshParts, Rebuilt, fits
+from .pending import PendingCopies, PendingTuple, fits
 
 
 class Scope(NamedTuple):
@@ -36,7 +36,7 @@ class Scope(NamedTuple):
     # Whether a loader at or above this place may resize its tensors.
     has_loader: bool = False
     # Given a key and a new tensor, converts the tensor to the dtype and device that it needs here.
-    suit: Callable[[Any, Tensor], Tensor] | None = None
+    convert: Callable[[Any, Tensor], Tensor] | None = None
 
 
 # Takes the place of `Walk.counterpart` in a container with rules of its own. Returning ABSENT
@@ -62,7 +62,7 @@ class Walk:
         # By `id`, the counterpart of each saved object, and each live object that is one.
         self.links: dict[int, Any] = {}
         self.taken: dict[int, Any] = {}
-        self.fresh = FreshParts(self.links, contents.source)
+        self.pending = PendingCopies(self.links, contents.source)
         self.modules: deque[tuple[Step, Any, Any, Scope]] = deque()
         self.others, self.optimizers, self.keyed = (self.modules.copy() for _ in range(3))
         self._writes = self._new_pairs(plan.buffers)
@@ -91,7 +91,7 @@ class Walk:
 
     def _new_containers(self) -> deque[tuple[Step, Any, Any, Scope]]:
         """Gives each plain container that has found no counterpart an empty one, to be filled."""
-        for saved, scope in self.fresh.take_containers():
+        for saved, scope in self.pending.take_containers():
             if id(saved) not in self.links:
                 self.link(live := type(saved)(), saved)
                 self.others.append((self._enter, live, saved, scope))
@@ -104,7 +104,7 @@ class Walk:
         )
         if self.plan.problems:
             return
-        final = self.fresh.copy_all(self.plan.all_pairs())
+        final = self.pending.copy_all(self.plan.all_pairs())
         for container, wanted, kept in self._refills:
             if type(wanted) is dict:
                 contents: Any = {final(key): final(value) for key, value in wanted.items()}
@@ -133,7 +133,7 @@ class Walk:
 
     def is_at_its_root(self) -> bool:
         """Whether the current object is the only one that the walk has met."""
-        return len(self.links) == 1 and not (self.modules or self.others or self.fresh)
+        return len(self.links) == 1 and not (self.modules or self.others or self.pending)
 
     def _new_pairs(self, among: list[Pairs]) -> Pairs:
         sources: list[Any] = []
@@ -160,7 +160,7 @@ class Walk:
                 if self.counterpart(inner, old, scope) is inner:
                     self.links.setdefault(id(saved), live)
                     return live
-                return self.fresh.of(saved, live, scope, key)
+                return self.pending.of(saved, live, scope, key)
         if (known := self.links.get(id(saved), ABSENT)) is not ABSENT:
             return known
         if id(saved) in self.contents.shared and not issubclass(cls, (nn.Module, Tensor)):
@@ -168,7 +168,7 @@ class Walk:
         if issubclass(cls, tuple):
             return self._tuple(live, saved, scope)
         if id(live) in self.taken or id(live) in self.contents.shared:
-            return self.fresh.of(saved, live, scope, key)
+            return self.pending.of(saved, live, scope, key)
         if issubclass(cls, Tensor) or overlap.is_array(saved):
             is_own = scope.owns_tensors or (scope.is_group and scope.takes_tensors)
             is_own = is_own or self.contents.originals.include(live, saved)
@@ -182,7 +182,7 @@ class Walk:
                 queue = self.modules if issubclass(cls, nn.Module) else self.others
                 queue.append((self._enter, live, saved, scope))
                 return live
-        return self.fresh.of(saved, live, scope, key)
+        return self.pending.of(saved, live, scope, key)
 
     def pair_block(self, live: Any, saved: Any, scope: Scope, is_weight: bool = False) -> Any:
         """Pairs a tensor or an array that is written in place."""
@@ -204,12 +204,14 @@ class Walk:
     def _tuple(self, live: Any, saved: tuple[Any, ...], scope: Scope) -> Any:
         ours = dict(enumerate(live)) if is_a(live, tuple) else {}
         items = self._items(ours, saved, saved, scope)
-        return Rebuilt(saved, items, live if _graph.is_like(live, saved) else None)
+        return PendingTuple(saved, items, live if _graph.is_like(live, saved) else None)
 
     def _immutable(self, live: Any, saved: Any, scope: Scope) -> Any:
         """The live immutable object if it is equal or all of its parts stay. Otherwise a copy."""
         if not (dataclasses.is_dataclass(saved) or closures.is_holder(saved)):
-            return live if _is_same_value(live, saved) else self.fresh.of(saved, live, scope, None)
+            return (
+                live if _is_same_value(live, saved) else self.pending.of(saved, live, scope, None)
+            )
         self.link(live, saved)
         ours, theirs = _graph.named_parts(live), _graph.named_parts(saved)
         dropped = self.dropped_places.get(id(saved), ())
@@ -220,7 +222,7 @@ class Walk:
         ):
             return live
         del self.links[id(saved)], self.taken[id(live)]
-        return self.fresh.of(saved, live, scope, None)
+        return self.pending.of(saved, live, scope, None)
 
     def _items(
         self,
@@ -233,11 +235,11 @@ class Walk:
         dropped, wanted = self.dropped_places.get(id(saved), ()), []
         for position, item in enumerate(items):
             held = ours.get(position, ABSENT)
-            if str(position) in dropped or stays(item) or _outlasts(held, item):
+            if str(position) in dropped or stays(item) or _is_kept(held, item):
                 wanted += [held] if held is not ABSENT else [] if stays(item) else [None]
             else:
                 wanted.append((pair or self.counterpart)(held, item, scope, position))
-        return wanted + [held for at, held in ours.items() if at >= len(items) and _outlasts(held)]
+        return wanted + [held for at, held in ours.items() if at >= len(items) and _is_kept(held)]
 
     def pair_items(self, live: Any, saved: Any, scope: Scope, pair: Matcher | None = None) -> None:
         """Pairs the items of two lists, deques, sets or dicts."""
@@ -276,7 +278,7 @@ class Walk:
             if (
                 key in kept
                 or stays(value)
-                or _outlasts(held, value)
+                or _is_kept(held, value)
                 or (dropped and item_name(position, key) in dropped)
             ):
                 if held is not ABSENT:
@@ -285,7 +287,7 @@ class Walk:
             elif (found := (pair or self.counterpart)(held, value, scope, key)) is not ABSENT:
                 wanted[own_key] = found
         for key in ours.keys() - wanted.keys():
-            if key in kept or key in dropped or _outlasts(ours[key]):
+            if key in kept or key in dropped or _is_kept(ours[key]):
                 staying.add(key)
         if staying:
             wanted.update((key, held) for key, held in ours.items() if key in staying)
@@ -316,7 +318,7 @@ def stays(obj: Any) -> bool:
     return type(obj) not in _graph.SCALARS and kind_of(type(obj)).stays
 
 
-def _outlasts(live: Any, saved: Any = ABSENT) -> bool:
+def _is_kept(live: Any, saved: Any = ABSENT) -> bool:
     """Whether `live` stays, or is a container of snapshots that would otherwise be discarded."""
     if stays(live):
         return True
@@ -333,7 +335,7 @@ def _refill(container: Any, contents: Any, kept: Collection[Any]) -> None:
 
 
 def _is_live(wanted: Any, live: Any) -> bool:
-    return wanted is live or (type(wanted) is Rebuilt and wanted.is_unchanged())
+    return wanted is live or (type(wanted) is PendingTuple and wanted.is_unchanged())
 
 
 def _is_trained(tensor: Any) -> bool:

@@ -220,7 +220,7 @@ class Backup:
 
 def _held_by_module(module: Any) -> Iterable[Any]:
     own = vars(module)
-    if _may_hold_less(type(module)):
+    if _has_unusual_state(type(module)):
         fields = {id(own.get(name)) for name in torch_nn.MODULE_FIELDS}
         return [value for value in modules.kept_values(module) if id(value) not in fields]
     held = [own[name] for name in own.keys() - torch_nn.MODULE_FIELDS]
@@ -230,7 +230,7 @@ def _held_by_module(module: Any) -> Iterable[Any]:
 
 
 @classes.per_class
-def _may_hold_less(cls: type) -> bool:
+def _has_unusual_state(cls: type) -> bool:
     """Whether such a module's state may differ from what its attributes and registries show."""
     return not _graph.is_ordinary_module(cls) or classes.has_foreign_hook(cls, "__getstate__")
 

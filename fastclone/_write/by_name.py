@@ -198,10 +198,10 @@ def _as_exchanges(there: Pairing, back: Pairing) -> Iterator[Pairing]:
         names = [
             name for name in (*way.weights, *way.buffers, *way.copies) if name not in exchanged
         ]
-        yield Pairing([], [], [], names, way.targets, {n: _kept(way.sources[n]) for n in names})
+        yield Pairing([], [], [], names, way.targets, {n: _copied(way.sources[n]) for n in names})
 
 
-def _kept(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     """A copy of a readable tensor. Anything else is left as it is, for the checks to report."""
     can_copy = is_a(value, Tensor) and not (nn.parameter.is_lazy(value) or memory.is_freed(value))
     return value.detach().clone() if can_copy else value

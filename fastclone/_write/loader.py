@@ -36,7 +36,7 @@ class Loader:
             self._load(ours.path, ours.root, state, ours.has_wrappers)
         else:
             self._call_its_method(inner, ours, state)
-        self._check_what_landed(ours, state)
+        self._check_for_losses(ours, state)
 
     def _call_its_method(self, root: Any, ours: ModuleListing, state: dict[str, Any]) -> None:
         metadata = {path: self._metadata_at(path, module) for path, module in ours.modules.items()}
@@ -57,7 +57,7 @@ class Loader:
         if has_wrappers:
             state = {respelled(module, prefix, name, True): value for name, value in state.items()}
         state, metadata = loading.with_metadata(state, {}), self._metadata_at(path, module)
-        errors = self._noting(path, module, loading.load_own, state, prefix, metadata, *lists)
+        errors = self._run_step(path, module, loading.load_own, state, prefix, metadata, *lists)
         self._complain(path, errors, state)
         if has_wrappers:
             state = {respelled(module, prefix, name, False): value for name, value in state.items()}
@@ -65,7 +65,7 @@ class Loader:
             self._load(path, inside[0], state, has_wrappers)
         elif modules.registries(module)[2]:
             self._load_children(path, module, state)
-        self._noting(path, module, loading.run_post_hooks, *lists)
+        self._run_step(path, module, loading.run_post_hooks, *lists)
 
     def _load_children(self, path: str, module: Any, state: dict[str, Any]) -> None:
         # Listed only now, since the module's loader may have changed its children.
@@ -90,7 +90,7 @@ class Loader:
         for at, loader in nested.items():
             self._load(at, loader, parts[at], ours.has_wrappers)
 
-    def _noting(self, path: str, module: Any, step: Callable[..., Any], *arguments: Any) -> Any:
+    def _run_step(self, path: str, module: Any, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return step(module, *arguments)
         except Exception as error:
@@ -102,7 +102,7 @@ class Loader:
             name = max((name for name in names if name in error), key=len, default=path)
             self._plan.problems.append((joined(self._keys.path, name), error.strip()))
 
-    def _check_what_landed(self, ours: ModuleListing, state: dict[str, Any]) -> None:
+    def _check_for_losses(self, ours: ModuleListing, state: dict[str, Any]) -> None:
         """Reports losses that torch allows: a target left on meta, or a lost imaginary part."""
         doubtful = [
             name

@@ -25,7 +25,7 @@ class Role:
 
 
 @classes.per_class
-def _lasting_role(cls: type) -> int:
+def _cached_role(cls: type) -> int:
     if not issubclass(cls, nn.Module) or wrappers.wraps_a_module(cls):
         return Role.UNUSUAL
     is_unusual = kind_of(cls).registries or kind_of(cls).refusal
@@ -34,7 +34,7 @@ def _lasting_role(cls: type) -> int:
 
 def role_of_class(cls: type) -> int:
     """The Role flags of `cls`. Savers and loaders are not cached, since libraries patch them in."""
-    role = _lasting_role(cls)
+    role = _cached_role(cls)
     if not issubclass(cls, nn.Module) or loading.has_plain_methods(cls):
         return role
     return role | Role.SAVES * loading.class_saves(cls) | Role.LOADS * loading.class_loads(cls)

@@ -48,7 +48,7 @@ def _listed(root: Any, role: int) -> tuple[Tree, list[Any]] | None:
         parameters, buffers, children, unsaved = (tables[at::4] for at in range(4))
         # A module that comes again further down may be its own ancestor.
         parents = set(map(id, itertools.compress(level, children)))
-        if not seen.isdisjoint(parents) or _take_part(level, fields, role):
+        if not seen.isdisjoint(parents) or _any_has_role(level, fields, role):
             return None
         seen |= parents
         if any(unsaved):
@@ -74,7 +74,7 @@ def _present(tables: list[dict[str, Any]], outline: list[Any]) -> Iterable[Any]:
     return itertools.compress(values, are_present)
 
 
-def _take_part(modules: list[Any], fields: list[dict[str, Any]], role: int) -> bool:
+def _any_has_role(modules: list[Any], fields: list[dict[str, Any]], role: int) -> bool:
     """Whether any of the modules has hooks or methods of its own for the role."""
     rules = native_rules()
     for flag, names, has_own in (

@@ -189,7 +189,7 @@ def test_an_untraced_function_breaks_the_graph():
 def test_a_compiled_function_is_stamped_with_its_id():
     compiled, twin = torch.compile(lambda x: x, backend="eager"), object()
     attributes = dict(vars(compiled))
-    dynamo.restamp(compiled, twin, attributes)
+    dynamo.update_wrapper_id(compiled, twin, attributes)
     assert [k for k, v in attributes.items() if v == id(twin)] == [
         k for k, v in vars(compiled).items() if v == id(compiled)
     ]

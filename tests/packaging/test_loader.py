@@ -105,7 +105,7 @@ def test_a_stopped_builder_is_waited_for_only_so_long(box):
     builder.send_signal(signal.SIGSTOP)
     box.release()
     code = (
-        "from fastclone._native import build as _build; _build.PATIENCE = 0.3; print(load().answer)"
+        "from fastclone._native import build as _build; _build.MAX_WAIT = 0.3; print(load().answer)"
     )
     assert box.run(code)[0] == "42"
     builder.send_signal(signal.SIGCONT)

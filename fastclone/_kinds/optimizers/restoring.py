@@ -27,10 +27,10 @@ from ..._write.listing import Source
 from ..._write.plan import Plan
 from .state import (
     HOOK_TABLES,
+    converted_state,
     counts_on_host,
     has_torchs_loader,
     is_counter,
-    suited,
 )
 
 _DROP_IT = "Restore into an optimizer with the same groups, or let drop= select it"
@@ -58,7 +58,9 @@ def _restore(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
             return
         first = next((p for group in ours["param_groups"] for p in group["params"]), None)
         if first is not None:
-            inside = inside._replace(suit=functools.partial(_follow, ours["param_groups"], first))
+            inside = inside._replace(
+                convert=functools.partial(_to_optimizers_device, ours["param_groups"], first)
+            )
         states = ours.get("state"), theirs.get("state")
         if all(is_a(state, dict) for state in states) and id(states[1]) not in walk.links:
             walk.link(*states)
@@ -71,7 +73,7 @@ def _restore(walk: Walk, live: Any, saved: Any, scope: Scope) -> None:
     # Hooks stay as they are, and so does a scheduler's wrapper of `step`.
     kept = {*HOOK_TABLES, *(["step"] if callable((ours | theirs).get("step")) else [])}
     if not walk.writes_weights and hasattr(live, "param_groups"):
-        kept.update(name for name, value in ours.items() if _surrounds(live, value))
+        kept.update(name for name, value in ours.items() if _is_model_or_trainer(live, value))
     pair_parts(walk, live, saved, inside, kept)
 
 
@@ -111,7 +113,7 @@ def _groups_complaint(ours: list[int], theirs: list[int]) -> str:
     return f"groups of {ours} parameters in the target, but {theirs} in the source. {_DROP_IT}"
 
 
-def _surrounds(optimizer: Any, value: Any) -> bool:
+def _is_model_or_trainer(optimizer: Any, value: Any) -> bool:
     """Whether `value` is the model or its trainer, which an optimizer's own restore leaves."""
     if not is_a(value, nn.Module):
         return any(is_a(part, nn.Module) for part in _graph.attributes(value).values())
@@ -119,10 +121,10 @@ def _surrounds(optimizer: Any, value: Any) -> bool:
     return not stepped.isdisjoint(map(id, value.parameters()))
 
 
-def _follow(groups: list[Any], first: Tensor, _: Any, new: Tensor) -> Tensor:
+def _to_optimizers_device(groups: list[Any], first: Tensor, _: Any, new: Tensor) -> Tensor:
     """Moves a tensor that is no parameter's state to one of the optimizer's devices if needed."""
-    is_astray = not new.is_cpu and all(p.device != new.device for g in groups for p in g["params"])
-    return new.to(first.device) if is_astray else new
+    must_move = not new.is_cpu and all(p.device != new.device for g in groups for p in g["params"])
+    return new.to(first.device) if must_move else new
 
 
 def _pair_states(walk: Walk, live: Any, saved: Any, groups: list[Any], scope: Scope) -> None:
@@ -151,14 +153,14 @@ def _pair_states(walk: Walk, live: Any, saved: Any, groups: list[Any], scope: Sc
         if any(_is_misplaced(name, value, owner) for name, value in entries.items()):
             held = ABSENT
         return walk.counterpart(
-            held, old, scope._replace(suit=functools.partial(_suit, owner)), key
+            held, old, scope._replace(convert=functools.partial(_convert_state, owner)), key
         )
 
     walk.pair_entries(live, saved, dict(live), saved, scope, orphans if has_orphans else (), pair)
 
 
-def _suit(owner: Stepped, name: Any, state: Tensor) -> Tensor:
-    return suited(name, state, owner.saved, owner.live, owner.counts_on_host)
+def _convert_state(owner: Stepped, name: Any, state: Tensor) -> Tensor:
+    return converted_state(name, state, owner.saved, owner.live, owner.counts_on_host)
 
 
 def _is_misplaced(name: Any, value: Any, owner: Stepped) -> bool:

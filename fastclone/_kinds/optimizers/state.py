@@ -79,7 +79,7 @@ def counts_on_host(optimizer: Any, group: dict[str, Any]) -> bool:
     return not (group.get("capturable") or group.get("fused") or is_a(optimizer, ASGD))
 
 
-def suited(name: object, state: Tensor, old: Tensor, new: Tensor, on_host: bool) -> Tensor:
+def converted_state(name: object, state: Tensor, old: Tensor, new: Tensor, on_host: bool) -> Tensor:
     """An entry of the state of the parameter `old`, in the dtype and device that `new` needs."""
     if is_counter(name, state, old):
         return state if state.is_cpu and on_host else state.to(new.device)

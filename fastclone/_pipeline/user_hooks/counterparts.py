@@ -85,7 +85,7 @@ class Counterparts:
         for pair in unlike:
             self._replace_unlike(pair)
         for old, new in rebuilt:
-            if memo[id(old)] is new and (twin := _with_what_it_lost(old, new, self._cloner)):
+            if memo[id(old)] is new and (twin := _with_missing_parts(old, new, self._cloner)):
                 self._replacements.add(new, twin)
 
     def _pair_modules(self, old: nn.Module, new: nn.Module) -> None:
@@ -180,7 +180,7 @@ def _write(copy: Tensor, values: Tensor) -> None:
             target.copy_(source)
 
 
-def _with_what_it_lost(old: Any, new: Any, cloner: Cloner) -> Any:
+def _with_missing_parts(old: Any, new: Any, cloner: Cloner) -> Any:
     """A shallow copy of the rebuilt module `new`, with what `old` gained after its constructor.
 
     None if nothing is missing. An attribute that the class's own code never reads does not count.

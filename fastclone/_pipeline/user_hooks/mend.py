@@ -13,7 +13,7 @@ from ..cloner import Context, Replica
 from ..drop import drop_by_place
 from .counterparts import Counterparts
 from .own_casts import run_own_casts
-from .passed_on import take_back
+from .passed_on import replace_passed_on
 from .recopy import Replacements, recopy
 from .selected import check_applied
 
@@ -35,7 +35,7 @@ def _mend_copies(context: Context, replica: Replica) -> None:
         made = [(old, new) for old, new in latest if new is not old]
         counterparts.pair(made)
         if results := [new for old, new in made if cloner.find_hook(old) is not None]:
-            take_back(cloner, results, replacements)
+            replace_passed_on(cloner, results, replacements)
     has_options = options.converts or options.allocate or options.requires_grad is not None
     if replacements or has_options or cloner.ran_deepcopy_hook or (done and replica.has_history):
         recopy(context, replica, cloner, replacements)

@@ -16,7 +16,7 @@ from ..index import Inventory
 from .recopy import Replacements, held_by
 
 
-def take_back(cloner: Cloner, results: list[Any], replacements: Replacements) -> None:
+def replace_passed_on(cloner: Cloner, results: list[Any], replacements: Replacements) -> None:
     """Replaces each such part by its copy, unless it is plain data that only the hook passes on.
 
     A hook that returns the object itself, or enters it in the memo as its own copy, is obeyed.

@@ -18,14 +18,14 @@ from .._write.listing import Source
 from .._write.plan import Pairs
 
 
-class Fresh:
+class PendingCopy:
     """Stands for a saved object's copy until the walk ends, since a counterpart may yet turn up."""
 
     def __init__(self, saved: Any, live: Any, scope: Any, key: Any) -> None:
         self.saved, self.live, self.scope, self.key = saved, live, scope, key
 
 
-class Rebuilt:
+class PendingTuple:
     """Stands for a restored tuple. The live tuple stays if it already has these very items."""
 
     def __init__(self, saved: tuple[Any, ...], items: list[Any], live: Any) -> None:
@@ -36,23 +36,23 @@ class Rebuilt:
             self.live is not None
             and len(self.items) == len(self.live)
             and all(
-                item is held or (type(item) is Rebuilt and item.is_unchanged())
+                item is held or (type(item) is PendingTuple and item.is_unchanged())
                 for item, held in zip(self.items, self.live, strict=True)
             )
         )
 
 
-class FreshParts:
+class PendingCopies:
     def __init__(self, links: dict[int, Any], source: Source) -> None:
         self._links, self._source = links, source
-        self._wanted: list[Fresh] = []
+        self._wanted: list[PendingCopy] = []
         self._containers: list[tuple[Any, Any]] = []
 
     def __bool__(self) -> bool:
         return bool(self._wanted)
 
-    def of(self, saved: Any, live: Any, scope: Any, key: Any) -> Fresh:
-        self._wanted.append(Fresh(saved, live, scope, key))
+    def of(self, saved: Any, live: Any, scope: Any, key: Any) -> PendingCopy:
+        self._wanted.append(PendingCopy(saved, live, scope, key))
         if type(saved) in (dict, list, set, OrderedDict):
             self._containers.append((saved, scope._replace(is_group=False)))
         return self._wanted[-1]
@@ -64,29 +64,29 @@ class FreshParts:
     def copy_all(self, written: list[Pairs]) -> Callable[[Any], Any]:
         """Makes the copies in one batch. Returns a function from a stand-in to its final object."""
         links = self._links
-        for fresh in self._wanted:
-            if is_a(fresh.saved, closures.CAPTURING) and _holds_the_same(
-                fresh.live, fresh.saved, links
+        for pending in self._wanted:
+            if is_a(pending.saved, closures.CAPTURING) and _holds_the_same(
+                pending.live, pending.saved, links
             ):
-                links.setdefault(id(fresh.saved), fresh.live)
+                links.setdefault(id(pending.saved), pending.live)
         wanted = {id(f.saved): f for f in self._wanted if id(f.saved) not in links}
         made = _views_of_written([f for f in wanted.values() if is_a(f.saved, Tensor)], written)
-        if parts := [fresh.saved for key, fresh in wanted.items() if key not in made]:
+        if parts := [pending.saved for key, pending in wanted.items() if key not in made]:
             copies = self._source.copy_around(parts, links | made)
             for part, copy in zip(parts, copies, strict=True):
-                fresh = wanted[id(part)]
+                pending = wanted[id(part)]
                 is_new_tensor = is_a(copy, Tensor) and copy is not part
                 with memory.ordinary_tensors():
-                    suit = fresh.scope.suit if is_new_tensor else None
-                    made[id(part)] = suit(fresh.key, copy) if suit else copy
+                    convert = pending.scope.convert if is_new_tensor else None
+                    made[id(part)] = convert(pending.key, copy) if convert else copy
 
         return functools.partial(_final, made, links)
 
 
 def _final(made: dict[int, Any], links: dict[int, Any], value: Any) -> Any:
-    if type(value) is Fresh:
+    if type(value) is PendingCopy:
         return made[id(value.saved)] if id(value.saved) in made else links[id(value.saved)]
-    if type(value) is not Rebuilt:
+    if type(value) is not PendingTuple:
         return value
     value.items = [_final(made, links, item) for item in value.items]
     return value.live if value.is_unchanged() else _graph.tuple_like(value.saved, value.items)
@@ -112,30 +112,30 @@ def _holds_the_same(live: Any, saved: Any, links: dict[int, Any]) -> bool:
     return True
 
 
-def _views_of_written(tensors: list[Fresh], written: list[Pairs]) -> dict[int, Any]:
+def _views_of_written(tensors: list[PendingCopy], written: list[Pairs]) -> dict[int, Any]:
     """By `id`, a view of the live tensor for each saved view of a tensor restored in place."""
     if not tensors:
         return {}
     sides = [(t, s) for pairs in written for t, s in zip(pairs.targets, pairs.sources, strict=True)]
     sides = [(t, s) for t, s in sides if is_a(s, Tensor)]
     by_storage: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    storages = storage_ids([fresh.saved for fresh in tensors])
+    storages = storage_ids([pending.saved for pending in tensors])
     wanted = set(storages) - {0}
     for pair, storage in zip(sides, storage_ids([saved for _, saved in sides]), strict=True):
         if storage in wanted:
             by_storage.setdefault(storage, []).append(pair)
     views = {}
-    for fresh, storage in zip(tensors, storages, strict=True):
+    for pending, storage in zip(tensors, storages, strict=True):
         for live, saved in by_storage.get(storage, ()):
-            if (view := _view_like(fresh, saved, live)) is not None:
-                views[id(fresh.saved)] = view
+            if (view := _view_like(pending, saved, live)) is not None:
+                views[id(pending.saved)] = view
                 break
     return views
 
 
-def _view_like(fresh: Fresh, saved: Tensor, live: Tensor) -> Tensor | None:
-    """The view of `live` that matches `fresh.saved` as a view of `saved`. None if there is none."""
-    part, held = fresh.saved, fresh.live
+def _view_like(pending: PendingCopy, saved: Tensor, live: Tensor) -> Tensor | None:
+    """The view of `live` that matches `pending.saved` as a view of `saved`, or None."""
+    part, held = pending.saved, pending.live
     offset = memory.offset_within(saved, part)
     if offset is None or not memory.is_strided(live) or live.stride() != saved.stride():
         return None
