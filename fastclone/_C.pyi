@@ -104,12 +104,12 @@ class _HasTables:
         """The launches that `run` leaves to the Triton kernel, as csrc/device/tables.h has them."""
 
     def kernel_rows(self) -> list[bytes]:
-        """The table of each, with the addresses of this moment."""
+        """Each launch's table, with the tensors' current addresses."""
 
 class Update(_HasTables):
-    """Will average the first `changed` pairs, or with no `weight` exchange them, and copy the rest.
+    """A native write of pairs of tensors, which must be run at once or not at all.
 
-    Run it at once, or not at all.
+    It averages the first `changed` pairs, or with no `weight` exchanges them, and copies the rest.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ class FreshPages {
   FreshPages() = default;
   FreshPages(char* start, size_t nbytes) : start_(start), nbytes_(nbytes) {}
 
-  // Faults it in, on all threads, up to the end of the last of these that lies in it.
+  // Faults the mapping in, on all threads, up to the end of the last target that lies in it.
   void populate_for(at::TensorList targets);
 
   size_t populated() const { return populated_; }

@@ -183,7 +183,7 @@ def offset_within(outer: Tensor, inner: Tensor) -> int | None:
 
 
 def overlapping_alike(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Uninitialised tensors that overlap each other just as these do."""
+    """Uninitialised tensors that overlap each other just as `tensors` do."""
     extents = [extent_in_memory(tensor) for tensor in tensors]
     first = min(extent.start for extent in extents) // 16 * 16
     storage = new_storage(max(extent.end for extent in extents) - first, device)

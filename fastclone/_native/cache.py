@@ -31,7 +31,7 @@ SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / 
 TORCH = Path(torch.__file__).resolve().parent
 _DESCRIPTORS = Path("/proc/self/fd")
 # The lines of a wheel's RECORD that hold the checksums of the headers that a binary can include.
-# Those left out tell which back ends torch has, and the sources ask it that only at run time.
+# The headers left out say which back ends torch has, which the sources ask only at run time.
 _HEADERS = re.compile(rb"\ntorch/include/(?:ATen|c10|pybind11|torch)/(?!cuda/|Config\.h)\S+")
 
 

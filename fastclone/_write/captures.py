@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._internals import memory
 
-# Far apart, so that no element meets the noise that a neighbour had in the replay before.
+# The counter's step is large, so that no element gets a neighbour's noise from the replay before.
 _BETWEEN_REPLAYS = 0x61C88647
 
-# By GPU. Graphs hold their addresses, so they are never freed.
+# Each GPU's counter. Captured graphs hold the addresses, so the counters are never freed.
 _counters: dict[int, Tensor] = {}
 
 
@@ -36,13 +36,13 @@ def prepare(device: torch.device) -> None:
     if is_gpu_build():
         with memory.ordinary_tensors():
             counter = torch.zeros((), dtype=torch.int32, device=device)
-        # Under a mode, it may be a fake one.
+        # Under a dispatch mode, the counter may be a fake tensor.
         if type(counter) is Tensor:
             _counters.setdefault(device.index, counter)
 
 
 def advanced_counter(device: torch.device) -> Tensor | None:
-    """Within a capture, a number on the device that is another in each replay."""
+    """Within a capture, a number on the device that changes with each replay. Otherwise None."""
     prepare(device)
     if device.type != "cuda" or not is_capturing(device.index):
         return None

@@ -18,7 +18,7 @@ _LARGEST_BUFFER = 16 << 20
 
 
 class Transit:
-    """The buffers for some pairs of a target and a source. It is false if they need none."""
+    """The buffers for copying some (target, source) pairs. False if no pair needs one."""
 
     def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]], non_blocking: bool = False) -> None:
         self._non_blocking = non_blocking

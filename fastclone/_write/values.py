@@ -18,7 +18,7 @@ _LARGEST_PIECE = 1 << 24
 
 
 class Comparison(NamedTuple):
-    """Two tensors of one shape, as they would be in `dtype`. It is made where the first one is."""
+    """Two tensors of one shape, to be compared in `dtype` on the first one's device."""
 
     first: Tensor
     second: Tensor
@@ -31,7 +31,7 @@ def same_values(target: Tensor, source: Tensor) -> bool:
 
 
 def all_same(comparisons: Sequence[Comparison]) -> bool:
-    """NaN counts as equal to NaN. Equal numbers take one wait for each device."""
+    """Whether every pair is equal, NaNs included. Equal numbers take one wait for each device."""
     return not (_any(torch.ne, comparisons) and _any(_differ_beyond_nan, comparisons))
 
 

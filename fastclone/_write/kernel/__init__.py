@@ -35,7 +35,7 @@ def run_natively(plan: Any, numbers: Lerp | Mean, *arguments: Any) -> None:
 def run_with(
     work: Iterable[tuple[Kind, bytes]], numbers: Lerp | Mean, other_writes: Callable[[], None]
 ) -> None:
-    """What can run out of memory comes first: the tables, then the other writes' scratch."""
+    """Launches the kernel last, so that running out of memory comes before any write."""
     launches = [launch.prepare(kind, rows, numbers) for kind, rows in work]
     with signals.deferred():
         other_writes()

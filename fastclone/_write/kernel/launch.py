@@ -21,7 +21,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Lerp(NamedTuple):
-    """A swap and a copy ignore these."""
+    """The numbers for a lerp. A swap and a copy ignore them."""
 
     weight: float = 1.0
     # The counter for stochastic rounding.
@@ -29,7 +29,7 @@ class Lerp(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """As `MeanSteps` in csrc/cpu/kernels.h."""
+    """The numbers for a mean, as `MeanSteps` in csrc/cpu/kernels.h describes them."""
 
     steps: Sequence[float]
     positives: int
@@ -54,7 +54,7 @@ def constants(job: str, to: torch.dtype, source: torch.dtype) -> dict[str, Any]:
         "BLOCK": tables.BLOCK,
         # 256 threads, each with at least one widest load.
         "num_warps": 4 if torch.version.hip else 8,
-        # Only what is written as an fma is one, as on the CPU.
+        # As on the CPU, only an explicit fma is fused.
         "enable_fp_fusion": False,
     }
 
@@ -99,7 +99,7 @@ def arguments_for(
 
 
 def scramble(counter: int) -> int:
-    """As in csrc/cpu/rounding.h, so that the noise is the CPU's."""
+    """The hash of csrc/cpu/rounding.h, so that the kernel's noise is the CPU's."""
     bits = (counter + 1) * 0x9E3779B97F4A7C15 % 2**64
     bits = (bits ^ bits >> 31) * 0xD6E8FEB86659FD93 % 2**64
     return (bits ^ bits >> 29) * 0xD6E8FEB86659FD93 % 2**64 >> 32

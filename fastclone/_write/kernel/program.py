@@ -70,7 +70,7 @@ def _lerp(old: tl.tensor, new: tl.tensor, weight: tl.tensor, decay: tl.tensor) -
 
 @triton.jit
 def _noise(counters: tl.tensor) -> tl.tensor:
-    """Sixteen random bits for each."""
+    """Sixteen random bits for each counter."""
     bits = counters * 0x9E3779B1
     return ((bits ^ (bits >> 16)) * 0x85EBCA6B) >> 16
 
@@ -121,7 +121,7 @@ def _running_mean(
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Of the sources from `begin` up to `end`."""
+    """The running mean of the sources from `begin` up to `end`."""
     mean = _read(_elements(addresses + begin, start, FROM, BLOCK, WIDE), mask, MATH)
     source = begin + 1
     while source < end:

@@ -33,7 +33,7 @@ class Found(NamedTuple):
 def pairs_for_kernel(
     targets: list[Tensor], sources: list[Tensor], changed: int, operation: Operation
 ) -> Found | None:
-    """The pairs must have been checked. None if the kernel takes none, or cannot run now."""
+    """The checked pairs that the kernel takes. None if it takes none, or cannot run now."""
     if not status.is_on() or sieves.are_operators_observed():
         return None
     change = "swap" if operation.swaps else "lerp"

@@ -13,7 +13,7 @@ from . import launch
 from .launch import Lerp, Mean
 from .tables import BLOCK
 
-# Between them, they run every line of the kernel.
+# Together, these cases run every line of the kernel.
 _CASES = [
     ("lerp", bfloat16, bfloat16),
     ("lerp", float32, bfloat16),
@@ -45,7 +45,7 @@ def run(gpu: int) -> None:
     """Raises `Mismatch`, or whatever Triton does. It waits for the device once."""
     with torch.no_grad(), torch.cuda.device(gpu):
         verdicts = torch.stack([_agrees(gpu, *case) for case in _CASES])
-        # Whoever has forbidden waits cannot know of this one, nor move it.
+        # A caller who has forbidden waits cannot avoid this one, so the ban is lifted for it.
         if mode := torch.cuda.get_sync_debug_mode():
             torch.cuda.set_sync_debug_mode(0)
         try:
@@ -76,9 +76,9 @@ def _agrees(gpu: int, job: str, to: torch.dtype, source: torch.dtype) -> Tensor:
         wanted = torch.stack([new * share for new, share in zip(news, _SHARES, strict=True)]).sum(0)
     else:
         wanted = news[0].to(to).double()
-    # A mask that all sides have stays.
+    # A -inf that all sides have must stay -inf.
     wanted = torch.where(old == -math.inf, old, wanted)
-    # No value is as large as 2.
+    # An absolute tolerance will do, since no value is as large as 2.
     tolerance = {"lerp": 2 * unit, "mean": 8 * unit}.get(job, 0.0)
     verdicts = [_holds(target, old, wanted, tolerance)]
     verdicts += (
@@ -91,7 +91,7 @@ def _agrees(gpu: int, job: str, to: torch.dtype, source: torch.dtype) -> Tensor:
 
 
 def _values(device: torch.device, dtype: torch.dtype, side: int, last_row: float) -> Tensor:
-    """No generator is touched."""
+    """Varied test values, made without a random generator."""
     values = torch.arange(_LENGTH, dtype=float64, device=device).mul_(0.37 + side).sin_()
     values[::97].fill_(-math.inf)
     values[_ROWS[-1]].fill_(last_row)
@@ -99,7 +99,7 @@ def _values(device: torch.device, dtype: torch.dtype, side: int, last_row: float
 
 
 def _holds(tensor: Tensor, before: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
-    """Whether its rows are as `wanted`, and its gaps as `before`."""
+    """Whether the tensor's rows are as `wanted`, and its gaps as `before`."""
     now = tensor.double()
     is_right = (now == wanted) | ((now - wanted).abs() <= tolerance)
     edges = [0, *itertools.chain.from_iterable((row.start, row.stop) for row in _ROWS), _LENGTH]

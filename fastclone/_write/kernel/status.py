@@ -20,12 +20,12 @@ _compiled: set[Kind] = set()
 
 
 def is_on() -> bool:
-    """As far as is known. It imports nothing."""
+    """Whether the kernel may run, as far as is known without importing Triton."""
     return _problem is None and captures.is_gpu_build()
 
 
 def why_off() -> str | None:
-    """It imports Triton, but starts no GPU."""
+    """Why the kernel cannot run, or None. It imports Triton, but starts no GPU."""
     global _problem
     if not captures.is_gpu_build():
         return "this torch is not built for CUDA or ROCm"
@@ -38,7 +38,7 @@ def checked_gpus() -> tuple[str, ...]:
 
 
 def can_run(kinds: Collection[Kind]) -> bool:
-    """If so, each is compiled, and launching it cannot fail halfway through a model."""
+    """Whether these launches can run. It compiles them, so none can fail midway."""
     # A graph would go on reading a table after the cache has dropped it.
     if any(map(captures.is_capturing, {gpu for _, gpu, _, _ in kinds})):
         return False
@@ -53,7 +53,7 @@ def _why_unusable() -> str | None:
     except Exception as error:
         return f"Triton cannot be imported: {_summary(error)}"
     if not isinstance(program.write, program.triton.JITFunction):
-        # It would follow the GPU's addresses on the host.
+        # The interpreter would read the GPU's addresses as if they were the host's.
         return "Triton's interpreter is on"
     return None
 
@@ -64,7 +64,7 @@ def _made_ready(kinds: Collection[Kind]) -> bool:
         for kind in kinds:
             if (gpu := kind[1]) not in _checked_gpus:
                 self_check.run(gpu)
-                # The update that warms up for a capture comes this way.
+                # The warm-up before a capture ends up here, and must leave the counter ready.
                 captures.prepare(torch.device("cuda", gpu))
                 _checked_gpus.add(gpu)
             launch.compile_for(kind)
@@ -79,7 +79,7 @@ def _made_ready(kinds: Collection[Kind]) -> bool:
 
 
 def _summary(error: Exception) -> str:
-    """A compiler's error quotes the source first, and ends with the cause."""
+    """The error's type and last line, which is where a compiler gives the cause."""
     return "".join(
         [type(error).__name__, *(f": {s}" for s in str(error).strip().splitlines()[-1:])]
     )

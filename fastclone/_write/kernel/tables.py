@@ -10,7 +10,7 @@ from torch import Tensor
 
 # The elements that one program writes.
 BLOCK = 4096
-# In bytes, for the widest load.
+# The alignment, in bytes, that the widest load needs.
 _ALIGNMENT = 16
 
 # What one launch does: "lerp", "mean", "swap" or "copy"; its GPU; its targets' and sources' types.
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 
 def laid_out(rows: bytes, sources: int, factors: tuple[int, ...]) -> Table:
-    """On the host. Each of `rows` is a count of elements, a counter, a target and its sources.
+    """Builds a table on the host from `rows` of a count of elements, a counter and the addresses.
 
     The table has each row's first block, in order, for a binary search. Then come the rows, each
     with one more cell after its count: the count again if it is aligned, and else 0. The `factors`
@@ -41,7 +41,7 @@ def laid_out(rows: bytes, sources: int, factors: tuple[int, ...]) -> Table:
 
 
 def uploaded(gpu: int, rows: bytes, sources: int, factors: tuple[int, ...]) -> Table:
-    """For a launch on the GPU's current stream. It does not wait."""
+    """The table on the GPU, for a launch on its current stream. The upload does not wait."""
     return _uploaded(gpu, torch.cuda.current_stream(gpu).stream_id, rows, sources, factors)
 
 
