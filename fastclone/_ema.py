@@ -25,7 +25,7 @@ from ._write.listing import ModuleListing, Source
 from ._write.names import lineage, under
 from ._write.operation import Buffers, Operation, Verb
 from ._write.roles import Role
-from ._write.skip import Skip
+from ._write.skip import Sides, Skip
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -229,6 +229,12 @@ class EMA(nn.Module):
         if not isinstance(children, dict) or self not in children.values():
             return set()
         return {name for name, child in children.items() if child is self}
+
+
+def paths_not_applied(ema: EMA, model: nn.Module) -> set[str]:
+    """The paths under which `applied` leaves the model its own values."""
+    sides: Sides = [("", ModuleListing(model), ModuleListing(ema.module))]
+    return ema._skip(*ema._names_in(model)).paths(model, ema.module, sides)
 
 
 def _without(prefix: str, selector: Selector | None, option: str) -> Selector:

@@ -1,0 +1,223 @@
+"""The life of an average beside a training run, whichever framework drives it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._ema import EMA, paths_not_applied
+from .._errors import CloneError
+from .._inplace import write
+from .._internals import signals, wrappers
+from .._select import flatten
+from .._write.blocks import EXACT
+from .._write.checks import is_same_tensor
+from .._write.copies import values_cloned
+from .._write.names import under
+from .._write.skip import Skip
+from . import states
+from .states import State
+
+_SELECTORS = ("skip", "share", "drop")
+# Checking these would start the device, which a process that is about to fork must not do.
+_PLACEMENTS = ("device", "pin_memory")
+
+
+class Saved(NamedTuple):
+    average: State
+    n_averaged: int
+
+    @staticmethod
+    def from_ema(state_dict: State) -> Saved:
+        """From the state dict of an `EMA`, which may have wrappers inside."""
+        average = {
+            wrappers.without_wrappers(key.removeprefix("module.")): value
+            for key, value in state_dict.items()
+            if key.startswith("module.")
+        }
+        return Saved(average, int(state_dict["n_averaged"]))
+
+
+class _Pause(NamedTuple):
+    """How training has left the model."""
+
+    # A copy, on the CPU, of the raw weights that have an average.
+    raw: State
+    holds_average: bool
+
+
+class Run:
+    """Once training has stopped, the average goes with the model only while that is unchanged.
+
+    So weights that the user loads or edits afterwards are never overwritten with older ones.
+    """
+
+    def __init__(self, decay: float | Callable[[int], float], options: dict[str, Any]) -> None:
+        # A selector may be a generator, and each new EMA reads it again.
+        selectors = {n: list(flatten(options[n], n)) or None for n in _SELECTORS if n in options}
+        self._options = {"decay": decay, **options, **selectors}
+        rest = {n: v for n, v in self._options.items() if n not in _SELECTORS + _PLACEMENTS}
+        # Making an EMA of nothing checks the arguments now, and not when training starts.
+        self.update_every = EMA(nn.Module(), **rest).update_every
+        self.ema: EMA | None = None
+        self._model: Any = None
+        # What the next EMA starts from.
+        self._saved: Saved | None = None
+        self._pause: _Pause | None = None
+        self._loan: contextlib.ExitStack | None = None
+        # The framework's count of steps and the loss scale, as last seen. None outside training.
+        self._progress: tuple[int, float] | None = None
+
+    def attach(self, model: nn.Module) -> None:
+        """Before training. A model that was trained here before gets its raw weights back."""
+        self.take_back()
+        if not self.serves(model):
+            self.resume(None)
+        elif self._pause is not None:
+            if self._pause.holds_average:
+                states.load(self._model, self._pause.raw)
+            # The model may be moved, cast or unfrozen by now, so it gets a new EMA.
+            self.resume(self.saved())
+        self._model, self._pause, self._progress = wrappers.unwrap(model), None, None
+
+    def resume(self, saved: Saved | None) -> None:
+        """The EMA is made on first use, when the model has its final device and type."""
+        self.ema, self._saved = None, saved
+
+    def serves(self, model: nn.Module) -> bool:
+        """Whether there is an average, and it belongs with the weights that the model has."""
+        if wrappers.unwrap(model) is not self._model or (self.ema or self._saved) is None:
+            return False
+        if self._pause is None or self._loan is not None:
+            return True
+        left = self.saved().average if self._pause.holds_average else self._pause.raw
+        return states.is_held_in(left, states.state_of(self._model))
+
+    def ready(self) -> EMA:
+        if self.ema is None:
+            ema = EMA(self._model, **self._options).eval()
+            if self._saved is not None:
+                self._load(ema, self._saved)
+            self.ema, self._saved = ema, None
+        return self.ema
+
+    def load(self, saved: Saved) -> None:
+        self._load(self.ready(), saved)
+
+    def _load(self, ema: EMA, saved: Saved) -> None:
+        ours, theirs = states.state_of(ema.module), states.state_of(self._model)
+        shared = {name for name, value in ours.items() if is_same_tensor(value, theirs.get(name))}
+        states.load(ema.module, {n: v for n, v in saved.average.items() if n not in shared})
+        ema.n_averaged.fill_(saved.n_averaged)
+
+    def saved(self) -> Saved:
+        """The values that evaluation puts in place of the model's. They are not copied."""
+        ema = self.ready()
+        if not (count := int(ema.n_averaged)):
+            return Saved({}, 0)
+        state = states.state_of(ema.module)
+        left_out = under(paths_not_applied(ema, self._model), state)
+        own = states.state_of(self._model)
+        left_out.update(n for n, value in state.items() if is_same_tensor(value, own.get(n)))
+        return Saved({n: value for n, value in state.items() if n not in left_out}, count)
+
+    def start(self, step: int, scaler: Any) -> None:
+        """Raises here, before the first step, if the model cannot be averaged."""
+        self.ready()
+        self._progress = step, _scale_of(scaler)
+
+    def advance(self, step: int, scaler: Any) -> None:
+        """Updates the average if the optimizer has stepped since the last call."""
+        if self._progress is None or step == self._progress[0]:
+            return
+        old_scale, scale = self._progress[1], _scale_of(scaler)
+        self._progress = step, scale
+        # Both frameworks count a step that the scaler has skipped, and only its scale shows it.
+        if scale >= old_scale:
+            self._with_fitting_ema(lambda ema: ema.update(self._model))
+
+    def _with_fitting_ema(self, action: Callable[[EMA], object]) -> None:
+        """A model that has gained or unfrozen layers gets a new EMA, if that loses no average."""
+        ema = self.ready()
+        try:
+            action(ema)
+            return
+        except CloneError:
+            if not states.fits((saved := self.saved()).average, states.state_of(self._model)):
+                raise
+        self.resume(saved)
+        action(self.ready())
+
+    def lend(self, model: nn.Module) -> None:
+        """Gives the model the average until `take_back`, unless it has it or there is none."""
+        has_it = self._loan is not None or (self._pause is not None and self._pause.holds_average)
+        if not has_it and self.serves(model) and self.ready().n_averaged:
+            loan = self._loan = contextlib.ExitStack()
+            self._with_fitting_ema(lambda ema: loan.enter_context(ema.applied(self._model)))
+
+    def take_back(self) -> None:
+        if self._loan is not None:
+            with signals.deferred():
+                loan, self._loan = self._loan, None
+                loan.close()
+
+    def lent(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        """`lend` as a block, which may be nested."""
+        if self._loan is not None:
+            return contextlib.nullcontext()
+        return signals.Block(lambda: self.lend(model), self.take_back)
+
+    @contextlib.contextmanager
+    def raw_weights(self) -> Iterator[bool]:
+        """The model holds its raw weights in the block. Yields whether that took a write."""
+        if self._loan is not None:
+            self.take_back()
+            try:
+                yield True
+            finally:
+                self.lend(self._model)
+        elif self._pause is not None and self._pause.holds_average:
+            try:
+                states.load(self._model, self._pause.raw)
+                yield True
+            finally:
+                self._with_fitting_ema(self._apply)
+        else:
+            yield False
+
+    def finish(self) -> None:
+        """Training has ended: the model keeps the average, and its raw weights wait on the CPU."""
+        if self._is_training():
+            with signals.deferred():
+                raw = self._raw_copy()
+                if self.ready().n_averaged:
+                    self._with_fitting_ema(self._apply)
+                self._pause = _Pause(raw, holds_average=True)
+
+    def interrupt(self) -> None:
+        """Training has stopped short: the model keeps its raw weights."""
+        if self._is_training():
+            # A failure here, as on a broken device, must not hide the one that stopped training.
+            with contextlib.suppress(RuntimeError):
+                self._pause = _Pause(self._raw_copy(), holds_average=False)
+
+    def _is_training(self) -> bool:
+        self.take_back()
+        self._progress = None
+        return self._pause is None and self.serves(self._model)
+
+    def _raw_copy(self) -> State:
+        averaged, own = self.saved().average, states.state_of(self._model)
+        raw = {name: value for name, value in own.items() if name in averaged}
+        return values_cloned(raw, device=torch.device("cpu"))
+
+    def _apply(self, ema: EMA) -> None:
+        write(self._model, ema.module, EXACT, Skip(None, paths_not_applied(ema, self._model)))
+
+
+def _scale_of(scaler: Any) -> float:
+    return 1.0 if scaler is None else float(scaler.get_scale())
