@@ -18,6 +18,7 @@ from bench.suites import SUITES
 from bench.worker import in_fresh_process
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own accounts")
+needs_lightning = pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")
 
 
 @pytest.fixture
@@ -40,6 +41,7 @@ def run(tmp_path, monkeypatch):
         (["clone"], 23 if find_spec("peft") else 22),
         (["inplace"], 16),
         (["averaging"], 6),
+        pytest.param(["callbacks"], 4, marks=needs_lightning),
         (["snapshot"], 6),
         (["kinds"], 20),
         (["fallback", "--only", "modules"], 4),

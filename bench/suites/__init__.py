@@ -6,6 +6,7 @@ from bench.harness import Config, Row
 from bench.suites import (
     accelerator,
     averaging,
+    callbacks,
     clone,
     deepcopy,
     fallback,
@@ -30,6 +31,7 @@ SUITES: dict[str, Callable[[Config], Iterator[Row]]] = {
     "kinds": kinds.rows,
     "inplace": inplace.rows,
     "averaging": averaging.rows,
+    "callbacks": callbacks.rows,
     "snapshot": snapshot.rows,
     "fallback": fallback.rows,
     "peers": peers.rows,

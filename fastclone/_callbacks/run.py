@@ -11,10 +11,9 @@ from torch import nn
 
 from .._ema import EMA, paths_not_applied
 from .._errors import CloneError
-from .._inplace import write
 from .._internals import signals, wrappers
 from .._select import flatten
-from .._write.blocks import EXACT
+from .._write.blocks import hand_over
 from .._write.checks import is_same_tensor
 from .._write.copies import values_cloned
 from .._write.names import under
@@ -216,7 +215,7 @@ class Run:
         return values_cloned(raw, device=torch.device("cpu"))
 
     def _apply(self, ema: EMA) -> None:
-        write(self._model, ema.module, EXACT, Skip(None, paths_not_applied(ema, self._model)))
+        hand_over(self._model, ema.module, Skip(None, paths_not_applied(ema, self._model)))
 
 
 def _scale_of(scaler: Any) -> float:

@@ -22,7 +22,7 @@ from .roles import Role
 from .skip import Skip
 
 # The model keeps its own non-persistent buffers, which are mostly caches.
-EXACT = Operation(Verb.LERP, writes_caches=False)
+_EXACT = Operation(Verb.LERP, writes_caches=False)
 
 
 def _structure_of(listings: list[ModuleListing]) -> Structure:
@@ -65,6 +65,11 @@ class Exchange:
             _undo(self.swap, self._structure)
 
 
+def hand_over(model: nn.Module, lender: nn.Module, skip: Skip) -> None:
+    """Writes what a `Loan` would, for good."""
+    steps.write(model, Source(lender), _EXACT, skip)
+
+
 class Loan:
     """Lends a model the values of another, and gives it its own back."""
 
@@ -76,7 +81,7 @@ class Loan:
     def begin(self) -> None:
         ours, theirs = ModuleListing(self._model, "", Role.SAVES), ModuleListing(self._lender)
         skipped = self._skip.paths(self._model, self._lender, [("", ours, theirs)])
-        plan = steps.plan_for(self._model, Source(self._lender), EXACT, self._skip)
+        plan = steps.plan_for(self._model, Source(self._lender), _EXACT, self._skip)
         self._own = _set_aside(ours.run_savers(), theirs, skipped)
         self._plan = plan
         plan.run()
@@ -97,7 +102,7 @@ class Loan:
     def _write_back(self, runs_loaders: bool = True) -> None:
         own = self._own
         if runs_loaders:
-            steps.write(self._model, Source(own), EXACT, self._skip)
+            steps.write(self._model, Source(own), _EXACT, self._skip)
             return
         now = ModuleListing(self._model).values
         names = [n for n in own.values if n in now and now[n].shape == own.values[n].shape]

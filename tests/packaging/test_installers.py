@@ -4,6 +4,7 @@ The first wheel is compiled for real. The rest share its cache, so the file cost
 """
 
 import importlib.metadata
+import importlib.util
 import json
 import shutil
 import sys
@@ -141,6 +142,21 @@ def test_a_wheel_with_a_binary_is_tagged_typed_and_ready(environment, wheel):
     environment.assert_needs_no_build()
     # Processor time, and the best of three, so that a busy machine cannot fail this.
     assert any(environment.copy_a_model()["seconds"] < 0.030 for _ in range(3))
+
+
+def test_both_callbacks_run_from_an_installed_wheel(environment, wheel):
+    extras = ("accelerate", "lightning", "transformers")
+    if not all(map(importlib.util.find_spec, extras)):
+        pytest.skip("needs Lightning and transformers")
+    for entry in set().union(*map(top_level_entries, extras)):
+        if not (environment.site / entry.name).exists():
+            (environment.site / entry.name).symlink_to(entry)
+    environment.pip("install", "--no-deps", wheel)
+    program = shutil.copy(Path(__file__).with_name("train_with_callbacks.py"), environment.root)
+    printed = environment.run(environment.python, program).stdout.splitlines()
+    assert Path(printed[-1]).is_relative_to(environment.site)
+    (installed,) = importlib.metadata.distributions(name="torch-fastclone", path=[environment.site])
+    assert {"lightning", "transformers"} <= set(installed.metadata.get_all("Provides-Extra"))
 
 
 def test_a_pure_wheel_warns_without_a_compiler_and_is_native_after_a_build(environment, dist):

@@ -1,6 +1,6 @@
 """What each of two ranks runs under torchrun. A module's public functions are its scenarios."""
 
-import importlib
+import importlib.util
 import inspect
 import itertools
 
@@ -9,6 +9,8 @@ import torch
 FILES = ["ddp", "dtensor", "fsdp", "inplace", "averages", "refusals", "recipe"]
 if torch.__version__ >= "2.16":
     FILES.append("recent")
+if all(map(importlib.util.find_spec, ("accelerate", "lightning", "transformers"))):
+    FILES.append("callbacks")
 
 
 def each(**choices):
