@@ -34,19 +34,17 @@ class Structure:
         self._tell_managers()
         self._modules = list(parts)
         self._classes = list(map(type, self._modules))
-        self._attributes = [vars(module).copy() for module in self._modules]
+        self._attributes = list(map(dict.copy, map(vars, self._modules)))
         # By `id`, the contents of the registries and the tables of hooks that have any.
         self._filled: dict[int, Any] = {}
         # By `id`, each tensor with its class and another tensor over its memory.
         self._memory: dict[int, tuple[Tensor, type, Tensor]] = {}
         for field in _FIELDS:
-            found = filter(None, map(operator.methodcaller("get", field), self._attributes))
-            filled = {id(t): tables.contents_of(t) for t in found if is_a(t, tables.MUTABLE)}
+            found = filter(None, map(dict.get, self._attributes, itertools.repeat(field)))
+            filled = tables.contents_by_id(list(found))
             self._filled |= filled
             if field in torch_nn.REGISTRIES[:2]:
-                self.note_memory(
-                    t for own in filled.values() for t in own.values() if t is not None
-                )
+                self.note_memory([t for t in _values_in(filled.values()) if t is not None])
         recording = {
             cls: names for cls in set(self._classes) if (names := kind_of(cls).weight_records)
         }
@@ -60,28 +58,33 @@ class Structure:
         made = filter(torch_nn.is_parametrized, set(self._classes))
         self._class_bodies = {cls: dict(vars(cls)) for cls in made}
 
-    def note_memory(self, tensors: Iterable[Tensor]) -> None:
+    def note_memory(self, tensors: list[Tensor]) -> None:
         with memory.no_torch_function():
-            self._memory.update((id(t), (t, type(t), Tensor.detach(t))) for t in tensors)
+            notes = zip(tensors, map(type, tensors), map(Tensor.detach, tensors), strict=True)
+            self._memory.update(zip(map(id, tensors), notes, strict=True))
 
     def _weights_now(self) -> list[Any]:
         """Every tensor and child that the modules' registries hold now."""
         tables = itertools.chain(
             *(map(operator.itemgetter(f), self._attributes) for f in torch_nn.REGISTRIES)
         )
-        return list(itertools.chain.from_iterable(table.values() for table in tables if table))
+        return list(_values_in(filter(None, tables)))
 
     def _tell_managers(self) -> None:
         for module in self._managers:
             modules.before_write(module)
 
-    def put_weights_back(self) -> None:
-        """Puts back each tensor and child that was replaced or cast. It leaves other attributes."""
+    def put_weights_back(self) -> bool:
+        """Puts back each tensor and child that was replaced or cast. It leaves other attributes.
+
+        Returns whether the modules still had the very same tensors and children.
+        """
         self._tell_managers()
         for own, name, record in self._records:
             own[name] = record
         now = self._weights_now()
-        if len(now) != len(self._weights) or not all(map(operator.is_, now, self._weights)):
+        are_same = len(now) == len(self._weights) and all(map(operator.is_, now, self._weights))
+        if not are_same:
             for old, field in itertools.product(self._attributes, torch_nn.REGISTRIES):
                 table = old[field]
                 for name, part in self._filled.get(id(table), {}).items():
@@ -92,6 +95,7 @@ class Structure:
             for tensor, _, alias in self._memory.values():
                 if tensor.dtype != alias.dtype and tensor.shape == alias.shape:
                     _cast_back(tensor, alias)
+        return are_same
 
     def roll_back(
         self, only_changed: bool = False, keeps: Callable[[Any], Any] = lambda _: ()
@@ -133,6 +137,10 @@ class Structure:
                 == {n: t.shape for n, t in _saved(table, unsaved)}
                 for then, table in zip(before, now, strict=False)
             )
+
+
+def _values_in(registries: Iterable[Any]) -> Iterable[Any]:
+    return itertools.chain.from_iterable(map(operator.methodcaller("values"), registries))
 
 
 def _goes_back(old: Any, new: Any, is_buffer: bool, is_cache: bool) -> bool:

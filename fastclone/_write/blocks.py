@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._graph import overlap
-from . import steps
+from .._internals import memory
+from .._pipeline.batch import Request, batchable_storages, copy_batch
+from . import at_once, steps
 from .backup import Structure
 from .checks import is_same_tensor
 from .copies import values_cloned
@@ -26,7 +29,7 @@ _EXACT = Operation(Verb.LERP, writes_caches=False)
 
 
 def _structure_of(listings: list[ModuleListing]) -> Structure:
-    parts = (module for listing in listings for module in listing.modules.values())
+    parts = itertools.chain.from_iterable(listing.modules.values() for listing in listings)
     return Structure(parts, (module for listing in listings for module in listing.managers))
 
 
@@ -76,13 +79,19 @@ class Loan:
     def __init__(self, model: nn.Module, lender: nn.Module, skip: Skip) -> None:
         self._model, self._lender, self._skip = model, lender, skip
         self._plan: Plan | None = None
+        self._plain: tuple[list[Tensor], list[Tensor]] | None = None
         self._structure: Structure | None = None
 
     def begin(self) -> None:
-        ours, theirs = ModuleListing(self._model, "", Role.SAVES), ModuleListing(self._lender)
-        skipped = self._skip.paths(self._model, self._lender, [("", ours, theirs)])
+        ours = ModuleListing(self._model, "", Role.SAVES)
         plan = steps.plan_for(self._model, Source(self._lender), _EXACT, self._skip)
-        self._own = _set_aside(ours.run_savers(), theirs, skipped)
+        self._plain = None if self._skip else _plain_copies(ours, plan)
+        if self._plain is None:
+            theirs = ModuleListing(self._lender)
+            skipped = self._skip.paths(self._model, self._lender, [("", ours, theirs)])
+            self._own = _set_aside(ours.run_savers(), theirs, skipped)
+        else:
+            self._own = _listing_of(ours, dict(zip(ours.values, self._plain[1], strict=True)))
         self._plan = plan
         plan.run()
         self._structure = _structure_of([ours])
@@ -91,13 +100,19 @@ class Loan:
         if self._plan is None or not self._plan.is_done:
             return
         try:
-            _undo(self._write_back, self._structure)
+            if not self._written_back_at_once():
+                _undo(self._write_back, self._structure)
         except BaseException:
             # A loader has failed, and the weights must come back without it.
             self._write_back(runs_loaders=False)
             raise
-        self._plan = self._structure = None
+        self._plan = self._structure = self._plain = None
         del self._own
+
+    def _written_back_at_once(self) -> bool:
+        if self._plain is None or self._structure is None:
+            return False
+        return self._structure.put_weights_back() and at_once.lists_written(*self._plain, _EXACT)
 
     def _write_back(self, runs_loaders: bool = True) -> None:
         own = self._own
@@ -109,8 +124,40 @@ class Loan:
         steps.write([now[name] for name in names], Source([own.values[name] for name in names]))
 
 
+def _plain_copies(ours: ModuleListing, plan: Plan) -> tuple[list[Tensor], list[Tensor]] | None:
+    """The model's tensors and their copies, if the loan is no more than a write of each.
+
+    With many small tensors, this shortcut takes half of the time that `_set_aside` does.
+    """
+    if ours.savers or plan.calls or plan.last or plan.managers or not plan.all_ordinary:
+        return None
+    tensors = list(ours.values.values())
+    lent = [source for pairs in plan.all_pairs() for source in pairs.sources]
+    if not all(batchable_storages(tensors)) or overlap.candidates(tensors + lent):
+        return None
+    # An expanded tensor can be written only from one that is expanded alike.
+    if any(0 in t.stride() for t in itertools.filterfalse(Tensor.is_contiguous, tensors)):
+        return None
+    device = _place_beside(lent)
+    with memory.ordinary_tensors():
+        return tensors, copy_batch([Request(t, None, device, Tensor, False) for t in tensors], None)
+
+
+def _place_beside(lent: Iterable[Tensor]) -> torch.device | None:
+    """Where the model's own weights wait: on the CPU if the lender is there."""
+    return torch.device("cpu") if all(tensor.is_cpu for tensor in lent) else None
+
+
+def _listing_of(ours: Listing, values: dict[str, Any]) -> Listing:
+    own = Listing(ours.root)
+    own.modules, own.metadata = ours.modules, ours.metadata
+    own.values = own.saved = values
+    own.parameters = {name: values[name] for name in ours.parameters}
+    return own
+
+
 def _set_aside(ours: Listing, theirs: Listing, skipped: set[str]) -> Listing:
-    """A copy of what the lender's state will overwrite, on the CPU if that is where it is."""
+    """A copy of what the lender's state will overwrite."""
     values = ours.values
     unwritten = under(skipped, values)
     common = [name for name in values if name in theirs.values and name not in unwritten]
@@ -119,14 +166,10 @@ def _set_aside(ours: Listing, theirs: Listing, skipped: set[str]) -> Listing:
     unwritten.update(
         n for n in common if id(values[n]) in tied and is_same_tensor(values[n], theirs.values[n])
     )
-    is_on_host = all(theirs.values[name].is_cpu for name in common)
-    device = torch.device("cpu") if is_on_host else None
-    own = Listing(ours.root)
-    own.modules, own.metadata = ours.modules, ours.metadata
+    device = _place_beside(theirs.values[name] for name in common)
     written = {name: value for name, value in values.items() if name not in unwritten}
-    own.values = own.saved = values | values_cloned(written, device=device)
+    own = _listing_of(ours, values | values_cloned(written, device=device))
     if ours.saved is not values:
         made = {n: v for n, v in ours.saved.items() if not is_same_tensor(v, values.get(n))}
         own.saved = {name: own.values.get(name) for name in ours.saved} | values_cloned(made)
-    own.parameters = {name: own.values[name] for name in ours.parameters}
     return own

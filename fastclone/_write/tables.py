@@ -23,6 +23,13 @@ def contents_of(container: Any) -> Any:
     return dict(base.items(container)) if issubclass(base, dict) else list(base.__iter__(container))
 
 
+def contents_by_id(objects: list[Any]) -> dict[int, Any]:
+    """`contents_of` each one that is a mutable container."""
+    if set(map(type, objects)) == {dict}:
+        return dict(zip(map(id, objects), map(dict.copy, objects), strict=True))
+    return {id(obj): contents_of(obj) for obj in objects if issubclass(type(obj), MUTABLE)}
+
+
 def holds(container: Any, contents: Any) -> bool:
     """Whether `container` has the very objects of `contents`, in the same order."""
     now = contents_of(container)

@@ -67,6 +67,26 @@ def test_a_block_that_changes_the_structure(block, change):
     assert not model.training
 
 
+@pytest.mark.parametrize("change", [name for name in CHANGES if not name.startswith("removes")])
+def test_a_block_that_changes_a_model_of_plain_layers(change):
+    """With no hook and no tie, `applied` takes a shortcut."""
+    model, other = (nn.Sequential(Remembering(), nn.Linear(3, 3)) for _ in range(2))
+    before = [values(model), model(X)]
+    with BLOCKS["applied"](model, other):
+        assert_same(model, other)
+        CHANGES[change](model)
+    assert_same([values(model), model(X)], before)
+
+
+@pytest.mark.parametrize("layout", [lambda t: t.t(), lambda t: t[:1].expand(3, 3)])
+def test_applied_gives_back_a_buffer_that_is_not_contiguous(layout):
+    model, other = (Holder(table=layout(torch.randn(3, 3))) for _ in range(2))
+    before = values(model)
+    with BLOCKS["applied"](model, other):
+        assert_same(model, other)
+    assert_same(model, before)
+
+
 def test_a_blocks_cast_is_undone_and_its_attributes_stay():
     model, other = nn.Linear(3, 3), nn.Linear(3, 3)
     before = values(model)
