@@ -226,7 +226,7 @@ class EMA(nn.Module):
         """A model may hold its own EMA as an attribute, which the average then lacks."""
         is_module = isinstance(model, nn.Module)
         children = modules.registries(wrappers.unwrap(model))[2] if is_module else None
-        if not isinstance(children, dict) or self not in children.values():
+        if not isinstance(children, dict) or id(self) not in map(id, children.values()):
             return set()
         return {name for name, child in children.items() if child is self}
 

@@ -32,7 +32,7 @@ def _callback_classes() -> list[type]:
 
 
 if TYPE_CHECKING:
-    _Callback = object
+    from lightning.pytorch import Callback as _Callback
 else:
     _Callback = type("_Callback", tuple(_callback_classes()), {"__module__": __name__})
 
@@ -42,7 +42,7 @@ _RAW, _COUNT = "current_model_state", "averaging_state"
 _AVERAGE = "average_model_state"
 
 
-class EMACallback(_Callback):
+class EMACallback(_Callback):  # type: ignore[misc]
     """Keeps an exponential moving average of the weights, and evaluates and saves it.
 
     The average is updated after each batch in which an optimizer has stepped: not while gradients
@@ -82,7 +82,10 @@ class EMACallback(_Callback):
 
     @property
     def ema(self) -> EMA | None:
-        """The `EMA` of the latest `fit`, in evaluation mode. It is None until training starts."""
+        """The `EMA` of the latest `fit`, in evaluation mode.
+
+        It is None until training starts, and in a process that only spawns those that train.
+        """
         return self._run.ema
 
     @property
@@ -95,7 +98,7 @@ class EMACallback(_Callback):
         return {"latest_update_step": self._global_step, "update_every": self._run.update_every}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        wrapping.surround(trainer, "save_checkpoint", self._save)
+        wrapping.surround(trainer, "save_checkpoint", _save_checkpoint)
         if stage == "fit":
             self._run.attach(pl_module)
 
@@ -143,30 +146,6 @@ class EMACallback(_Callback):
             self._step_hooks.pop().remove()
         self._run.interrupt()
 
-    def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """With `weights_only` Lightning calls the module's `on_save_checkpoint`, and not ours."""
-        module = trainer.lightning_module
-        if module is None or self not in trainer.callbacks:
-            return save(*args, **kwargs)
-        own = vars(module).get("on_save_checkpoint")
-
-        def put_back() -> None:
-            vars(module).pop("on_save_checkpoint", None)
-            if own is not None:
-                module.on_save_checkpoint = own
-
-        def ours_first(checkpoint: dict[str, Any]) -> None:
-            put_back()
-            if "callbacks" not in checkpoint:
-                self.on_save_checkpoint(trainer, module, checkpoint)
-            module.on_save_checkpoint(checkpoint)
-
-        module.on_save_checkpoint = ours_first
-        try:
-            save(*args, **kwargs)
-        finally:
-            put_back()
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # An earlier callback may save after a step that this one has yet to hear of.
         self._run.advance(*self._progress(trainer))
@@ -174,9 +153,9 @@ class EMACallback(_Callback):
             return
         if "callbacks" in checkpoint:
             checkpoint["callbacks"][self.state_key] = self.state_dict()
-        with self._run.raw_weights() as is_brief:
+        with self._run.raw_weights() as are_borrowed:
             raw = states.state_of(pl_module)
-            raw = values_cloned(raw, device=torch.device("cpu")) if is_brief else raw
+            raw = values_cloned(raw, device=torch.device("cpu")) if are_borrowed else raw
         average, count = self._run.saved()
         state_dict = checkpoint["state_dict"]
         if trainer.strategy.restore_checkpoint_after_setup:
@@ -189,11 +168,14 @@ class EMACallback(_Callback):
         checkpoint[_COUNT] = {"n_averaged": torch.tensor(count, device="cpu")}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # Outside `fit`, the module has just loaded the average, and keeps it.
+        saved = self._average_in(checkpoint, pl_module)
         if trainer.state.fn == "fit":
-            self._run.resume(self._average_in(checkpoint, pl_module))
+            self._run.resume(saved)
             if _RAW in checkpoint:
                 states.load(pl_module, states.by_name(pl_module, checkpoint[_RAW]))
+        elif saved is not None:
+            # Not every strategy, nor every checkpoint, has given the module the average.
+            states.load(pl_module, saved.average)
 
     def _average_in(self, checkpoint: dict[str, Any], pl_module: Any) -> Saved | None:
         callbacks = checkpoint.get("callbacks", {})
@@ -208,3 +190,28 @@ class EMACallback(_Callback):
             count = (count - 1) * period + (checkpoint["global_step"] - 1) % period + 1
         average = checkpoint[_AVERAGE if _AVERAGE in checkpoint else "state_dict"]
         return Saved(states.by_name(pl_module, average), count)
+
+
+def _save_checkpoint(trainer: Any, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """For a checkpoint of weights only, Lightning calls the module's hook and no callback's."""
+    if (module := trainer.lightning_module) is None:
+        return save(*args, **kwargs)
+    own = vars(module).get("on_save_checkpoint")
+
+    def put_back() -> None:
+        vars(module).pop("on_save_checkpoint", None)
+        if own is not None:
+            module.on_save_checkpoint = own
+
+    def ours_first(checkpoint: dict[str, Any]) -> None:
+        put_back()
+        if "callbacks" not in checkpoint:
+            for callback in (c for c in trainer.callbacks if isinstance(c, EMACallback)):
+                callback.on_save_checkpoint(trainer, module, checkpoint)
+        module.on_save_checkpoint(checkpoint)
+
+    module.on_save_checkpoint = ours_first
+    try:
+        save(*args, **kwargs)
+    finally:
+        put_back()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,17 +26,12 @@ except ModuleNotFoundError as error:
 
 __all__ = ["EMACallback"]
 
-if TYPE_CHECKING:
-    _Callback = object
-else:
-    _Callback = transformers.TrainerCallback
-
 _FILE = "ema.safetensors"
 # Where a callback of the user's own may have saved an EMA's state dict.
 _STATE_DICT_FILE = "ema.pt"
 
 
-class EMACallback(_Callback):
+class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
     """Keeps an exponential moving average of the weights, and evaluates and saves it.
 
     The average is updated after each optimizer step, but for one that a `GradScaler` has skipped.

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._ema import EMA, paths_not_applied
 from .._errors import CloneError
+from .._graph import modules
 from .._internals import signals, wrappers
 from .._select import flatten
 from .._write.blocks import hand_over
@@ -98,6 +99,7 @@ class Run:
 
     def ready(self) -> EMA:
         if self.ema is None:
+            _refuse_partitioned(self._model)
             ema = EMA(self._model, **self._options).eval()
             if self._saved is not None:
                 self._load(ema, self._saved)
@@ -216,6 +218,17 @@ class Run:
 
     def _apply(self, ema: EMA) -> None:
         hand_over(self._model, ema.module, Skip(None, paths_not_applied(ema, self._model)))
+
+
+def _refuse_partitioned(model: nn.Module) -> None:
+    """`EMA` would refuse it too, but with a way out that the user of a trainer cannot take."""
+    for name, parameter in model.named_parameters():
+        if refusal := modules.refusal(parameter):
+            raise CloneError(
+                f"EMACallback cannot average {name!r}: {refusal[0]}. Train with DDP, or shard the "
+                "model with FSDP2 (fully_shard).",
+                name,
+            )
 
 
 def _scale_of(scaler: Any) -> float:

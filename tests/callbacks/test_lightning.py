@@ -1,10 +1,13 @@
 """Real fits with the callback, each held to a fit without it."""
 
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import fastclone
 from tests.callbacks.by_hand import (
@@ -283,6 +286,33 @@ def test_a_search_for_the_learning_rate_leaves_no_trace(tmp_path):
 
 
 @slow
+def test_a_module_may_bring_its_own_callback(tmp_path):
+    made = []
+
+    class Bringing(Regression):
+        def configure_callbacks(self):
+            made.append(weakref.ref(callback := EMACallback(decay=DECAY)))
+            return callback
+
+    fitter, module = fit(tmp_path, module=Bringing())
+    fitter.test(module, BATCHES)
+    assert_near(module.evaluated[-1], average(module.history))
+    gc.collect()
+    assert [callback() is None for callback in made] == [True, False]
+
+
+@slow
+def test_a_pruned_layer_is_refused_and_its_average_is_kept(tmp_path):
+    def prune_it(_, module):
+        prune.l1_unstructured(module.net[0], "weight", 0.5)
+
+    module, callback = Regression(), EMACallback(decay=DECAY)
+    with pytest.raises(fastclone.CloneError, match=r"net\.0\.weight"):
+        fit(tmp_path, callback, LambdaCallback(on_train_epoch_end=prune_it), module=module)
+    assert_near(callback.ema.module, average(module.history[:4]))
+
+
+@slow
 def test_it_can_be_pickled_for_a_spawned_process(tmp_path):
     fitter, module = fit(tmp_path, EMACallback(decay=DECAY), epochs=1)
     copy = pickle.loads(pickle.dumps(fitter))
@@ -295,7 +325,7 @@ def test_it_can_be_pickled_for_a_spawned_process(tmp_path):
 @slow
 def test_zero3_is_refused_before_the_first_step(tmp_path):
     mark_as_zero3(module := Regression())
-    with pytest.raises(fastclone.CloneError, match="ZeRO-3"):
+    with pytest.raises(fastclone.CloneError, match=r"ZeRO-3.*FSDP2"):
         fit(tmp_path, EMACallback(decay=DECAY), module=module)
     assert_same(module, Regression())
 

@@ -37,9 +37,9 @@ def test_the_lightning_recipe_validates_with_the_average_and_saves_both(tmp_path
     assert_same(saved["state_dict"], module.history[-1])
     assert_same(saved["callbacks"]["EMACallback"], callback.ema)
 
-    later = trainer(tmp_path, recipes.EMACallback(0.5))
-    (metrics,) = later.validate(Regression(), BATCHES, ckpt_path=path)
-    assert metrics["loss"] == fitter.callback_metrics["loss"]
+    for later in (recipes.EMACallback(0.5), EMACallback(decay=0.5)):
+        (metrics,) = trainer(tmp_path, later).validate(Regression(), BATCHES, ckpt_path=path)
+        assert metrics["loss"] == fitter.callback_metrics["loss"]
 
 
 def test_an_ema_as_an_attribute_of_a_lightning_module(tmp_path):

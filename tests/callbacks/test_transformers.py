@@ -300,7 +300,7 @@ def test_a_callback_that_is_removed_does_nothing(tmp_path):
 def test_zero3_is_refused_before_the_first_step(tmp_path):
     run = trainer(tmp_path)
     mark_as_zero3(run.model)
-    with pytest.raises(fastclone.CloneError, match="ZeRO-3"):
+    with pytest.raises(fastclone.CloneError, match=r"ZeRO-3.*FSDP2"):
         run.train()
     assert_same(run.model, llama())
 
