@@ -11,20 +11,15 @@ from torch import nn
 
 from .._ema import EMA, paths_not_applied
 from .._errors import CloneError
-from .._graph import modules
 from .._internals import signals, wrappers
-from .._select import flatten
 from .._write.blocks import hand_over
 from .._write.checks import is_same_tensor
 from .._write.copies import values_cloned
 from .._write.names import under
 from .._write.skip import Skip
 from . import states
+from .making import Maker
 from .states import State
-
-_SELECTORS = ("skip", "share", "drop")
-# Checking these would start the device, which a process that is about to fork must not do.
-_PLACEMENTS = ("device", "pin_memory")
 
 
 class Saved(NamedTuple):
@@ -57,12 +52,8 @@ class Run:
     """
 
     def __init__(self, decay: float | Callable[[int], float], options: dict[str, Any]) -> None:
-        # A selector may be a generator, and each new EMA reads it again.
-        selectors = {n: list(flatten(options[n], n)) or None for n in _SELECTORS if n in options}
-        self._options = {"decay": decay, **options, **selectors}
-        rest = {n: v for n, v in self._options.items() if n not in _SELECTORS + _PLACEMENTS}
-        # Making an EMA of nothing checks the arguments now, and not when training starts.
-        self.update_every = EMA(nn.Module(), **rest).update_every
+        self._maker = Maker(decay, options)
+        self.update_every = self._maker.update_every
         self.ema: EMA | None = None
         self._model: Any = None
         # What the next EMA starts from.
@@ -99,8 +90,7 @@ class Run:
 
     def ready(self) -> EMA:
         if self.ema is None:
-            _refuse_partitioned(self._model)
-            ema = EMA(self._model, **self._options).eval()
+            ema = self._maker.make(self._model)
             if self._saved is not None:
                 self._load(ema, self._saved)
             self.ema, self._saved = ema, None
@@ -218,17 +208,6 @@ class Run:
 
     def _apply(self, ema: EMA) -> None:
         hand_over(self._model, ema.module, Skip(None, paths_not_applied(ema, self._model)))
-
-
-def _refuse_partitioned(model: nn.Module) -> None:
-    """`EMA` would refuse it too, but with a way out that the user of a trainer cannot take."""
-    for name, parameter in model.named_parameters():
-        if refusal := modules.refusal(parameter):
-            raise CloneError(
-                f"EMACallback cannot average {name!r}: {refusal[0]}. Train with DDP, or shard the "
-                "model with FSDP2 (fully_shard).",
-                name,
-            )
 
 
 def _scale_of(scaler: Any) -> float:

@@ -27,7 +27,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 
 from fastclone.lightning import EMACallback
-from tests.callbacks.fits import BATCHES, Regression, Steps, fit, trainer
+from tests.callbacks.fits import BATCHES, Regression, Steps, fit, last_checkpoint, trainer
 
 slow = pytest.mark.slow
 
@@ -283,6 +283,49 @@ def test_a_search_for_the_learning_rate_leaves_no_trace(tmp_path):
     fitter.fit(module, BATCHES, BATCHES)
     assert callback.ema.n_averaged == len(module.history) > 0
     assert_near(module, average(module.history))
+
+
+@slow
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_metrics_keep_what_they_have_counted(tmp_path, is_saved):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    class Counting(Regression):
+        def __init__(self):
+            super().__init__()
+            self.targets, self.validations = torchmetrics.CatMetric(), torchmetrics.SumMetric()
+            self.targets.persistent(is_saved)
+            self.validations.persistent(is_saved)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.targets.update(batch[1][:, 0])
+
+        def on_validation_epoch_end(self):
+            self.validations.update(1)
+
+    callback = EMACallback(decay=DECAY)
+    fitter, module = fit(tmp_path, callback, module=Counting())
+    assert (module.validations.compute(), len(module.targets.compute())) == (2, 64)
+    _, resumed = fit(
+        tmp_path, callback, module=Counting(), resume=last_checkpoint(fitter), epochs=3
+    )
+    assert resumed.validations.compute() == 1 + 2 * is_saved
+    assert_same(resumed.net, fit(tmp_path, callback, epochs=3)[1].net)
+
+
+@slow
+@pytest.mark.parametrize("drop", [None, "held", "held.data"])
+def test_parts_of_the_run_that_the_module_holds_are_not_copied(tmp_path, drop):
+    class Holding(Regression):
+        def on_fit_start(self):
+            self.fitter, self.held = self.trainer, {"data": BATCHES, "callback": callback}
+
+    callback = EMACallback(decay=DECAY, drop=drop)
+    fitter, module = fit(tmp_path, callback, module=Holding())
+    assert_near(module, average(module.history))
+    assert callback.ema.module.fitter is fitter
+    expected = {None: module.held, "held": None, "held.data": module.held | {"data": None}}
+    assert callback.ema.module.held == expected[drop]
 
 
 @slow

@@ -289,6 +289,14 @@ def test_an_optimizer_with_an_evaluation_mode_never_moves_the_average(tmp_path):
     assert_near(run.evaluated[-1], average(run.history))
 
 
+def test_a_trainer_that_the_model_holds_is_not_copied(tmp_path):
+    run = trainer(tmp_path, max_steps=2)
+    run.model.trainer = run
+    run.train()
+    assert run.callback.ema.module.trainer is run
+    assert_near(run.model, average(run.history))
+
+
 def test_a_callback_that_is_removed_does_nothing(tmp_path):
     run = trainer(tmp_path)
     run.remove_callback(EMACallback)
