@@ -127,7 +127,7 @@ class Loan:
 def _plain_copies(ours: ModuleListing, plan: Plan) -> tuple[list[Tensor], list[Tensor]] | None:
     """The model's tensors and their copies, if the loan is no more than a write of each.
 
-    With many small tensors, this shortcut takes half of the time that `_set_aside` does.
+    With many small tensors, `_set_aside` and a write back by name would double its time.
     """
     if ours.savers or plan.calls or plan.last or plan.managers or not plan.all_ordinary:
         return None
