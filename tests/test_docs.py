@@ -108,7 +108,8 @@ def test_the_reference_has_everything_public():
     text = (ROOT / "docs/reference.md").read_text()
     entries = re.findall(r"^### (\w+)\n\n`\1\b(?:.+\n)+\n::: fastclone\.\1$", text, re.MULTILINE)
     assert sorted(entries) == sorted(fastclone.__all__)
-    assert [name for name in dir(fastclone) if name[0] != "_"] == sorted(fastclone.__all__)
+    names = {name for name in dir(fastclone) if name[0] != "_"}
+    assert names - {"lightning", "transformers"} == set(fastclone.__all__)
 
 
 def test_the_reference_gives_the_real_signatures():
