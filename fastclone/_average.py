@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 
+from ._errors import wrong_type
 from ._inplace import checked_number, opened
 from ._internals.dynamo import untraced
 from ._select import Selector
@@ -22,6 +23,7 @@ _Sources = Iterable[nn.Module | Mapping[str, Any] | Snapshot[Any]]
 # Collections whose items are all in memory. Any other iterable may load its items as it goes, even
 # if it has a length, as a progress bar has.
 _AT_HAND = (Sequence, ValuesView, nn.ModuleList)
+_ONE_EACH = "Pass one weight for each source, in their order"
 
 
 @overload
@@ -78,9 +80,10 @@ def average(
     """
     is_one_model = isinstance(sources, (nn.Module, Mapping, Tensor))
     if not isinstance(sources, _AT_HAND) and (is_one_model or not isinstance(sources, Iterable)):
-        raise TypeError(f"sources must be an iterable of models, not {type(sources).__qualname__}")
+        way_out = "Pass a list, as in average([a, b]), or the .values() of a dict of models"
+        raise wrong_type("sources must be an iterable of models", sources, way_out)
     if into is not None and not isinstance(into, (nn.Module, Mapping)):
-        raise TypeError(f"into must be a module or a state dict, not {type(into).__qualname__}")
+        raise wrong_type("into must be a module or a state dict", into)
     shares = None if weights is None else _shares(weights)
     reader = mean.Reader(into, Skip(skip))
     states: Iterable[mean.State] = map(reader.read, map(_opened, sources))
@@ -93,7 +96,7 @@ def average(
     # Outside `no_grad`, since a generator may train each source before it yields it.
     for state in states:
         if shares and running.count == len(shares):
-            raise ValueError(f"there are {len(shares)} weights, but more sources")
+            raise ValueError(f"there are {len(shares)} weights, but more sources. {_ONE_EACH}")
         running.add(state, shares[running.count] if shares else 1.0)
         del state
     _check_count(running.count, shares)
@@ -106,7 +109,7 @@ def _opened(source: Any) -> Source:
 
 def _shares(weights: Iterable[Any]) -> list[float]:
     if isinstance(weights, (Mapping, Set)) or not isinstance(weights, Iterable):
-        raise TypeError(f"weights must be a sequence of numbers, not {type(weights).__qualname__}")
+        raise wrong_type("weights must be a sequence of numbers", weights, _ONE_EACH)
     given = [checked_number(weight, "each of weights") for weight in weights]
     if not all(map(math.isfinite, given)):
         raise ValueError(f"weights must be finite, not {given}")
@@ -121,6 +124,6 @@ def _shares(weights: Iterable[Any]) -> list[float]:
 
 def _check_count(count: int, shares: list[float] | None) -> None:
     if shares is not None and count != len(shares):
-        raise ValueError(f"there are {len(shares)} weights, but {count} sources")
+        raise ValueError(f"there are {len(shares)} weights, but {count} sources. {_ONE_EACH}")
     if not count:
         raise ValueError("sources is empty, so there is nothing to average")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._errors import CloneError
+from ._errors import CloneError, set_note
 from ._graph import modules
 from ._inplace import checked_buffers, checked_decay, write
 from ._internals import autograd, memory, signals, wrappers
@@ -22,6 +22,7 @@ from ._pipeline.steps import run_steps
 from ._select import Selector, flatten, frozen, selected_objects
 from ._write.blocks import Loan
 from ._write.listing import ModuleListing, Source
+from ._write.mismatch import UPDATING
 from ._write.names import lineage, under
 from ._write.operation import Buffers, Operation, Verb
 from ._write.roles import Role
@@ -133,7 +134,11 @@ class EMA(nn.Module):
             >>> fastclone.EMA(nn.Linear(2, 3), decay=0.9)(torch.ones(2)).shape
             torch.Size([3])
         """
-        return self.module(*args, **kwargs)
+        try:
+            return self.module(*args, **kwargs)
+        except RuntimeError as error:
+            _note_other_input(error, self.module, (*args, *kwargs.values()))
+            raise
 
     @untraced
     def update(self, model: nn.Module) -> None:
@@ -159,7 +164,7 @@ class EMA(nn.Module):
             self._refuse_unfrozen()
         names = self._names_in(model)
         source = Source(model, {id(wrappers.unwrap(model)): names}) if names else model
-        operation = Operation(Verb.LERP, weight, self._buffer_mode, step=count)
+        operation = Operation(Verb.LERP, weight, self._buffer_mode, step=count, terms=UPDATING)
         # The average and its count must move together.
         with signals.deferred():
             if is_due:
@@ -170,7 +175,12 @@ class EMA(nn.Module):
     def _weight_after(self, count: int) -> float:
         if not count:
             return 1.0
-        return 1 - checked_decay(self.decay(count) if callable(self.decay) else self.decay)
+        try:
+            decay = self.decay(count) if callable(self.decay) else self.decay
+        except Exception as error:
+            set_note(error, f"decay is called with the number of updates so far: decay({count}).")
+            raise
+        return 1 - checked_decay(decay)
 
     def _skip(self, *more: str) -> Skip:
         """`frozen` is asked each time, so that a layer is averaged from when it is unfrozen."""
@@ -289,3 +299,18 @@ def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozens
         for _, value in (*modules.registries(module)[1].items(), *vars(module).items())
         if isinstance(value, Tensor)
     )
+
+
+def _note_other_input(error: Exception, average: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """An input that suits the model may not suit an average that is wider, or kept elsewhere."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    for option, given in (("device", tensors), ("dtype", floats)):
+        ours = dict.fromkeys(getattr(weight, option) for weight in average.parameters())
+        others = [getattr(t, option) for t in given if getattr(t, option) not in ours]
+        if ours and others:
+            return set_note(
+                error,
+                f"the average has {option} {next(iter(ours))}, but an input has {others[0]}. Call "
+                f"the model inside `with ema.applied(model):`, or pass EMA that {option}=.",
+            )

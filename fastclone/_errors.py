@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import types
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -21,7 +22,7 @@ class CloneError(RuntimeError):
 
     Attributes:
         path (str): names the first culprit, as a selector would.
-        paths (list[str]): names all of the callables that were refused together, or else `path`.
+        paths (list[str]): names all of the parts that were refused together.
 
     Examples:
         >>> model = nn.Linear(2, 2)
@@ -69,6 +70,25 @@ def require_fields(obj: object, fields: Iterable[str]) -> None:
     """Refuses `obj` if it lacks one of these private fields, as it may in a newer torch."""
     if unknown := sorted(set(fields) - vars(obj).keys()):
         raise unknown_torch(", ".join(unknown))
+
+
+def wrong_type(wanted: str, given: object, way_out: str = "") -> TypeError:
+    """`way_out` serves where what was given does not show what the caller meant."""
+    hint = hint_for(given) or (way_out and f". {way_out}")
+    return TypeError(f"{wanted}, not {type(given).__qualname__}{hint}")
+
+
+def hint_for(given: object) -> str:
+    """The step that is missing, for what is often passed in place of a model or its weights."""
+    if isinstance(given, (str, os.PathLike)):
+        return ". If it names a file, load that first, as with torch.load"
+    if isinstance(given, type):
+        return f". Pass an instance: {given.__name__}(...)"
+    if isinstance(given, types.MethodType):
+        return f". Call it: .{getattr(given, '__name__', 'method')}()"
+    if hasattr(type(given), "__array_interface__"):
+        return ". Convert it with torch.as_tensor"
+    return ""
 
 
 def show(path: str) -> str:

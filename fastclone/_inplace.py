@@ -168,7 +168,10 @@ def checked_number(value: Any, name: str) -> float:
 
 def checked_decay(decay: Any) -> float:
     if not 0 <= (number := checked_number(decay, "decay")) <= 1:
-        raise ValueError(f"decay must be between 0 and 1, not {decay!r}")
+        raise ValueError(
+            f"decay must be between 0 and 1, not {decay!r}. It is the share that the average "
+            "keeps, such as 0.999"
+        )
     return number
 
 
@@ -189,7 +192,7 @@ def write(target: Any, source: Any, operation: Operation, skip: Skip) -> None:
             return
     if isinstance(target, nn.Module) and isinstance(source, nn.Module):
         return steps.write(target, Source(source), operation, skip)
-    target, source = _writable(target, "target"), listed(source, "source", opened)
+    target, source = _writable(target, "target"), listed(source, operation.terms.source, opened)
     steps.write(target, source if isinstance(source, Source) else Source(source), operation, skip)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 from torch import Tensor, nn
 
 from . import _graph
+from ._errors import set_note, where
 from ._graph import is_a, join, modules, paths
 from ._graph.paths import Place
 from ._internals import torch_nn, wrappers
@@ -47,9 +48,10 @@ def flatten(selector: Any, option: str) -> Iterator[Any]:
         for inner in selector:
             yield from flatten(inner, option)
     elif selector is not None:
+        hint = f". For a position, pass {str(selector)!r}" if type(selector) is int else ""
         raise TypeError(
             f"{option} takes a path, a type, a module, a tensor, a function (path, obj) or an "
-            f"iterable of these, not {type(selector).__qualname__}"
+            f"iterable of these, not {type(selector).__qualname__}{hint}"
         )
 
 
@@ -84,7 +86,7 @@ def select(
         if one is frozen:
             matches += _frozen_places(own)
         elif not is_a(one, (nn.Module, Tensor)) and not by_identity[id(one)]:
-            matches += (place for place in own[1:] if one(place.path, place.value))
+            matches += (place for place in own[1:] if _ask(one, place, option))
         elif not by_identity[id(one)]:
             alike = [place.path for place in own[1:] if type(place.value) is type(one)]
             what = f"{option} names a {type(one).__qualname__} that is not part of this object."
@@ -93,6 +95,15 @@ def select(
             chosen = _chosen_by(one, own) if type(one) is types.FunctionType else None
             matches += by_identity[id(one)] if chosen is None else chosen
     return matches
+
+
+def _ask(function: Any, place: Place, option: str) -> Any:
+    try:
+        return function(place.path, place.value)
+    except Exception as error:
+        asked = f"while asking the function in {option}= about {where(place.path, place.value)}"
+        set_note(error, f"{asked}. It is called with (path, obj) for every part, not only tensors.")
+        raise
 
 
 def _chosen_by(function: Any, places: list[Place]) -> list[Place] | None:
@@ -157,7 +168,13 @@ def _private_place(root: object, path: str) -> list[Place]:
 def _refuse(roots: list[object], pattern: str, option: str) -> NoReturn:
     known = [place.path for root in roots for place in paths.places(root)[1:]]
     near = difflib.get_close_matches(pattern, known, cutoff=0.5)
-    raise ValueError(f"{option}={pattern!r} matches nothing.{_suggestion(near)}")
+    if any(path.endswith(f".{pattern}") for path in known):
+        near = [f"*.{pattern}", *near[:2]]
+    if pattern == frozen.__name__:
+        hint = " For the parameters that need no gradient, pass fastclone.frozen."
+    else:
+        hint = _suggestion(near) or " Spell a path as named_parameters() does, or with a *."
+    raise ValueError(f"{option}={pattern!r} matches nothing.{hint}")
 
 
 def _suggestion(near: list[str]) -> str:

@@ -140,7 +140,10 @@ class Snapshot(Opaque, Generic[_T]):
     ) -> None:
         checked = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
         if checked.device is not None and checked.device.type == "meta":
-            raise ValueError("device='meta' would keep no values in the snapshot")
+            raise ValueError(
+                "device='meta' would keep no values in the snapshot. For the structure alone, use "
+                "clone(x, device='meta')"
+            )
         if checked.allocate is not None and any(map(memory.is_off_host, Index(x, {}).tensors)):
             checked = checked._replace(device=torch.device("cpu"))
         # What is shared stays where it is, wherever the rest is kept.
@@ -287,7 +290,7 @@ class Snapshot(Opaque, Generic[_T]):
 
     def _open(self) -> _Kept:
         if (kept := self._held()) is None:
-            raise ValueError("this snapshot is closed")
+            raise ValueError("this snapshot is closed. Use it before close() or inside its `with`")
         return kept
 
     def __enter__(self) -> Snapshot[_T]:

@@ -12,6 +12,7 @@ from .._errors import Refusal
 from .._graph.kind import Kind
 from .._internals import classes
 from .._pipeline.cloner import Cloner
+from .._write.checks import shape_complaint
 
 _DTENSOR = "torch.distributed.tensor.DTensor"
 _PENDING = "torch.distributed._functional_collectives.AsyncCollectiveTensor"
@@ -53,7 +54,7 @@ class DTensor(Kind, of=[_DTENSOR]):
                 )
         ours, theirs = target._spec, source._spec
         if ours.shape != theirs.shape:
-            raise Refusal(f"shape {tuple(ours.shape)} in the target, but {tuple(theirs.shape)}")
+            raise Refusal(shape_complaint([ours.shape], [theirs.shape]))
         if ours.mesh is not theirs.mesh and ours.mesh != theirs.mesh:
             raise Refusal(
                 f"on mesh {ours.mesh} in the target, but {theirs.mesh} in the source. Shard both "

@@ -282,8 +282,8 @@ class Cloner(StructureCopier):
                 self._copy_tensor_attributes(x, view)
                 return view
         if id(x) not in self._table:
-            if reason := why_uncopyable(x, self.options):
-                raise Refusal(reason)
+            if refusal := why_uncopyable(x, self.options):
+                raise refusal
             if not memory.is_wrapper(x):
                 self._prepare([x])
         y: Any = self._table.get(id(x))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._errors import wrong_type
 from .._internals import memory
 from .batch import BatchCopier, copy_batch
 
@@ -63,11 +64,14 @@ def checked_options(
     if requires_grad is not None:
         check_flags(requires_grad=requires_grad)
     if dtype is not None and not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+        raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}")
     if dtype is not None and (not dtype.is_floating_point or memory.is_packed(dtype)):
-        raise ValueError(f"dtype must be a floating type that torch can cast to, not {dtype}")
+        raise ValueError(
+            f"dtype must be a floating type that torch can cast to, such as torch.bfloat16, not "
+            f"{dtype}. To quantize, clone first"
+        )
     if pin_memory and share_memory:
-        raise ValueError("pin_memory and share_memory conflict: memory cannot be both")
+        raise ValueError("pin_memory and share_memory conflict: memory cannot be both. Pass one")
     target = None if device is None else checked_device(device)
     if (pin_memory or share_memory) and target is not None and target.type != "cpu":
         option = "pin_memory" if pin_memory else "share_memory"
@@ -82,7 +86,10 @@ def checked_options(
 
 def _check_pinning() -> None:
     if not torch.accelerator.is_available():
-        raise RuntimeError("pin_memory needs an accelerator, and torch has found none")
+        raise RuntimeError(
+            "pin_memory needs an accelerator, and torch has found none. Pass "
+            "pin_memory=torch.accelerator.is_available()"
+        )
     # On MPS, some versions of torch answer with the device's memory, which the host cannot use.
     if (found := memory.new_pinned_storage(1).device.type) != "cpu":
         raise RuntimeError(
@@ -99,7 +106,10 @@ def check_flags(**flags: Any) -> None:
 def checked_device(device: Device) -> torch.device:
     """The device with its index filled in and its backend initialised. Raises if it is unusable."""
     if isinstance(device, bool) or not isinstance(device, Device):
-        raise TypeError(f"device must be a torch.device, a string or an index, not {device!r}")
+        hint = f". Pass dtype={device}" if isinstance(device, torch.dtype) else ""
+        raise TypeError(
+            f"device must be a torch.device, a string or an index, not {device!r}{hint}"
+        )
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -108,4 +118,4 @@ def checked_device(device: Device) -> torch.device:
 
 def check_module(module: object, name: str = "module") -> None:
     if not isinstance(module, nn.Module):
-        raise TypeError(f"{name} must be a torch.nn.Module, not {type(module).__qualname__}")
+        raise wrong_type(f"{name} must be a torch.nn.Module", module, "Pass the module itself")

@@ -86,9 +86,11 @@ class Selection:
         for path, obj in _graph.walk(root):
             if id(obj) in changed and (id(obj) in needed or isinstance(obj, nn.Parameter)):
                 option = "device" if options.moves(obj) else "dtype"
+                now, wanted = getattr(obj, option), getattr(options, option)
                 raise ValueError(
-                    f"share conflicts with {option}: {path!r} cannot be both shared and converted. "
-                    f"Leave it out of share=, leave {option}= out, or convert the source's first."
+                    f"share conflicts with {option}: {path!r} cannot be both shared and converted "
+                    f"from {now} to {wanted}. Leave it out of share=, leave {option}= out, or "
+                    "convert the source's first."
                 )
 
 

@@ -92,10 +92,13 @@ def _naming_the_culprit(source: Any, selection: Selection) -> Iterator[None]:
 def _clone_error(refusal: Refusal, source: object, can_drop: bool) -> CloneError:
     path, culprit = locate(refusal, source)
     or_drop = f", or drop={path!r} for None" if can_drop else ""
-    way_out = refusal.way_out or (
-        f"Pass share={path!r} to use the same object in the copy{or_drop}."
-        if path
-        else "As part of something else, it can be selected with share= or drop=."
-    )
+    if refusal.way_out:
+        way_out = refusal.way_out
+    elif path:
+        way_out = f"Pass share={path!r} to use the same object in the copy{or_drop}."
+    elif isinstance(source, Iterator):
+        way_out = "Pass a list of its items, such as list(model.parameters())."
+    else:
+        way_out = "As part of something else, it can be selected with share= or drop=."
     reason = str(refusal).rstrip(".")
     return CloneError(f"cannot copy {where(path, culprit)}: {reason}. {way_out}", path)

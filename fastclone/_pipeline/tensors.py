@@ -281,10 +281,13 @@ class TensorStage:
         return Request(span, *destination, Tensor, False), finish
 
 
-def why_uncopyable(tensor: Tensor, options: Options) -> str | None:
+def why_uncopyable(tensor: Tensor, options: Options) -> Refusal | None:
     if memory.is_freed(tensor):
-        return "its storage was freed or shrunk"
+        return Refusal("its storage was freed or shrunk")
     with memory.no_torch_function():
         if tensor.is_meta and options.device is not None and options.device.type != "meta":
-            return f"it is on the meta device, so it has no data to put on {options.device}"
+            return Refusal(
+                f"it is on the meta device, so it has no data to put on {options.device}",
+                "Load its weights first, or leave device= out and call .to_empty() on the copy.",
+            )
     return None

@@ -18,6 +18,7 @@ from .._write import steps, tables, writes
 from .._write.checks import shape_complaint
 from .._write.listing import Source
 from .._write.members import Member, are_tensors, is_item, listed
+from .._write.mismatch import RESTORING
 from .._write.operation import COPY
 from .._write.plan import Plan
 from .contents import Contents
@@ -33,7 +34,7 @@ _SAME_GROUP = Scope(is_group=True)
 
 
 def restore(target: Any, contents: Contents) -> None:
-    plan = Plan(all_ordinary=True)
+    plan = Plan(COPY._replace(terms=RESTORING), all_ordinary=True)
     add_restore(plan, "", target, contents)
     plan.run()
 

@@ -192,7 +192,7 @@ def other_class(live: Any, saved: Any) -> str:
         return f"{what}. Pass only the member that the snapshot was taken of"
     if is_a(live, nn.Module) and is_a(saved, nn.Module):
         return f"{what}. For the weights alone, use copy_into(target, snapshot)"
-    return f"{what}. Restore into a {type(saved).__qualname__}, or let drop= select it"
+    return f"{what}. Pass what the snapshot was taken of, in its order, or let drop= select it"
 
 
 def _cast_buffer(live: Any, saved: Any, buffers: dict[str, Any], name: str, new: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from .checks import is_same_tensor
 from .copies import values_cloned
 from .listing import Listing, ModuleListing, Source
 from .members import members
+from .mismatch import APPLYING
 from .names import under
 from .operation import SWAP, Operation, Verb
 from .plan import Plan
@@ -25,7 +26,7 @@ from .roles import Role
 from .skip import Skip
 
 # The model keeps its own non-persistent buffers, which are mostly caches.
-_EXACT = Operation(Verb.LERP, writes_caches=False)
+_EXACT = Operation(Verb.LERP, writes_caches=False, terms=APPLYING)
 
 
 def _structure_of(listings: list[ModuleListing]) -> Structure:

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph, _native
-from .._errors import Refusal
+from .._errors import Refusal, hint_for
 from .._graph import is_a, modules, overlap
 from .._graph.kind import kind_of
 from .._internals import composite, memory, torch_nn
 from . import operators
+from .mismatch import Problem as Problem
 from .ties import Write, is_same_view, untangle
 from .values import same_values
-
-# A name, and what is wrong with it.
-Problem = tuple[str, str]
 
 OFFLOADED = (
     "offloaded: a hook fetches it for each forward pass, and a meta tensor stands in its place. "
@@ -112,9 +110,14 @@ def shape_complaint(ours: list[Any], theirs: list[Any]) -> str:
     return f"shape {target} in the target, but {source} in the source"
 
 
+def no_tensor_complaint(value: object) -> str:
+    return f"the source has a {type(value).__qualname__}, not a tensor{hint_for(value)}"
+
+
 def type_complaint(a: Tensor, b: Tensor) -> str:
     return (
-        f"{a.dtype} against {b.dtype}, and a swap never rounds. Convert one side with .to() first"
+        f"{a.dtype} in a, but {b.dtype} in b, and a swap never rounds. Convert one side with .to() "
+        "first, or use copy_into, which converts"
     )
 
 
@@ -180,7 +183,7 @@ def is_same_tensor(a: Any, b: Any) -> bool:
 
 def _check(target: Tensor, source: object) -> None:
     if not isinstance(source, Tensor):
-        raise Refusal(f"the source has a {type(source).__qualname__}, not a tensor")
+        raise Refusal(no_tensor_complaint(source))
     for side, tensor in (("target", target), ("source", source)):
         if nn.parameter.is_lazy(tensor):
             raise Refusal(f"not yet initialised in the {side}: run it once first")
@@ -190,7 +193,10 @@ def _check(target: Tensor, source: object) -> None:
         raise Refusal(shape_complaint([target.shape], [source.shape]))
     check_nothing_is_lost(target, source)
     if target.is_inference() and not torch.is_inference_mode_enabled():
-        raise Refusal("made under inference_mode, and so can be written only there")
+        raise Refusal(
+            "made under inference_mode, and so can be written only there. Use a fastclone.clone of "
+            "the target"
+        )
 
 
 def check_nothing_is_lost(target: Tensor, source: Tensor) -> None:
@@ -202,7 +208,10 @@ def check_nothing_is_lost(target: Tensor, source: Tensor) -> None:
             "leave it out with skip="
         )
     if source.is_complex() and not target.is_complex():
-        raise Refusal(f"{source.dtype} does not fit in {target.dtype}")
+        raise Refusal(
+            f"{source.dtype} does not fit in {target.dtype}. Make the target complex, or pass the "
+            "source's .real"
+        )
 
 
 def _rehearse(make_target: Any, source: Tensor, weight: float) -> None:

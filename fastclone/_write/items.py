@@ -9,7 +9,7 @@ from .._errors import note_failed_loader
 from .._graph import DroppedPlaces, item_name, tuple_like
 from .._graph.kind import kind_of
 from .listing import Source
-from .members import is_item
+from .members import is_item, unlike_members
 from .plan import Plan
 
 _LACKING: Any = object()
@@ -24,8 +24,7 @@ def add_item(plan: Plan, path: str, target: Any, source: Source, group: dict[int
     if value is target:
         return
     if not (is_item(value) or isinstance(value, Mapping)):
-        kinds = (type(side).__qualname__ for side in (target, value))
-        plan.problems.append((path, "{} in the target, but {} in the source".format(*kinds)))
+        plan.problems.append(unlike_members(path, target, value))
         return
     if not kind_of(type(target)).write_item(plan, path, target, source):
         add_load(plan, path, target, source, group)

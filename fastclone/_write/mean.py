@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
-from .._errors import CloneError
+from .._errors import wrong_type
 from .._graph import is_a, overlap, walk
 from .._internals import loading, memory, wrappers
 from .._pipeline.batch import one_copy
@@ -24,9 +24,10 @@ from .copies import values_cloned
 from .lerp import wide_type
 from .listing import DictListing, Listing, ModuleListing, Source
 from .members import are_tensors
+from .mismatch import AVERAGING_INTO, MISSING, averaging, raise_if_any
 from .names import nearest, under
 from .operation import COPY, Operation, Verb
-from .plan import Plan, raise_if_any
+from .plan import Plan
 from .roles import Role
 from .skip import Skip
 
@@ -78,8 +79,8 @@ class Reader:
             saved = given
             self._dropped.update(source.dropped_places.get(id(given), ()))
         else:
-            kind = type(given).__qualname__
-            raise TypeError(f"sources must hold modules, state dicts or Snapshots, not {kind}")
+            wanted = "sources must hold modules, state dicts or Snapshots"
+            raise wrong_type(wanted, given, "Pass each as a dict of tensors, by their names")
         if listing is not None and self.omitted:
             saved = {
                 **saved,
@@ -154,7 +155,7 @@ class Reader:
             source = DictListing(source, ModuleListing(self.into))
             source.values = source.saved | {key: mean[key] for key in self.omitted & mean.keys()}
         skip = Skip(None, self._dropped | self.skipped_paths)
-        return steps.plan_for(self.into, Source(source), COPY, skip)
+        return steps.plan_for(self.into, Source(source), COPY._replace(terms=AVERAGING_INTO), skip)
 
 
 def _refuse_checkpoint(state: Mapping[str, Any]) -> None:
@@ -164,10 +165,8 @@ def _refuse_checkpoint(state: Mapping[str, Any]) -> None:
         if isinstance(value, (Tensor, tuple)) or loading.is_extra_state(key):
             continue
         if any(is_a(part, Tensor) or overlap.is_array(part) for _, part in walk(value)):
-            raise TypeError(
-                f"sources must hold state dicts of tensors, but {key!r} is a "
-                f"{type(value).__qualname__}. From a checkpoint, pass the model's state dict alone"
-            )
+            wanted = f"sources must hold state dicts of tensors, so {key!r} must be a tensor"
+            raise wrong_type(wanted, value, "From a checkpoint, pass the model's state dict alone")
 
 
 def _has_mean(key: str, value: Any) -> bool:
@@ -178,7 +177,7 @@ def _problem_with(key: str, first: Any, other: Any) -> str | None:
     """For an entry that has no mean."""
     if is_a(first, Tensor) and not loading.is_extra_state(key):
         if not is_a(other, Tensor):
-            return f"the source has a {type(other).__qualname__}, not a tensor"
+            return checks.no_tensor_complaint(other)
         if not any(map(nn.parameter.is_lazy, (first, other))) and first.shape != other.shape:
             return checks.shape_complaint([first.shape], [other.shape])
     is_counted = equality.is_counter(first) and equality.is_counter(other)
@@ -295,11 +294,7 @@ class RunningMean:
             self._means[True] = values_cloned(self._means[False])
         step = self._totals.step_for(weight)
         if self.count or is_negative:
-            try:
-                self._add(source, self._means[is_negative], step, bool(is_leader))
-            except CloneError as error:
-                what = f"cannot average source {self.count}, with source 0 as its target: {error}"
-                raise CloneError(what, error.path) from None
+            self._add(source, self._means[is_negative], step, bool(is_leader))
         self.count += 1
 
     def _start(self, source: State) -> None:
@@ -323,7 +318,8 @@ class RunningMean:
         others = self._constants.keys() - means.keys()
         unwanted = others | under(reader.skipped_paths, source)
         averaged = {key: value for key, value in source.items() if key not in unwanted}
-        plan = steps.plan_for(means, Source(averaged), Operation(Verb.LERP, step))
+        operation = Operation(Verb.LERP, step, terms=averaging(self.count))
+        plan = steps.plan_for(means, Source(averaged), operation)
         compared = [key for key in self._constants if key in others and key not in reader.skipped]
         plan.problems += self._mismatches(compared, source)
         plan.run()
@@ -333,7 +329,7 @@ class RunningMean:
     def _mismatches(self, keys: list[str], source: State) -> list[Problem]:
         first = self._constants
         found = (
-            (key, _problem_with(key, first[key], source[key]) if key in source else "missing")
+            (key, _problem_with(key, first[key], source[key]) if key in source else MISSING)
             for key in keys
         )
         return [(str(key), what) for key, what in found if what]

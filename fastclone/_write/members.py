@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._graph import join
+from .._errors import wrong_type
+from .._graph import join, overlap
 from .._internals import loading
 from .._internals.handles import Opaque
 from .by_position import Positions
@@ -47,15 +48,21 @@ def listed(side: Any, role: str, opened: Callable[[Any], Any] = lambda item: ite
         for at, item in enumerate(items):
             if isinstance(item, (nn.Module, Tensor, Mapping, Source, Opaque)) or is_item(item):
                 items[at] = opened(item)
-            elif isinstance(item, Iterable) and not isinstance(item, (str, bytes, Set)):
+            elif _is_group(item):
                 items[at] = inner = list(item)
                 pending += [] if are_tensors(inner) else [(inner, depth + 1)]
             else:
-                raise TypeError(
-                    f"{role} must be a module, a state dict, a tensor, or a sequence of these, "
-                    f"not {type(item).__qualname__}"
-                )
+                wanted = f"{role} must be a module, a state dict, a tensor, or a sequence of these"
+                if isinstance(item, str) and len(items) == 2 and are_tensors(items[1:]):
+                    raise TypeError(f"{wanted}, not pairs of names and tensors. Pass dict(pairs)")
+                raise wrong_type(wanted, item)
     return result[0]
+
+
+def _is_group(item: Any) -> bool:
+    if overlap.is_array(item):
+        return bool(item.dtype.hasobject)
+    return isinstance(item, Iterable) and not isinstance(item, (str, bytes, Set))
 
 
 def _check_depth(depth: int) -> None:
@@ -82,7 +89,7 @@ def members(path: str, target: Any, source: Source, problems: list[Problem]) -> 
             saved = source.save(value, "")
             pending.append((path, target, source._replace(value=saved), depth + 1))
         elif not issubclass(type(value), (nn.Module, Mapping, list, tuple, Listing)):
-            problems.append((path, f"the source has a {type(value).__qualname__}"))
+            problems.append(unlike_members(path, target, value))
         elif all(map(are_tensors, lists)):
             keys = _nested_keys(target, value)
             yield Member(path, target, source._replace(value=value), frozenset(map(str, keys)))
@@ -90,8 +97,7 @@ def members(path: str, target: Any, source: Source, problems: list[Problem]) -> 
             dropped = source.dropped_places.get(id(value), ())
             keys = [at for at in range(len(target)) if str(at) not in dropped]
         else:
-            what = f"{_kind(target)} in the target, but {_kind(value)} in the source"
-            problems.append((path, f"{what}. Pass the same members on both sides"))
+            problems.append(unlike_members(path, target, value))
         pending += (
             (join(path, str(key)), target[key], source._replace(value=value[key]), depth + 1)
             for key in reversed(keys)
@@ -114,8 +120,10 @@ def _is_dict(side: Any) -> bool:
     return isinstance(side, Mapping) and not isinstance(side, nn.Module)
 
 
-def _kind(side: Any) -> str:
-    return f"a group of {len(side)}" if _is_list(side) else f"one {type(side).__qualname__}"
+def unlike_members(path: str, *sides: Any) -> Problem:
+    kinds = (f"a group of {len(s)}" if _is_list(s) else type(s).__qualname__ for s in sides)
+    what = "{} in the target, but {} in the source".format(*kinds)
+    return path, f"{what}. Pass the same members on both sides, in the same order"
 
 
 def _nested_keys(target: Any, source: Any) -> list[Any]:
@@ -195,7 +203,8 @@ def _by_position(
     sides = _in_order(target, ours), _in_order(source, theirs)
     if len(sides[0]) != len(sides[1]):
         what = f"{len(sides[0])} tensors in the target, but {len(sides[1])} in the source"
-        problems.append((member.path, what))
+        advice = "A list is matched by position with a module's parameters(), a state dict by name"
+        problems.append((member.path, f"{what}. {advice}"))
         sides = {}, {}
     names = list(map(str, sides[_is_list(target)]))
     values = [dict(zip(names, side.values(), strict=True)) for side in sides]

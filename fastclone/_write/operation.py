@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Literal, NamedTuple
 
+from .mismatch import COPYING, SWAPPING, Terms
+
 Buffers = Literal["copy", "average", "keep"]
 
 
@@ -25,6 +27,7 @@ class Operation(NamedTuple):
     # The counter for stochastic rounding. None counts the updates of the target.
     step: int | None = None
     non_blocking: bool = False
+    terms: Terms = COPYING
 
     @property
     def averages(self) -> bool:
@@ -41,4 +44,4 @@ class Operation(NamedTuple):
 
 
 COPY = Operation()
-SWAP = Operation(Verb.SWAP)
+SWAP = Operation(Verb.SWAP, terms=SWAPPING)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, MutableMapping, Set
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Set
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._graph import is_a, overlap
 from .._internals import composite, loading
 from . import caches, checks, equality
 from .checks import Problem
 from .listing import CopyOut, DictListing, Listing, ModuleListing
+from .mismatch import MISSING, UNEXPECTED, UNEXPECTED_GROUP
 from .names import joined
 from .operation import Verb
 from .plan import Pairs, Plan
@@ -28,16 +29,18 @@ class Keys:
         self.path = path
         self.missing: list[str] = []
         self.unexpected: list[str] = []
+        # The unexpected names that hold a dict or a module, as in a whole checkpoint.
+        self.groups: set[str] = set()
         # The names that are no problem, even if they end up in a list.
         self.excused: set[str] = set()
         # For each key that a saver has made: whether the target saves the same value for it.
         self.made_by_savers: dict[str, Callable[[], bool]] = {}
 
     def problems(self) -> list[Problem]:
-        found = [(name, "missing from the source") for name in self.missing]
+        found = [(name, MISSING) for name in self.missing]
         for name in itertools.filterfalse(self.excused.__contains__, self.unexpected):
             if name not in self.made_by_savers:
-                found.append((name, "not in the target"))
+                found.append((name, UNEXPECTED_GROUP if name in self.groups else UNEXPECTED))
             elif not self.made_by_savers[name]():
                 found.append((name, _UNLOADABLE))
         return [(joined(self.path, name), what) for name, what in found if name not in self.excused]
@@ -86,6 +89,8 @@ def pair_by_name(
     if len(paired) < len(sources) and (extra := sources.keys() - targets.keys() - ignored):
         absent = [name for name in theirs.saved if name in extra]
         keys.unexpected += _owed(sources, absent, paired) if _is_dict(ours) else absent
+        groups = (name for name in absent if isinstance(sources.get(name), (Mapping, nn.Module)))
+        keys.groups.update(itertools.filterfalse(loading.is_extra_state, groups))
     copies: list[str] = []
     if isinstance(ours, DictListing) and len(ours.parameters) < len(targets):
         others = [name for name in paired if name not in ours.parameters]

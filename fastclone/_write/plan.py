@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _graph
-from .._errors import CloneError, Refusal
+from .._errors import Refusal
 from .._graph import closures, is_a, modules, overlap
 from .._graph.kind import kind_of
 from .._graph.routes import routes
@@ -22,6 +22,7 @@ from .._pipeline.index import Inventory
 from . import checks, equality
 from .backup import Backup
 from .checks import Problem, Verdict
+from .mismatch import raise_if_any
 from .operation import COPY, Operation
 from .ties import Write
 from .writes import Writes, with_step
@@ -80,7 +81,7 @@ class Plan:
 
     def run(self) -> None:
         self.attempt()
-        raise_if_any(self.problems)
+        raise_if_any(self.problems, self.operation.terms)
 
     def attempt(self, is_rehearsal: bool = False) -> None:
         """Checks and writes. If there are `problems` afterwards, nothing has changed.
@@ -296,10 +297,3 @@ def _put_shards(targets: list[Any], sources: list[Any], both_ways: bool) -> list
             if target is not source:
                 replaced += (target, source) if both_ways else (target,)
     return replaced
-
-
-def raise_if_any(problems: list[Problem]) -> None:
-    if problems:
-        lines = "".join(f"\n  {name or '(root)'}: {what}" for name, what in dict.fromkeys(problems))
-        message = f"the source does not fit the target, which is unchanged:{lines}"
-        raise CloneError(message, problems[0][0])

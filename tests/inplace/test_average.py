@@ -175,8 +175,13 @@ def test_bad_weights(weights, error, offer):
         (nn.Sequential(nn.ReLU()), None, TypeError, "iterable of models"),
         ({"w": torch.ones(1)}, None, TypeError, "iterable of models"),
         (["last.pt"], None, TypeError, "not str"),
-        ([{"epoch": 1, "model": {"w": torch.ones(1)}}], None, TypeError, "'model' is a dict"),
-        (of(np.ones(1)), None, TypeError, "'w' is a ndarray"),
+        (
+            [{"epoch": 1, "model": {"w": torch.ones(1)}}],
+            None,
+            TypeError,
+            "'model' must be a tensor, not dict",
+        ),
+        (of(np.ones(1)), None, TypeError, "'w' must be a tensor, not ndarray"),
         (of(torch.ones(1)), [torch.ones(1)], TypeError, "into must be"),
     ],
 )

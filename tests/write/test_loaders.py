@@ -186,7 +186,7 @@ def test_a_post_hook_may_excuse_keys():
     state = {**around(nn.Linear(3, 3)).state_dict(), "unknown": X}
     del state["1.bias"]
     handle = target[1].register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
-    with refused(target, "unchanged:\n  unknown: not in the target$"):
+    with refused(target, "unchanged:\n  unknown: not in the target\nBoth sides"):
         copy_into(target, state)
     target[1].register_load_state_dict_post_hook(lambda _, keys: keys.unexpected_keys.clear())
     assert_same(copy_into(target, state)[2].weight, state["2.weight"])

@@ -33,7 +33,7 @@ from .state import (
     is_counter,
 )
 
-_DROP_IT = "Restore into an optimizer with the same groups, or let drop= select it"
+_WAY_OUT = "Pass an optimizer with the same groups, or let skip= select it"
 
 
 class Stepped(NamedTuple):
@@ -103,14 +103,14 @@ def _pair_parameters(walk: Walk, ours: list[Any], saved: Any, must_fit: bool) ->
             is_known = old is None or id(old) in walk.links
             if old is not None and new.shape != old.shape and (must_fit or not is_known):
                 what = shape_complaint([new.shape], [old.shape])
-                walk.complain(saved, f"param_groups.{number}.params.{at}", f"{what}. {_DROP_IT}")
+                walk.complain(saved, f"param_groups.{number}.params.{at}", f"{what}. {_WAY_OUT}")
             elif not is_known:
                 walk.pair_block(new, old, inside, is_weight=True)
     return True
 
 
 def _groups_complaint(ours: list[int], theirs: list[int]) -> str:
-    return f"groups of {ours} parameters in the target, but {theirs} in the source. {_DROP_IT}"
+    return f"groups of {ours} parameters in the target, but {theirs} in the source. {_WAY_OUT}"
 
 
 def _is_model_or_trainer(optimizer: Any, value: Any) -> bool:

@@ -102,8 +102,8 @@ def _tensors_to_change(
 
     copied = list(filter(needs_memory, tensors))
     for tensor in copied:
-        if reason := why_uncopyable(tensor, options):
-            raise Refusal(reason, "Leave device= out, or select it with drop=.")
+        if refusal := why_uncopyable(tensor, options):
+            raise Refusal(str(refusal), "Leave device= out, or select it with drop=.")
     moved = set(storage_ids(copied)) - {0}
     changed = set(map(id, copied))
     changed.update(
