@@ -13,11 +13,12 @@ nav:
       - guides/reference-policies.md
       - guides/layer-stacks.md
       - guides/averaging.md
+      - guides/variants.md
       - guides/sharded.md
   - Concepts:
       - concepts.md
-      - rare-cases.md
       - differences.md
+      - limits.md
   - Reference:
       - reference.md
   - Performance:
@@ -42,20 +43,3 @@ markdown_extensions:
   - toc:
       permalink: true
       toc_depth: 3
-
-plugins:
-  - search
-  # It reads the source without importing it, so the build needs no torch.
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_section_style: list
-            filters: ["!^_"]
-            heading_level: 4
-            members_order: source
-            merge_init_into_class: true
-            show_overloads: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false

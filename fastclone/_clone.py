@@ -53,7 +53,14 @@ def clone(
       not only about tensors.
 
     A module is selected with its submodules and tensors, and a list, tuple, set or dict with the
-    modules and tensors in it.
+    modules and tensors in it. A type matches `x` itself too, while a function is asked only about
+    its parts. What is shared keeps its hooks and the views that lie wholly in it. A dropped hook
+    leaves every object that had it, and a method or a partial of what is dropped is None too.
+
+    A `nonlocal` variable is copied if the callables of `x` both assign and read it, and shared if
+    they only assign it or add to it. An outside object that a copy hook attaches is never changed:
+    if an option applies to it, the copy gets a converted one of its own. A dropped attribute of the
+    hook's own object is None, even if the hook resets it.
 
     Args:
         x: a module, an optimizer, a tuple of these, or any other object.

@@ -58,8 +58,9 @@ def copy_into(
             and checked as a whole.
         source: any of those, or a Snapshot. If either side is an iterable of tensors, both are
             matched by position, and a module stands for its `parameters()`.
-        skip: selects, as for `clone`, what is left alone. `frozen` is asked of the target, or of
-            the source if the target is frozen throughout.
+        skip: selects, as for `clone`, what is left alone. Paths and objects may be of either side,
+            while types and functions are asked of the target. `frozen` is asked of the source if
+            the target is frozen throughout. A `skip` that leaves nothing to write warns.
         non_blocking: as for `Tensor.copy_`, transfers are queued on the current stream, and the
             call does not wait for them.
 

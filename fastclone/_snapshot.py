@@ -107,7 +107,8 @@ class Snapshot(Opaque, Generic[_T]):
 
     It takes the options of `clone`, but `device`, `pin_memory` and `share_memory` say only where
     the snapshot is kept. The last two mean on the CPU. Any number of snapshots may be alive. One
-    cannot be pickled: save its `state_dict()` or its `clone()`.
+    cannot be pickled: save its `state_dict()` or its `clone()`. Copy hooks run when it is taken and
+    again for each clone, always in the grad mode that it was taken in.
 
     Args:
         x: a model, an optimizer, a scheduler, a tuple or a dict of these, or any other object.
@@ -209,7 +210,8 @@ class Snapshot(Opaque, Generic[_T]):
 
         An object that has a counterpart in the snapshot keeps its identity, and a parameter or a
         buffer its address. These stay as they are: `requires_grad`, hooks, the training mode, other
-        snapshots, and what was shared, dropped or left out by a copy hook.
+        snapshots, and what was shared, dropped or left out by a copy hook. If a dropped entry of
+        a parameter's optimizer state is missing from the target too, none of that state goes back.
 
         For the weights alone, use `copy_into(target, snapshot)`.
 

@@ -3,31 +3,37 @@
 import inspect
 import os
 import pathlib
+import pkgutil
 import re
 import sys
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import fastclone
 from tests.support.distributed import scoped_group
+from tests.test_docstrings import PUBLIC
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README, REFERENCE = ROOT / "README.md", ROOT / "docs/reference.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 # It runs on one rank here, and on two in tests/distributed.
 SHARDED = ROOT / "docs/guides/sharded.md"
+FRAMEWORKS = ("lightning", "transformers")
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_examples(page):
-    namespace = {"__name__": "example"}
+def run_examples(page, **given):
+    namespace = {"__name__": "example", **given}
     for number, example in enumerate(examples(page), 1):
         exec(compile(example, f"{name(page)}, example {number}", "exec"), namespace)
     assert namespace["fastclone"] is fastclone
+    return namespace
 
 
 def anchors(page):
@@ -50,28 +56,46 @@ def no_trainer_left_behind():
 
 def libraries(page):
     """Those that it needs, and that the suite can run without."""
-    imports = r"^(?:import|from) (lightning|peft|safetensors|transformers)\b"
+    imports = r"^(?:import|from) (lightning|peft|transformers)\b"
     return re.findall(imports, page.read_text(), re.MULTILINE)
-
-
-def is_slow(page):
-    return any(library != "safetensors" for library in libraries(page))
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=name(page), marks=[pytest.mark.slow] if is_slow(page) else [])
+        pytest.param(page, id=name(page), marks=[pytest.mark.slow] if libraries(page) else [])
         for page in PAGES
-        if examples(page) and page != SHARDED
+        if examples(page) and page not in (README, SHARDED)
     ],
 )
 @pytest.mark.filterwarnings("error:fastclone")
 @pytest.mark.usefixtures("no_trainer_left_behind")
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
     for library in libraries(page):
         pytest.importorskip(library)
+    monkeypatch.chdir(tmp_path)
     run_examples(page)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:fastclone")
+@pytest.mark.usefixtures("no_trainer_left_behind")
+def test_the_readme_runs_with_what_its_reader_has_at_hand(tmp_path, monkeypatch):
+    lightning, transformers = map(pytest.importorskip, FRAMEWORKS)
+    monkeypatch.chdir(tmp_path)
+    guide = {"__name__": "example", "torch": torch, "nn": torch.nn, "x": torch.randn(8, 4)}
+    for example in examples(ROOT / "docs/guides/ema.md"):
+        if "EMACallback" in example:
+            exec(example, guide)
+    model = transformers.GPT2LMHeadModel(guide["config"])
+    hf_trainer = transformers.Trainer(model, guide["arguments"], train_dataset=guide["texts"])
+    module, loader = guide["Regression"](), torch.utils.data.DataLoader(guide["x"])
+    ran = run_examples(
+        README, lightning=lightning, module=module, loader=loader, hf_trainer=hf_trainer
+    )
+    for callbacks in (ran["trainer"].callbacks, hf_trainer.callback_handler.callbacks):
+        (ema,) = (callback.ema for callback in callbacks if hasattr(callback, "ema"))
+        assert ema.n_averaged > 1
 
 
 @pytest.mark.slow
@@ -94,7 +118,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_in_the_order_of_the_site():
     nav = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
-    assert re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE) == nav
+    assert re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", README.read_text(), re.MULTILINE) == nav
     assert sorted(ROOT / "docs" / path for path in nav) == PAGES[1:]
 
 
@@ -104,25 +128,37 @@ def test_every_make_target_is_described():
     assert phony and set(" ".join(phony).split()) <= set(described)
 
 
+def signatures():
+    """Each call that the reference spells out, and its arguments."""
+    blocks = re.findall(r"^```py\n(.*?)^```$", REFERENCE.read_text(), re.DOTALL | re.MULTILINE)
+    return dict(re.findall(r"^([\w.]+)(\([^)]*\))", "".join(blocks), re.MULTILINE))
+
+
 def test_the_reference_has_everything_public():
-    text = (ROOT / "docs/reference.md").read_text()
-    entries = re.findall(r"^### (\w+)\n\n`\1\b(?:.+\n)+\n::: fastclone\.\1$", text, re.MULTILINE)
-    assert sorted(entries) == sorted(fastclone.__all__)
+    public = {name for name in PUBLIC if "EMACallback" not in name} - {"CloneError", "EMA.forward"}
+    assert set(signatures()) == public | {f"{name}.EMACallback" for name in FRAMEWORKS}
+    described = re.findall(r"^\| (.*?) \|", REFERENCE.read_text(), re.MULTILINE)
+    assert set(fastclone.__all__) <= set(re.findall(r"`(\w+)`", " ".join(described)))
     names = {name for name in dir(fastclone) if name[0] != "_"}
-    assert names - {"lightning", "transformers"} == set(fastclone.__all__)
+    assert names - set(FRAMEWORKS) == set(fastclone.__all__)
 
 
-def test_the_reference_gives_the_real_signatures():
-    """They are written out for those who read the page as plain Markdown."""
-    text = (ROOT / "docs/reference.md").read_text()
-    written = dict(re.findall(r"^### (\w+)\n\n`\1(\([^`]*\))`", text, re.MULTILINE))
-    assert set(written) == set(fastclone.__all__) - {"frozen", "CloneError"}
-    options = list(inspect.signature(fastclone.clone).parameters)[1:]
-    for call, arguments in written.items():
-        real = inspect.signature(getattr(fastclone, call))
-        kept = [p.replace(annotation=p.empty) for p in real.parameters.values()]
-        if "**options" in arguments:
-            assert set(options) <= set(real.parameters), call
-            kept = [p for p in kept if p.name not in options]
-            kept.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
-        assert " ".join(arguments.replace('"', "'").split()) == str(inspect.Signature(kept))
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(call, marks=[pytest.mark.slow] if call.startswith(FRAMEWORKS) else [])
+        for call in signatures()
+    ],
+)
+def test_the_reference_gives_the_real_signature(call):
+    if call.startswith(FRAMEWORKS):
+        pytest.importorskip(call.partition(".")[0])
+    arguments = signatures()[call]
+    real = inspect.signature(pkgutil.resolve_name(f"fastclone.{call}")).parameters
+    kept = [p.replace(annotation=p.empty) for p in real.values() if p.name != "self"]
+    if "**options" in arguments and "options" not in real:
+        options = list(inspect.signature(fastclone.clone).parameters)[1:]
+        assert set(options) <= set(real)
+        kept = [p for p in kept if p.name not in options]
+        kept.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
+    assert " ".join(arguments.replace('"', "'").split()) == str(inspect.Signature(kept))
