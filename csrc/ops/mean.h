@@ -36,7 +36,7 @@ class Mean {
     char* to;
     size_t count;
     at::ScalarType to_type, from_type;
-    // Of its first byte, on the line that tasks divide among them.
+    // Where the target starts if all targets are laid end to end. Tasks divide that range.
     size_t position;
   };
   // A target, then its sources.

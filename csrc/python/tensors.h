@@ -17,7 +17,7 @@ class TensorCopies {
   // more than its bytes, its layout and requires_grad.
   at::Tensor start(PyObject* source);
 
-  // Likewise, but keeps each copy until it is taken.
+  // Starts the copy of each source, and keeps it until `take` asks for it.
   void start_ahead(std::vector<Ref> sources);
 
   // Undefined if none was made ahead, or if a hook has since made it unfit.

@@ -33,8 +33,8 @@ class Store:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        # Whoever reads the tensors holds this meanwhile. If another thread seals them, their old
-        # memory goes in here, and so outlives the read.
+        # A reader of the tensors holds this list meanwhile. If another thread seals them, their old
+        # memory goes in the list, and so outlives the read.
         self.lease: list[object] = []
         self._unsealed: list[Tensor] = []
         self._file: _File | None = None
@@ -63,7 +63,7 @@ class Store:
     def seal(self) -> None:
         """Moves the tensors into a file that copies can map, if that is worth it and can be done.
 
-        It takes several times as long as a copy, and a rollback never needs it.
+        Sealing takes several times as long as a copy, and a rollback never needs it.
         """
         if _native.usable_core() is None:
             return
@@ -92,7 +92,7 @@ class Store:
         self._slots = {memory.address_of(whole): slot for slot, whole in enumerate(wholes)}
 
     def copy_home(self, requests: list[Request], allocate: Allocator | None) -> list[Tensor]:
-        """Onto the devices that the originals had."""
+        """As `copy_out`, onto the devices that the originals had."""
         if self._homes:
             requests = [r._replace(device=r.device or self._home(r)) for r in requests]
         return self.copy_out(requests, allocate)
@@ -126,7 +126,7 @@ class Store:
 
 
 def _mappable(requests: list[Request]) -> Iterator[tuple[int, Request]]:
-    """Those that the native core can copy to the CPU, each after its position."""
+    """The requests that the native core can copy to the CPU, as (position, request) pairs."""
     storages = batchable_storages([request.source for request in requests])
     native = itertools.compress(enumerate(requests), storages)
     return ((at, r) for at, r in native if (r.device or r.source.device).type == "cpu")
