@@ -32,6 +32,8 @@ def main(argv: list[str] | None = None) -> None:
                 note(f"Other work was running during the {suite} suite: distrust its times.")
     except KeyboardInterrupt:
         problems.append("The run was interrupted, so later rows are missing.")
+    if not config.on_cpu:
+        note(system.kernel_verdict())
     for problem in problems:
         note(problem)
     if report["rows"]:

@@ -78,7 +78,11 @@ class Contender:
 
     def __call__(self) -> float:
         self.prepare()
-        system.settle()
+        # A training loop keeps the kernel's tables of addresses, which `settle` would drop.
+        if self.device == "cpu":
+            system.settle()
+        else:
+            gc.collect()
         system.claim_from_host(self.fresh if self.device == "cpu" else 0)
         run = self.run
         for _ in range(_WARM_UPS if self.loops > 1 else 0):

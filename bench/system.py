@@ -113,7 +113,7 @@ def _disable_huge_pages(disable: bool) -> None:
 def describe(device: str) -> dict[str, Any]:
     kilobytes = int(_find("/proc/meminfo", r"MemTotal:\s+(\d+)") or 0)
     device_name = getattr(torch.get_device_module(device), "get_device_name", str)
-    packages = ("torch-fastclone", "transformers", "peft", "copium")
+    packages = ("torch-fastclone", "transformers", "peft", "copium", "triton")
     return {
         "device": device_name(device),
         "cpu": _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
@@ -126,6 +126,16 @@ def describe(device: str) -> dict[str, Any]:
         "torch": torch.__version__,
         **{name: _version(name) for name in packages},
     }
+
+
+def kernel_verdict() -> str:
+    """Ask after the rows, since the kernel's first use can turn it off."""
+    info = fastclone.info()
+    if not info.triton:
+        return (
+            f"The Triton kernel was off ({info.triton_problem}), so torch's operators were timed."
+        )
+    return f"The Triton kernel passed its check on {', '.join(info.triton_checked) or 'no GPU'}."
 
 
 def _version(package: str) -> str | None:

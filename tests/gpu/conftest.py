@@ -38,16 +38,22 @@ def second_gpu():
 
 
 @pytest.fixture
-def kernel():
-    """Already checked. Gives the simulated kernel, or None on a real GPU."""
+def kernel(request, monkeypatch):
+    """The simulated kernel, or None on a real GPU. Only a `checking` test runs its self-check."""
     pytest.importorskip("triton")
     simulated = simulator.is_installed()
     with (
         triton_kernel.as_never_used(),
         triton_kernel.on_simulator() if simulated else contextlib.nullcontext() as kernel,
     ):
-        status._checked_gpus.update(range(torch.cuda.device_count()))
+        if "checking" not in request.fixturenames:
+            monkeypatch.setattr(status, "_check", lambda gpu, cases: None)
         yield kernel
+
+
+@pytest.fixture
+def checking(kernel):
+    """The kernel has not been checked yet."""
 
 
 @pytest.fixture

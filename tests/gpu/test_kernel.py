@@ -189,8 +189,7 @@ def test_a_lazy_clone_leaves_its_origin_alone(jobs):
 
 
 @pytest.mark.native
-def test_a_default_device_and_autocast_change_nothing(jobs):
-    status._checked_gpus.clear()
+def test_a_default_device_and_autocast_change_nothing(jobs, checking):
     with torch.device("cuda"), torch.autocast("cpu"):
         halved()
     assert jobs[-1] == "lerp" and fastclone.info().triton
@@ -200,7 +199,7 @@ def test_plain_copies_never_need_it(jobs):
     net = model()
     copy_into(fastclone.deepcopy(net), net)
     fastclone.Snapshot(net).restore(net)
-    assert not jobs and not status._compiled
+    assert not jobs and not status._checked
 
 
 @pytest.mark.usefixtures("either_lister")

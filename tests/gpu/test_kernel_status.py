@@ -11,7 +11,7 @@ from torch import nn
 
 import fastclone
 from fastclone import EMA, ema_update
-from fastclone._write.kernel import launch, self_check, status
+from fastclone._write.kernel import launch, self_check
 from tests import simulator
 from tests.gpu import kit
 from tests.gpu.kit import halved, model
@@ -23,8 +23,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel")]
 IMPORT_PROGRAM = launch.program.__wrapped__
 
 
-def test_its_first_use_on_each_gpu_checks_it_once(jobs):
-    status._checked_gpus.clear()
+def test_its_first_use_on_each_gpu_checks_it_once(jobs, checking):
     assert "yes (checked on no GPU yet)" in str(fastclone.info())
     target, state = torch.zeros(5, device="cuda"), torch.cuda.get_rng_state
     before = torch.get_rng_state() if simulator.is_installed() else state()
@@ -33,17 +32,42 @@ def test_its_first_use_on_each_gpu_checks_it_once(jobs):
         assert torch.cuda.get_sync_debug_mode() == 2
     assert torch.equal(torch.get_rng_state() if simulator.is_installed() else state(), before)
     halved()
-    assert len(jobs) == len(self_check._CASES) + 2
+    assert len(jobs) == len(self_check.USUAL_CASES) + 2
     assert fastclone.info().triton and fastclone.info().triton_checked == ("cuda:0",)
 
 
 @pytest.mark.simulated
-def test_the_check_is_one_wait(second_gpu):
-    status._checked_gpus.remove(1)
+def test_the_check_is_one_wait(second_gpu, checking):
     target, source = (torch.zeros(5, device=second_gpu) for _ in range(2))
     with simulator.counting() as counts:
         ema_update(target, source, decay=0.5)
     assert counts.waits == 1 and "cuda:1" in fastclone.info().triton_checked
+
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("job", ["lerp", "mean", "copy", "swap"])
+def test_the_check_passes_for_every_pair_of_types(job):
+    same = [(job, dtype, dtype) for dtype in (*FLOATS, torch.bool, torch.int64)]
+    pairs = [(job, to, source) for to in FLOATS for source in FLOATS]
+    self_check.run(0, {"swap": same, "copy": same + pairs}.get(job, pairs))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_no_pair_of_types_runs_unchecked(monkeypatch, checking, dtype):
+    def run(table, arguments, constants, run=launch.run):
+        is_wrong = constants is launch.constants("lerp", dtype, dtype)
+        run(*(FAULTS["another weight"] if is_wrong else lambda *a: a)(table, arguments, constants))
+
+    monkeypatch.setattr(self_check, "USUAL_CASES", [])
+    monkeypatch.setattr(launch, "run", run)
+    target, source = (torch.full((5,), n, dtype=dtype, device="cuda") for n in (0, 1))
+    fastclone.swap(target.clone(), source.clone())
+    assert fastclone.info().triton_checked == ("cuda:0",)
+    with pytest.warns(RuntimeWarning, match="differs from torch's"):
+        ema_update(target, source, decay=0.75)
+    assert target.tolist() == [0.25] * 5
 
 
 def with_cell(row, column, change):
@@ -65,11 +89,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_mismatch_turns_it_off(monkeypatch, fault):
-    status._checked_gpus.clear()
+def test_a_mismatch_turns_it_off(monkeypatch, fault, checking):
     run = mock.Mock(side_effect=lambda *args, run=launch.run: run(*FAULTS[fault](*args)))
     monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr(self_check, "_CASES", self_check._CASES[:1])
+    monkeypatch.setattr(self_check, "USUAL_CASES", [])
     with pytest.warns(RuntimeWarning, match="differs from torch's"):
         halved()
     halved()
@@ -78,9 +101,9 @@ def test_a_mismatch_turns_it_off(monkeypatch, fault):
 
 
 @pytest.mark.usefixtures("either_lister")
-def test_a_compiler_that_fails_turns_it_off(monkeypatch, jobs):
+def test_a_compiler_that_fails_turns_it_off(monkeypatch, jobs, checking):
     error = RuntimeError("in this line\nFailed to find C compiler")
-    monkeypatch.setattr(launch, "compile_for", mock.Mock(side_effect=error))
+    monkeypatch.setattr(launch, "constants", mock.Mock(side_effect=error))
     with pytest.warns(RuntimeWarning, match="RuntimeError: Failed to find C compiler"):
         halved()
     assert not jobs and "C compiler" in str(fastclone.info())
@@ -126,10 +149,9 @@ def test_a_captured_16_bit_update_needs_a_warm_up():
 
 
 @pytest.mark.parametrize("warms_up_by", ["kernel", "operators"])
-def test_the_same_captured_operators_round_otherwise_each_time(monkeypatch, warms_up_by):
+def test_the_same_captured_operators_round_otherwise_each_time(monkeypatch, warms_up_by, checking):
     """Copies of one EMA make the very same calls, as replays do."""
-    status._checked_gpus.clear()
-    monkeypatch.setattr(self_check, "_CASES", self_check._CASES[:1])
+    monkeypatch.setattr(self_check, "USUAL_CASES", [])
     monkeypatch.setenv("FASTCLONE_DISABLE_TRITON", str(int(warms_up_by == "operators")))
     first, net = (nn.Linear(30, 30, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     ema = EMA(net, decay=0.9, dtype=torch.bfloat16)
@@ -146,8 +168,7 @@ def test_the_same_captured_operators_round_otherwise_each_time(monkeypatch, warm
 
 
 @pytest.mark.real_gpu("graphs")
-def test_replays_of_a_16_bit_update_have_fresh_noise():
-    status._checked_gpus.clear()
+def test_replays_of_a_16_bit_update_have_fresh_noise(checking):
     target = torch.ones(1 << 16, dtype=torch.bfloat16, device="cuda")
     source = torch.full_like(target, 1.04, dtype=torch.float32)
     ema_update(target, source, decay=0.98)

@@ -13,6 +13,9 @@ import sys, torch, fastclone
 torch.version.cuda = "13.0"
 a, b = torch.nn.Linear(2, 2).bfloat16(), torch.nn.Linear(2, 2).bfloat16()
 fastclone.ema_update(a, b, decay=0.5), fastclone.swap(a, b), fastclone.average([a, b])
+torch.cuda.device_count = lambda: 0
+print(fastclone.info().triton)
+torch.cuda.device_count = lambda: 1
 print("triton" in sys.modules, fastclone.info().triton, "triton" in sys.modules)
 """
 
@@ -21,7 +24,7 @@ def test_work_on_the_cpu_does_not_import_it(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("FASTCLONE_DISABLE_TRITON", raising=False)
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
-    assert output.split() == ["False", "True", "True"]
+    assert output.split() == ["False", "False", "True", "True"]
 
 
 def test_info_says_why_a_cpu_build_has_no_kernel(monkeypatch):

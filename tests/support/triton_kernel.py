@@ -110,7 +110,7 @@ def on_simulator():
 def as_never_used():
     tables.forget()
     with (
-        mock.patch.multiple(status, _problem=None, _checked_gpus=set(), _compiled=set()),
+        mock.patch.multiple(status, _problem=None, _checked=set()),
         mock.patch.object(captures, "_counters", {}),
     ):
         yield

@@ -41,11 +41,18 @@ def program() -> ModuleType:
     return forks.import_module(f"{__package__}.program")
 
 
+def handled_types(
+    job: str, to: torch.dtype, source: torch.dtype
+) -> tuple[torch.dtype, torch.dtype]:
+    """A swap or a copy within one type moves bits, as integers of that size."""
+    moves_bits = job in ("swap", "copy") and to == source
+    return (_INTEGERS[to.itemsize], _INTEGERS[to.itemsize]) if moves_bits else (to, source)
+
+
 @functools.cache
 def constants(job: str, to: torch.dtype, source: torch.dtype) -> dict[str, Any]:
     """All that the kernel is compiled for."""
-    if job in ("swap", "copy") and to == source:
-        to = source = _INTEGERS[to.itemsize]
+    to, source = handled_types(job, to, source)
     math = _math_type(job, to, source)
     types = [getattr(program().tl, str(t).removeprefix("torch.")) for t in (to, source, math)]
     return {
@@ -71,14 +78,6 @@ def prepare(kind: Kind, rows: bytes, numbers: Lerp | Mean) -> Callable[[], None]
             run(table, arguments, constants(job, to, source))
 
     return start
-
-
-def compile_for(kind: Kind) -> None:
-    """Compiles and loads the kernel, by a launch of no programs."""
-    job, gpu, to, source = kind
-    with torch.cuda.device(gpu):
-        cells = torch.empty(1, dtype=torch.int64, device=torch.device("cuda", gpu))
-        program().write[(0,)](cells, 1, 0, 1, 1, 0, 0, 0, **constants(job, to, source))
 
 
 def run(table: Table, arguments: tuple[int, ...], compiled_for: dict[str, Any]) -> None:

@@ -7,24 +7,28 @@ import math
 from array import array
 
 import torch
-from torch import Tensor, bfloat16, float16, float32, float64
+from torch import Tensor, bfloat16, float32, float64, int64
 
+from ..lerp import wide_type
 from . import launch
 from .launch import Lerp, Mean
 from .tables import BLOCK
 
-# Together, these cases run every line of the kernel.
-_CASES = [
+# A job, and the types of its targets and sources. Each case is compiled on its own.
+Case = tuple[str, torch.dtype, torch.dtype]
+
+# What programs in float32 and bfloat16 come to need. A GPU's first check has these too, so that
+# such a program waits only once.
+USUAL_CASES: list[Case] = [
     ("lerp", bfloat16, bfloat16),
-    ("lerp", float32, bfloat16),
-    ("lerp", float16, float32),
-    ("mean", float64, float64),
-    ("mean", float32, float32),
+    *((job, float32, source) for job in ("lerp", "copy") for source in (float32, bfloat16)),
     ("copy", bfloat16, float32),
+    *((job, dtype, dtype) for job in ("copy", "swap") for dtype in (bfloat16, int64)),
     ("swap", float32, float32),
+    ("mean", float32, float32),
 ]
 # Each row's place in a flat buffer: whole blocks and a tail, an unaligned one, and a single
-# element. The last has one value throughout, to show how it is rounded. Gaps must stay untouched.
+# element. The last is one block, which shows how a 16-bit lerp rounds. Gaps must stay untouched.
 _ROWS = [
     slice(16, 2 * BLOCK + 21),
     slice(2 * BLOCK + 33, 3 * BLOCK + 40),
@@ -41,10 +45,10 @@ class Mismatch(Exception):
     pass
 
 
-def run(gpu: int) -> None:
+def run(gpu: int, cases: list[Case]) -> None:
     """Raises `Mismatch`, or whatever Triton does. It waits for the device once."""
     with torch.no_grad(), torch.cuda.device(gpu):
-        verdicts = torch.stack([_agrees(gpu, *case) for case in _CASES])
+        verdicts = torch.stack([_agrees(gpu, *case) for case in cases])
         # A caller who has forbidden waits cannot avoid this one, so the ban is lifted for it.
         if mode := torch.cuda.get_sync_debug_mode():
             torch.cuda.set_sync_debug_mode(0)
@@ -53,15 +57,20 @@ def run(gpu: int) -> None:
         finally:
             if mode:
                 torch.cuda.set_sync_debug_mode(mode)
-    for (job, to, source), agrees in zip(_CASES, agreements, strict=True):
+    for (job, to, source), agrees in zip(cases, agreements, strict=True):
         if not agrees:
             raise Mismatch(f"its {job} of {source} into {to} differs from torch's")
 
 
 def _agrees(gpu: int, job: str, to: torch.dtype, source: torch.dtype) -> Tensor:
-    device, unit = torch.device("cuda", gpu), torch.finfo(to).eps
-    target = _values(device, to, 0, last_row=1 + unit)
-    sources = [_values(device, source, n + 1, 1) for n in range(3 if job == "mean" else 1)]
+    to, source = launch.handled_types(job, to, source)
+    device, unit = torch.device("cuda", gpu), torch.finfo(to).eps if to.is_floating_point else 0.0
+    target, *sources = (
+        _values(device, to if n == 0 else source, n) for n in range(4 if job == "mean" else 2)
+    )
+    if is_rounded := job == "lerp" and to.itemsize == 2:
+        target[_ROWS[-1]].fill_(1 + unit)
+        sources[0][_ROWS[-1]].fill_(1)
     old, *news = (tensor.to(float64, copy=True) for tensor in (target, *sources))
     rows = array("q")
     for number, row in enumerate(_ROWS):
@@ -79,22 +88,25 @@ def _agrees(gpu: int, job: str, to: torch.dtype, source: torch.dtype) -> Tensor:
     # A -inf that all sides have must stay -inf.
     wanted = torch.where(old == -math.inf, old, wanted)
     # An absolute tolerance will do, since no value is as large as 2.
-    tolerance = {"lerp": 2 * unit, "mean": 8 * unit}.get(job, 0.0)
+    tolerance = 2 * unit if job == "lerp" else 0.0
+    if job == "mean":
+        tolerance = 8 * max(unit, torch.finfo(wide_type(source)).eps)
     verdicts = [_holds(target, old, wanted, tolerance)]
     verdicts += (
         _holds(s, n, old if job == "swap" else n, 0) for s, n in zip(sources, news, strict=True)
     )
-    if job == "lerp" and to.itemsize == 2:
+    if is_rounded:
         # Rounding to the nearest would be off by a quarter of a unit.
         verdicts.append((target - wanted)[_ROWS[-1]].mean().abs() < unit / 16)
     return torch.stack(verdicts).all()
 
 
-def _values(device: torch.device, dtype: torch.dtype, side: int, last_row: float) -> Tensor:
+def _values(device: torch.device, dtype: torch.dtype, side: int) -> Tensor:
     """Varied test values, made without a random generator."""
     values = torch.arange(_LENGTH, dtype=float64, device=device).mul_(0.37 + side).sin_()
+    if not dtype.is_floating_point:
+        return values.mul_(torch.iinfo(dtype).max // 2).to(dtype)
     values[::97].fill_(-math.inf)
-    values[_ROWS[-1]].fill_(last_row)
     return values.to(dtype)
 
 

@@ -15,8 +15,8 @@ from .tables import Kind
 _SWITCH = "FASTCLONE_DISABLE_TRITON"
 
 _problem: str | None = None
-_checked_gpus: set[int] = set()
-_compiled: set[Kind] = set()
+# The kinds that have been compiled, and have passed their check.
+_checked: set[Kind] = set()
 
 
 def is_on() -> bool:
@@ -29,20 +29,22 @@ def why_off() -> str | None:
     global _problem
     if not captures.is_gpu_build():
         return "this torch is not built for CUDA or ROCm"
+    if not torch.cuda.device_count():
+        return "there is no GPU"
     _problem = _problem or _why_unusable()
     return _problem
 
 
 def checked_gpus() -> tuple[str, ...]:
-    return () if _problem else tuple(f"cuda:{gpu}" for gpu in sorted(_checked_gpus))
+    return () if _problem else tuple(f"cuda:{gpu}" for gpu in sorted(_gpus_in(_checked)))
 
 
 def can_run(kinds: Collection[Kind]) -> bool:
     """Whether these launches can run. It compiles them, so none can fail midway."""
     # A graph would go on reading a table after the cache has dropped it.
-    if any(map(captures.is_capturing, {gpu for _, gpu, _, _ in kinds})):
+    if any(map(captures.is_capturing, _gpus_in(kinds))):
         return False
-    return _compiled.issuperset(kinds) or (why_off() is None and _made_ready(kinds))
+    return _checked.issuperset(kinds) or (why_off() is None and _made_ready(kinds))
 
 
 def _why_unusable() -> str | None:
@@ -61,14 +63,8 @@ def _why_unusable() -> str | None:
 def _made_ready(kinds: Collection[Kind]) -> bool:
     global _problem
     try:
-        for kind in kinds:
-            if (gpu := kind[1]) not in _checked_gpus:
-                self_check.run(gpu)
-                # The warm-up before a capture ends up here, and must leave the counter ready.
-                captures.prepare(torch.device("cuda", gpu))
-                _checked_gpus.add(gpu)
-            launch.compile_for(kind)
-            _compiled.add(kind)
+        for gpu in _gpus_in(kinds):
+            _check(gpu, [(job, to, source) for job, its_gpu, to, source in kinds if its_gpu == gpu])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -76,6 +72,21 @@ def _made_ready(kinds: Collection[Kind]) -> bool:
         message = f"fastclone: torch's operators replace the Triton kernel, as {_problem}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _problem is None
+
+
+def _check(gpu: int, cases: list[self_check.Case]) -> None:
+    if gpu not in _gpus_in(_checked):
+        cases = cases + self_check.USUAL_CASES
+    kinds = {(job, gpu, to, source): (job, to, source) for job, to, source in cases}
+    if new := [case for kind, case in kinds.items() if kind not in _checked]:
+        self_check.run(gpu, new)
+    # The update that warms up for a capture comes this way.
+    captures.prepare(torch.device("cuda", gpu))
+    _checked.update(kinds)
+
+
+def _gpus_in(kinds: Collection[Kind]) -> set[int]:
+    return {gpu for _, gpu, _, _ in kinds}
 
 
 def _summary(error: Exception) -> str:
