@@ -20,6 +20,7 @@ from ._pipeline.options import Device, check_module, checked_options
 from ._pipeline.share import Selection, resolve
 from ._pipeline.steps import run_steps
 from ._select import Selector, flatten, frozen, selected_objects
+from ._write import captures
 from ._write.blocks import Loan
 from ._write.listing import ModuleListing, Source
 from ._write.mismatch import UPDATING
@@ -29,6 +30,11 @@ from ._write.roles import Role
 from ._write.skip import Sides, Skip
 
 _requires_grad = operator.attrgetter("requires_grad")
+
+_DEPENDS_ON_COUNT = (
+    "an EMA's first update, or one with update_every or a decay schedule: every replay would "
+    "repeat this one step. Warm up with one update outside the capture, and use a constant decay"
+)
 
 
 class EMA(nn.Module):
@@ -158,6 +164,8 @@ class EMA(nn.Module):
         """
         self._note_count()
         count = self._last_count
+        if not count or self.update_every > 1 or callable(self.decay):
+            captures.refuse_if_capturing(_DEPENDS_ON_COUNT)
         is_due = count % self.update_every == 0
         weight = self._weight_after(count) if is_due else 0.0
         if any(map(_requires_grad, self._shared_frozen.values())):

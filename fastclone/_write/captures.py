@@ -24,6 +24,12 @@ def is_capturing(gpu: int) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def refuse_if_capturing(what: str) -> None:
+    """For a step that a replay would get wrong. Asking does not start the GPU."""
+    if is_gpu_build() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"a CUDA graph cannot capture {what}")
+
+
 def prepare(device: torch.device) -> None:
     """Makes the device's counter. In a capture it is too late: each replay would reset it."""
     if device.type != "cuda" or device.index in _counters:

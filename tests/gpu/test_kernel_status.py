@@ -148,6 +148,20 @@ def test_a_captured_16_bit_update_needs_a_warm_up():
     kit.assert_holds(target, before)
 
 
+@pytest.mark.parametrize(
+    ("options", "updates"),
+    [({}, 0), ({"update_every": 2}, 1), ({"decay": lambda count: count / (count + 9)}, 1)],
+)
+def test_a_capture_of_an_update_that_depends_on_the_count_is_refused(options, updates):
+    net = model()
+    ema = EMA(net, **{"decay": 0.9} | options)
+    for _ in range(updates):
+        ema.update(net)
+    with capturing(), pytest.raises(RuntimeError, match="every replay"):
+        ema.update(net)
+    assert ema.n_averaged == updates
+
+
 @pytest.mark.parametrize("warms_up_by", ["kernel", "operators"])
 def test_the_same_captured_operators_round_otherwise_each_time(monkeypatch, warms_up_by, checking):
     """Copies of one EMA make the very same calls, as replays do."""
