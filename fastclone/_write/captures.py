@@ -26,7 +26,8 @@ def is_capturing(gpu: int) -> bool:
 
 def refuse_if_capturing(what: str) -> None:
     """For a step that a replay would get wrong. Asking does not start the GPU."""
-    if is_gpu_build() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    is_started = is_gpu_build() and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if is_started and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"a CUDA graph cannot capture {what}")
 
 
