@@ -5,6 +5,7 @@ It goes by the same categories, and `fastclone/_C.pyi` describes its methods.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import Any
@@ -20,19 +21,20 @@ _INSTANCES = frozenset({"ordered dict", "object", "module"})
 _BUILTIN = frozenset({*_SKIPPED, "list", "tuple", "dict"})
 
 
+def _category_of(classify: Callable[[type], Category], cls: type) -> Category:
+    category = classify(cls)
+    is_registered = cls in stdlib.COPIERS or cls in stdlib.REDUCERS
+    return "opaque" if is_registered and category not in _BUILTIN else category
+
+
 class RawSurvey:
     def __init__(self, classify: Callable[[type], Category]) -> None:
-        self._classify, self._categories = classify, classes.Answers(self._category_of)
+        self._categories = classes.Answers(functools.partial(_category_of, classify))
         # The values keep the objects alive, so that no `id` is reused.
         self._seen: dict[int, Any] = {}
         self._holder: int | None = None
         # By a part's `id`, the `id`s of its holders.
         self._holders: dict[int, list[int]] = defaultdict(list)
-
-    def _category_of(self, cls: type) -> Category:
-        category = self._classify(cls)
-        is_registered = cls in stdlib.COPIERS or cls in stdlib.REDUCERS
-        return "opaque" if is_registered and category not in _BUILTIN else category
 
     def note_holder(self, holder: object) -> None:
         self._holder = id(holder)

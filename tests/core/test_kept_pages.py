@@ -95,7 +95,7 @@ def eager_snapshot(model):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, limits[1]))
     try:
-        return Snapshot(model)
+        return Snapshot(model, share_memory=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -117,7 +117,7 @@ CALLS = {
     "clone": lambda model: lambda: clone(model),
     "cast": lambda model: lambda: clone(model, dtype=torch.bfloat16),
     "clones": lambda model: lambda: clones(model, 2),
-    "eager Snapshot": lambda model: lambda: eager_snapshot(model),
+    "Snapshot": lambda model: lambda: Snapshot(model),
     "eager Snapshot.clone": lambda model: eager_snapshot(model).clone,
     "average": lambda model: lambda: average([model, model]),
     "average of a generator": lambda model: lambda: average(iter([model, model])),

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import fastclone
 from fastclone import Snapshot, average, clone, copy_into, ema_update, swap
+from fastclone._write import operators
 from tests.gpu import kit
 
 # Each leaves the source's parameters in what it returns. Averaging in halves gets there too.
@@ -42,7 +43,9 @@ def operators_run(call):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_no_value_is_read_back_to_the_host(device, call):
+def test_no_value_is_read_back_to_the_host(device, call, monkeypatch):
+    # With no native module a lerp looks at values on the CPU, which here stands in for a GPU.
+    monkeypatch.setattr(operators, "_is_cpu", lambda tensor: False)
     target, source = kit.mixed(device), kit.mixed(device)
     assert "aten::item" in operators_run(source.mask.sum().item)
     names = operators_run(lambda: CALLS[call](target, source))

@@ -72,9 +72,9 @@ def test_a_fork_while_another_thread_could_hold_a_lock(run, is_there):
                 arrived.set()
                 time.sleep(0.5)
         threading.settrace(pause)
-        threading.Thread(target=lambda: fastclone.clone(source, grads=True)).start()
+        threading.Thread(target=lambda: fastclone.clone(source, drop=())).start()
         assert arrived.wait(120)
-        in_child(lambda: same(fastclone.clone(source, grads=True), source))
+        in_child(lambda: same(fastclone.clone(source, drop=()), source))
         print("done")
     """)
 

@@ -127,7 +127,8 @@ void exercise(const Tensors& sources) {
   update(copies, sources, 0, Change::copy());
   expect_equal(copies, sources);
   update(copies, sources, copies.size(), {0.75});
-  update(halves, sources, halves.size(), {0.25});
+  // Rounding is stochastic, so only a source that bfloat16 holds exactly leaves them as they are.
+  update(halves, cast(halves, at::kFloat), halves.size(), {0.25});
   expect_equal(copies, sources);
   expect_equal(halves, sources);
 
