@@ -97,7 +97,7 @@ setup(
     package_dir={"fastclone.csrc": "csrc"},
     package_data={
         "fastclone": ["py.typed", "*.pyi"],
-        "fastclone.csrc": ["*/*.cpp", "*/*.h"],
+        "fastclone.csrc": ["**/*.cpp", "**/*.h"],
     },
     include_package_data=False,
     cmdclass={"build_py": BuildPy, "bdist_wheel": BdistWheel},

@@ -11,6 +11,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
+NO_KERNEL = """
+from types import SimpleNamespace as Names
+kernel = Names(status=Names(why_off=lambda: "there is no GPU", checked_gpus=tuple))
+"""
 COMMAND_LINE = ("__main__", "_info", "_version")
 PRELUDE = "import os, sys\nfrom fastclone._native import load\n"
 ANSWER = "print(load().answer)"
@@ -73,6 +77,7 @@ class Sandbox:
             shutil.copy(REPOSITORY / f"fastclone/{name}.py", self.package)
         write(self.package / "__init__.py", "")
         write(self.package / "_patch.py", "is_patched = lambda: False")
+        write(self.package / "_write/__init__.py", NO_KERNEL)
         self.install_torch()
         for header in ("ATen/ATen.h", "pybind11/pybind11.h"):
             write(self.torch / "include" / header, "")
