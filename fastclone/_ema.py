@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,7 +55,8 @@ class EMA(nn.Module):
         buffers: as for `ema_update`.
         update_every: only every so many calls of `update` average, from the first on, and with
             `decay` as it is given.
-        skip: selects what is never updated. `applied` leaves the model its own.
+        skip: selects what is never updated. `applied` leaves the model its own. `frozen`
+            selects a parameter until an update finds it unfrozen.
 
     Attributes:
         module: the average. It is frozen, and float32 where the model is half precision.
@@ -73,9 +74,11 @@ class EMA(nn.Module):
 
     module: nn.Module
     n_averaged: Tensor
-    # An EMA that was pickled whole may lack these.
+    # Defaults for an EMA that was pickled whole before it had these attributes.
     update_every = 1
     _skips_frozen = False
+    # The parameters that have an average, which `skip=frozen` therefore no longer selects.
+    _unfrozen: frozenset[str] = frozenset()
     _shared_frozen: Mapping[str, Tensor] = types.MappingProxyType({})
 
     @untraced
@@ -102,7 +105,7 @@ class EMA(nn.Module):
         self._buffer_mode = checked_buffers(buffers)
         self.update_every = _checked_period(update_every)
         options = checked_options(device, dtype, requires_grad, grads, pin_memory, share_memory)
-        # What is shared keeps its type, so `dtype` does not conflict with it.
+        # What is shared keeps its type, so `dtype` is no conflict when `share` is resolved.
         uncast = options._replace(dtype=None)
         options = options._replace(dtype=dtype or torch.float32, only_widens=dtype is None)
         wrapped, model = model, wrappers.unwrap(model)
@@ -121,11 +124,12 @@ class EMA(nn.Module):
         self._dropped |= _paths_of(Skip(skipping.others), model)
         self._shared_frozen = _frozen_among(selection.shared, model, self._dropped)
         with memory.ordinary_tensors():
-            # On the CPU, where reading it waits for nothing.
+            # The count is on the CPU, so that reading it never waits for a device.
             self.register_buffer("n_averaged", torch.tensor(0, device="cpu"))
         if share_memory:
             self.n_averaged.share_memory_()  # type: ignore[no-untyped-call]
-        # For when `to` has moved it: which write of it was the last to be known, and of what.
+        # If `to` moves `n_averaged` to a device, updates use this copy of the count. The copy is
+        # valid while `_last_write` identifies the latest write to `n_averaged`.
         self._last_write: tuple[int, int] | None = None
         self._last_count = 0
         self.register_load_state_dict_post_hook(EMA._note_count)  # type: ignore[no-untyped-call]
@@ -176,7 +180,9 @@ class EMA(nn.Module):
         # The average and its count must move together.
         with signals.deferred():
             if is_due:
-                write(self.module, source, operation, self._skip())
+                write(self.module, source, operation, skip := self._skip())
+                if self._skips_frozen:
+                    self._unfrozen = frozenset(skip.unfrozen)
             self._last_count = count + 1
             self._last_write = autograd.last_write_of(self.n_averaged.fill_(count + 1))
 
@@ -192,7 +198,9 @@ class EMA(nn.Module):
 
     def _skip(self, *more: str) -> Skip:
         """`frozen` is asked each time, so that a layer is averaged from when it is unfrozen."""
-        return Skip(frozen if self._skips_frozen else None, self._dropped.union(more))
+        return Skip(
+            frozen if self._skips_frozen else None, self._dropped.union(more), self._unfrozen
+        )
 
     def _refuse_unfrozen(self) -> None:
         name = next(name for name, shared in self._shared_frozen.items() if shared.requires_grad)
@@ -234,14 +242,14 @@ class EMA(nn.Module):
         return self
 
     def _note_count(self, *_: object) -> None:
-        """A move or a load may wait for the device to read it, so that no update has to."""
+        """Reads `n_averaged` after a move or a load, so that no update waits for the device."""
         counter = self.n_averaged
         write = autograd.last_write_of(counter)
         if not counter.is_meta and (counter.is_cpu or write != self._last_write):
             self._last_write, self._last_count = write, int(counter)
 
     def _names_in(self, model: Any) -> set[str]:
-        """A model may hold its own EMA as an attribute, which the average then lacks."""
+        """The attributes in which the model holds this EMA. The average has no such attributes."""
         is_module = isinstance(model, nn.Module)
         children = modules.registries(wrappers.unwrap(model))[2] if is_module else None
         if not isinstance(children, dict) or id(self) not in map(id, children.values()):
@@ -255,12 +263,25 @@ def paths_not_applied(ema: EMA, model: nn.Module) -> set[str]:
     return ema._skip(*ema._names_in(model)).paths(model, ema.module, sides)
 
 
+def skipped_as_frozen(ema: EMA, model: nn.Module) -> set[str]:
+    """The names of the parameters that only `skip=frozen` keeps from being averaged."""
+    if not ema._skips_frozen:
+        return set()
+    names = ModuleListing(model).parameters
+    return (names.keys() & paths_not_applied(ema, model)) - under(ema._dropped, names)
+
+
+def mark_as_averaged(ema: EMA, names: Iterable[str]) -> None:
+    """From now on `skip=frozen` passes over these parameters."""
+    ema._unfrozen = ema._unfrozen.union(names)
+
+
 def _without(prefix: str, selector: Selector | None, option: str) -> Selector:
     return [s.removeprefix(prefix) if isinstance(s, str) else s for s in flatten(selector, option)]
 
 
 def _names_of(objects: dict[int, Any], model: nn.Module) -> set[str]:
-    """Those of its modules and tensors that are among `objects`, which are given by `id`."""
+    """The names of the model's modules and tensors whose `id` is a key of `objects`."""
     if not objects:
         return set()
     state = ModuleListing(model)
@@ -290,7 +311,10 @@ def _checked_period(period: Any) -> int:
 
 
 def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozenset[int]:
-    """Their `id`s. A module with shared half-precision weights could not use them in float32."""
+    """The `id`s of the buffers that go with shared half-precision weights.
+
+    Such a buffer keeps its type, since its module could not mix float32 with those weights.
+    """
     kept = selection.shared | selection.aliased
     if not kept:
         return frozenset()
@@ -299,7 +323,8 @@ def _buffers_of_shared_halves(model: nn.Module, selection: Selection) -> frozens
     with_halves, with_weights = (
         {path for name in names for path in lineage(name)} for names in (halves, state.parameters)
     )
-    # A module with no weights, such as a table of positions, goes with the nearest that has some.
+    # A module with no weights, such as a table of positions, goes with its nearest ancestor
+    # that has weights.
     return frozenset(
         id(value)
         for path, module in state.modules.items()

@@ -37,12 +37,14 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
     The average is updated after each optimizer step, but for one that a `GradScaler` has skipped.
     `evaluate` and `predict` use it, and training never does. When `train` ends the model holds the
     average, so `save_model` saves what was evaluated. With `load_best_model_at_end` that is the
-    best checkpoint's. A further `train` goes on from the raw weights, unless you have changed the
-    model's weights in between or `model_init` makes a new model.
+    best checkpoint's. Every callback's `on_train_end` sees it, and `save_model` saves the average
+    during training and after an interrupt too. A further `train` goes on from the raw weights,
+    unless you have changed the model's parameters in between or `model_init` makes a new model.
 
     Each checkpoint has the raw weights as usual, and the average beside them in `ema.safetensors`,
     under the model's own keys. For a PEFT model that file leaves out the frozen base. A run that
-    resumes from a checkpoint goes on bit for bit, and one that has no average starts one.
+    resumes from a checkpoint with the optimizer's state goes on bit for bit. If the checkpoint
+    has no average, a new average starts.
 
     It serves `Trainer` and its subclasses, on one device, with DDP and with FSDP2. FSDP1 and
     DeepSpeed ZeRO-3 raise a `CloneError` before the first step.
@@ -81,12 +83,14 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
         self._saved_step: int | None = None
         # The names of a PEFT model's parameters that have been frozen since training began.
         self._base: set[str] = set()
+        self._is_checkpointing = False
+        wrapping.surround(trainer, "_save_checkpoint", self._save_checkpoint)
         wrapping.surround(trainer, "train", self._train)
         wrapping.surround(trainer, "save_model", self._save_model)
-        # The one method that is handed the checkpoint's folder in every kind of run.
+        # No other method is handed the checkpoint's folder in every kind of run.
         wrapping.surround(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint)
         for name in ("evaluate", "predict", "evaluation_loop"):
-            wrapping.surround(trainer, name, self._evaluate)
+            wrapping.surround(trainer, name, self._with_average)
 
     @property
     def ema(self) -> EMA | None:
@@ -101,7 +105,7 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _train(self, trainer: Any, train: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._resumed_from = None
-        # Before the model is prepared, when DeepSpeed takes its own copy of the weights.
+        # The raw weights must be back before DeepSpeed prepares the model and copies them.
         if self._is_added() and trainer.model_init is None:
             self._run.attach(trainer.model)
         try:
@@ -119,6 +123,7 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
             raise ValueError("this EMACallback was made for another trainer. Make one for each")
         if sum(isinstance(c, EMACallback) for c in trainer.callback_handler.callbacks) > 1:
             raise ValueError("a trainer takes one EMACallback. Call remove_callback on the other")
+        wrapping.surround(trainer.callback_handler, "on_train_end", _finish_first)
         self._run.attach(trainer.model)
         self._base, self._saved_step = _frozen_base(trainer.model), None
         if (folder := self._resumed_from) is not None:
@@ -130,10 +135,11 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._run.advance(*self._progress())
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _finish(self) -> None:
+        args, state = self._trainer.args, self._trainer.state
         self._settle_optimizer()
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            # With no average in it, that checkpoint was judged by its raw weights.
+            # A best checkpoint that has no average was judged by its raw weights.
             if saved := _read(Path(state.best_model_checkpoint)):
                 self._run.load(saved)
             else:
@@ -141,25 +147,37 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
                 self._run.ready()
         self._run.finish()
 
-    def _evaluate(self, trainer: Any, evaluate: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _with_average(self, trainer: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_added():
-            return evaluate(*args, **kwargs)
-        # An earlier callback may evaluate after a step that this one has yet to hear of.
+            return method(*args, **kwargs)
+        # An earlier callback may get here after a step, before our `on_step_end` has run.
         self._run.advance(*self._progress())
         self._settle_optimizer()
         with self._run.lent(trainer.model):
-            return evaluate(*args, **kwargs)
+            return method(*args, **kwargs)
 
     def _settle_optimizer(self) -> None:
-        """A schedule-free optimizer moves the weights in its `eval`, so that comes first."""
+        """A schedule-free optimizer moves the weights in `eval`, which must precede a swap."""
         if callable(to_eval := getattr(self._trainer.optimizer, "eval", None)):
             to_eval()
 
+    def _save_checkpoint(self, trainer: Any, save: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may call `save_model` for its checkpoints just as a user does for a model."""
+        self._is_checkpointing = True
+        try:
+            return save(*args, **kwargs)
+        finally:
+            self._is_checkpointing = False
+
     def _save_model(self, trainer: Any, save: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Writing the average here, and not in `on_save`, comes before uploads and deletions."""
+        """A checkpoint gets both the average and the raw weights, and any other save the average.
+
+        `on_save` would be too late for the average: uploads and deletions precede that hook.
+        """
         folder = args[0] if args else kwargs.get("output_dir")
-        is_checkpoint = kwargs.get("_internal_call") and self._is_added()
-        if not (is_checkpoint and folder is not None and self._run.serves(trainer.model)):
+        if folder is None or not (self._is_checkpointing or kwargs.get("_internal_call")):
+            return self._with_average(trainer, save, *args, **kwargs)
+        if not (self._is_added() and self._run.serves(trainer.model)):
             return save(*args, **kwargs)
         self._write(Path(folder))
         with self._run.raw_weights():
@@ -188,6 +206,14 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
         self._saved_step = trainer.state.global_step
 
 
+def _finish_first(handler: Any, on_train_end: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives the model the average before any callback, such as a logger, saves a final model."""
+    for callback in handler.callbacks:
+        if isinstance(callback, EMACallback):
+            callback._finish()
+    return on_train_end(*args, **kwargs)
+
+
 def _frozen_base(model: Any) -> set[str]:
     """The names of the parameters that a PEFT model's checkpoint leaves out."""
     model = wrappers.unwrap(model)
@@ -198,7 +224,7 @@ def _frozen_base(model: Any) -> set[str]:
 
 
 def _is_storable(value: Any) -> bool:
-    """Anything else has no average, so the raw weights have it."""
+    """safetensors takes only plain tensors. Other values are saved with the raw weights."""
     return type(shards.local(value)) is Tensor
 
 

@@ -58,6 +58,7 @@ def _started(model: nn.Module, callback: Any) -> tuple[Any, Any]:
     module.net = copy.deepcopy(model)
     trainer = lightning.Trainer(accelerator="cpu", callbacks=[callback], barebones=True)
     trainer.strategy.connect(module)
+    module.trainer = trainer
     callback.setup(trainer, module, "fit")
     callback.on_train_start(trainer, module)
     _step(trainer, module, callback)
@@ -92,6 +93,7 @@ def swapping(fit: Fit, source: nn.Module) -> Contender:
         seen = last.detach().clone()
         for hook in hooks[2:]:
             hook(fit.trainer, fit.module)
+        fit.trainer.strategy.on_validation_end()
         return seen
 
     def check(seen: torch.Tensor) -> None:

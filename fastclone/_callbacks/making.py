@@ -15,11 +15,11 @@ from .._select import flatten, select
 from .._write.names import lineage
 
 _SELECTORS = ("skip", "share", "drop")
-# Checking these would start the device, which a process that is about to fork must not do.
+# Checking these options would start the device, which a process that is about to fork must not do.
 _PLACEMENTS = ("device", "pin_memory")
 
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
-# Parts of the run that a model may point at. A copy of one would take the whole run along.
+# Parts of the run that a model may point at. Copying such a part would copy the whole run.
 _PARTS_OF_A_RUN = (
     *(f"{package}.{name}" for package in _LIGHTNINGS for name in ("Trainer", "Callback")),
     *(f"{package}.LightningDataModule" for package in _LIGHTNINGS),
@@ -31,7 +31,7 @@ _PARTS_OF_A_RUN = (
 
 class Maker:
     def __init__(self, decay: float | Callable[[int], float], options: dict[str, Any]) -> None:
-        # A selector may be a generator, and each new EMA reads it again.
+        # A selector may be a generator, and each new EMA must read the selector again.
         self._selectors = {name: list(flatten(options.get(name), name)) for name in _SELECTORS}
         self._options = {name: value for name, value in options.items() if name not in _SELECTORS}
         self._options["decay"] = decay
@@ -47,7 +47,7 @@ class Maker:
 
 
 def _refuse_partitioned(model: nn.Module) -> None:
-    """`EMA` would refuse it too, but with a way out that the user of a trainer cannot take."""
+    """`EMA` refuses FSDP1 and ZeRO-3 too, but with advice that a trainer's user cannot follow."""
     for name, parameter in model.named_parameters():
         if refusal := modules.refusal(parameter):
             raise CloneError(
@@ -58,7 +58,7 @@ def _refuse_partitioned(model: nn.Module) -> None:
 
 
 def _saving_metrics(model: nn.Module) -> list[str]:
-    """A metric's saved state is no weight, and what validation adds to it must stay."""
+    """The paths of the metrics that save their state, which is no weight and is not averaged."""
     return [
         path
         for path, module in model.named_modules()
@@ -67,7 +67,10 @@ def _saving_metrics(model: nn.Module) -> list[str]:
 
 
 def _paths_into_the_run(model: nn.Module, drop: list[Any]) -> list[str]:
-    """Less those that `drop` has a say in, and Lightning's own link, which no copy keeps."""
+    """The paths at which the model points at a part of the run, for the average to share.
+
+    Paths that `drop` touches are left out, and so is Lightning's `_trainer`, which no copy keeps.
+    """
     kinds: list[Any] = list(filter(None, map(classes.loaded_class, _PARTS_OF_A_RUN)))
     places = select(model, kinds, "share")
     # A module that is a callback too has weights to average.

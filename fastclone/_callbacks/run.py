@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._ema import EMA, paths_not_applied
+from .._ema import EMA, mark_as_averaged, paths_not_applied, skipped_as_frozen
 from .._errors import CloneError
 from .._internals import signals, wrappers
 from .._write.blocks import hand_over
@@ -17,7 +17,7 @@ from .._write.checks import is_same_tensor
 from .._write.copies import values_cloned
 from .._write.names import under
 from .._write.skip import Skip
-from . import states
+from . import buffers, states
 from .making import Maker
 from .states import State
 
@@ -46,9 +46,11 @@ class _Pause(NamedTuple):
 
 
 class Run:
-    """Once training has stopped, the average goes with the model only while that is unchanged.
+    """Keeps a model's average, and knows whether the model holds that or its raw weights.
 
-    So weights that the user loads or edits afterwards are never overwritten with older ones.
+    Once training has stopped, the average is used only while the model's parameters are unchanged.
+    So weights that the user loads or edits afterwards are never overwritten with older weights.
+    A buffer that changes outside training is passed on to both the average and the raw weights.
     """
 
     def __init__(self, decay: float | Callable[[int], float], options: dict[str, Any]) -> None:
@@ -60,6 +62,8 @@ class Run:
         self._saved: Saved | None = None
         self._pause: _Pause | None = None
         self._loan: contextlib.ExitStack | None = None
+        # False if the latest loan failed before the model had the average.
+        self._has_lent = False
         # The framework's count of steps and the loss scale, as last seen. None outside training.
         self._progress: tuple[int, float] | None = None
 
@@ -80,13 +84,29 @@ class Run:
         self.ema, self._saved = None, saved
 
     def serves(self, model: nn.Module) -> bool:
-        """Whether there is an average, and it belongs with the weights that the model has."""
+        """Whether there is an average, and it belongs with the parameters that the model has.
+
+        If so, the average takes over the buffers that have changed since training stopped.
+        """
         if wrappers.unwrap(model) is not self._model or (self.ema or self._saved) is None:
             return False
         if self._pause is None or self._loan is not None:
             return True
         left = self.saved().average if self._pause.holds_average else self._pause.raw
-        return states.is_held_in(left, states.state_of(self._model))
+        now = buffers.of(self._model)
+        weights = {name: value for name, value in left.items() if name not in now}
+        if not states.is_held_in(weights, states.state_of(self._model)):
+            return False
+        self._keep(buffers.changed(now, left))
+        return True
+
+    def _keep(self, changed: State) -> None:
+        """Writes buffers to the model, to the average, and to the raw weights that wait."""
+        if changed:
+            buffers.put(self._model, changed)
+            buffers.put(self.ready().module, changed)
+            if self._pause is not None:
+                self._pause.raw.update({name: value.cpu() for name, value in changed.items()})
 
     def ready(self) -> EMA:
         if self.ema is None:
@@ -102,7 +122,21 @@ class Run:
     def _load(self, ema: EMA, saved: Saved) -> None:
         ours, theirs = states.state_of(ema.module), states.state_of(self._model)
         shared = {name for name, value in ours.items() if is_same_tensor(value, theirs.get(name))}
-        states.load(ema.module, {n: v for n, v in saved.average.items() if n not in shared})
+        unused = states.load(
+            ema.module, {n: v for n, v in saved.average.items() if n not in shared}
+        )
+        if unused and unused == saved.average.keys():
+            raise CloneError(
+                f"cannot resume the average: the model has none of its names, such as "
+                f"{min(unused)!r}. Give the checkpoint's average the names that the model has.",
+                min(unused),
+            )
+        # A frozen parameter whose saved value is not the model's was averaged before it was frozen.
+        ours = states.state_of(ema.module)
+        frozen = sorted(skipped_as_frozen(ema, self._model) & saved.average.keys())
+        mark_as_averaged(
+            ema, [n for n in frozen if not states.is_held_in({n: theirs[n]}, {n: ours[n]})]
+        )
         ema.n_averaged.fill_(saved.n_averaged)
 
     def saved(self) -> Saved:
@@ -127,7 +161,7 @@ class Run:
             return
         old_scale, scale = self._progress[1], _scale_of(scaler)
         self._progress = step, scale
-        # Both frameworks count a step that the scaler has skipped, and only its scale shows it.
+        # Both frameworks count a step that the scaler has skipped. Only a lower scale shows that.
         if scale >= old_scale:
             self._with_fitting_ema(lambda ema: ema.update(self._model))
 
@@ -143,18 +177,34 @@ class Run:
         self.resume(saved)
         action(self.ready())
 
+    @property
+    def is_in_model(self) -> bool:
+        """Whether the model has been given the average, on loan or at the end of training."""
+        return self._loan is not None or (self._pause is not None and self._pause.holds_average)
+
     def lend(self, model: nn.Module) -> None:
-        """Gives the model the average until `take_back`, unless it has it or there is none."""
-        has_it = self._loan is not None or (self._pause is not None and self._pause.holds_average)
-        if not has_it and self.serves(model) and self.ready().n_averaged:
+        """Gives the model the average until `take_back`, if an average exists and is not there."""
+        if not self.is_in_model and self.serves(model) and self.ready().n_averaged:
+            self._has_lent = False
             loan = self._loan = contextlib.ExitStack()
             self._with_fitting_ema(lambda ema: loan.enter_context(ema.applied(self._model)))
+            self._has_lent = True
 
     def take_back(self) -> None:
+        """Gives the model its raw weights again, but for the buffers that evaluation changed."""
         if self._loan is not None:
             with signals.deferred():
                 loan, self._loan = self._loan, None
-                loan.close()
+                with loan:
+                    changed = self._changed_on_loan() if self._has_lent else {}
+                self._keep(changed)
+
+    def _changed_on_loan(self) -> State:
+        if self.ema is None or not (now := buffers.of(self._model)):
+            return {}
+        changed = buffers.changed(now, buffers.of(self.ema.module))
+        not_lent = under(paths_not_applied(self.ema, self._model), changed) if changed else ()
+        return {name: value for name, value in changed.items() if name not in not_lent}
 
     def lent(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """`lend` as a block, which may be nested."""
@@ -164,7 +214,7 @@ class Run:
 
     @contextlib.contextmanager
     def raw_weights(self) -> Iterator[bool]:
-        """The model holds its raw weights in the block. Yields whether that took a write."""
+        """The model holds its raw weights in the block. Yields whether they leave it afterwards."""
         if self._loan is not None:
             self.take_back()
             try:
@@ -192,7 +242,7 @@ class Run:
     def interrupt(self) -> None:
         """Training has stopped short: the model keeps its raw weights."""
         if self._is_training():
-            # A failure here, as on a broken device, must not hide the one that stopped training.
+            # A failure here, as on a broken device, must not hide the error that stopped training.
             with contextlib.suppress(RuntimeError):
                 self._pause = _Pause(self._raw_copy(), holds_average=False)
 

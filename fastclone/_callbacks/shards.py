@@ -1,4 +1,4 @@
-"""DTensors in checkpoints. Unlike the rest of fastclone, this communicates: all ranks call it."""
+"""DTensors in checkpoints. Unlike the rest of fastclone, these calls need every rank."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def local(value: Any) -> Any:
 
 
 def gathered(state: Mapping[str, Any], keeps: bool) -> dict[str, Any]:
-    """Whole tensors on the CPU, gathered one by one. Empty on a rank that `keeps` nothing."""
+    """Whole tensors on the CPU, gathered in turn. The result is empty on a rank without `keeps`."""
     whole = {}
     for name, value in state.items():
         if is_sharded(value):

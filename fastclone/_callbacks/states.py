@@ -18,7 +18,7 @@ State = dict[str, Any]
 
 
 def state_of(module: nn.Module) -> State:
-    """Its state dict, and the tensors that its own savers omit."""
+    """The module's state dict, and the tensors that a custom `state_dict` or a hook omits."""
     listing = ModuleListing(module, "", Role.SAVES).run_savers()
     state = listing.values | listing.saved
     return {name: v.detach() if _is_set(v) else v for name, v in state.items()}
@@ -40,13 +40,24 @@ def overlaid(module: nn.Module, state_dict: State, state: State) -> State:
     return result
 
 
-def load(module: nn.Module, state: State) -> None:
-    """What `state` lacks stays as it is, and what the module lacks is passed over."""
+def load(module: nn.Module, state: State) -> set[str]:
+    """What `state` lacks stays as it is. Returns the names that the module had no use for."""
     state_dict = module.state_dict()
     for name, value in state.items():
         key = wrappers.respelled(module, name, True)
         state_dict[key] = shards.sharded_like(state_dict.get(key), value)
-    module.load_state_dict(state_dict, strict=False)
+    # A module's own `load_state_dict` may return nothing.
+    unused = getattr(module.load_state_dict(state_dict, strict=False), "unexpected_keys", ())
+    return state.keys() & by_name(module, dict.fromkeys(unused))
+
+
+def is_same(value: Any, other: Any) -> bool:
+    """Whether these are one object, or plain tensors of the same type, device and values."""
+    return value is other or (
+        type(value) is type(other) is Tensor
+        and (value.dtype, value.device, value.shape) == (other.dtype, other.device, other.shape)
+        and are_equal(value, other)
+    )
 
 
 def fits(state: State, other: State) -> bool:

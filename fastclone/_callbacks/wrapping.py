@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 def surround(owner: object, name: str, around: Callable[..., object]) -> None:
-    """From now on `owner.name(...)` calls `around(owner, the method, ...)`. The class is left."""
+    """From now on `owner.name(...)` calls `around(owner, the method, ...)`. Its class is intact."""
     method = getattr(owner, name)
     if getattr(method, "func", None) != around:
         # A partial can be pickled with its owner, which a closure cannot.

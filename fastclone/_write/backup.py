@@ -23,6 +23,7 @@ from .ties import is_same_view
 from .writes import Writes
 
 _FIELDS = (*torch_nn.REGISTRIES, torch_nn.NON_PERSISTENT, *torch_nn.HOOK_TABLES)
+_PLAIN = (nn.Parameter, Tensor)
 
 
 class Structure:
@@ -53,7 +54,7 @@ class Structure:
             for own in (vars(m) for m in self._modules if type(m) in recording)
             for name in own.keys() & set().union(*recording.values())
         ]
-        self._weights = self._weights_now()
+        self._layout, self._weights = self._weights_now()
         # parametrize keeps each tensor's property on a class that it has made for the module.
         made = filter(torch_nn.is_parametrized, set(self._classes))
         self._class_bodies = {cls: dict(vars(cls)) for cls in made}
@@ -63,12 +64,14 @@ class Structure:
             notes = zip(tensors, map(type, tensors), map(Tensor.detach, tensors), strict=True)
             self._memory.update(zip(map(id, tensors), notes, strict=True))
 
-    def _weights_now(self) -> list[Any]:
-        """Every tensor and child that the modules' registries hold now."""
-        tables = itertools.chain(
-            *(map(operator.itemgetter(f), self._attributes) for f in torch_nn.REGISTRIES)
-        )
-        return list(_values_in(filter(None, tables)))
+    def _weights_now(self) -> tuple[list[Any], list[Any]]:
+        """The sizes and keys of the modules' registries now, and each tensor and child in them."""
+        every: list[Any] = []
+        for field in torch_nn.REGISTRIES:
+            every += map(operator.itemgetter(field), self._attributes)
+        filled = list(filter(None, every))
+        keys = itertools.chain.from_iterable(map(operator.methodcaller("keys"), filled))
+        return [*map(len, every), *keys], list(_values_in(filled))
 
     def _tell_managers(self) -> None:
         for module in self._managers:
@@ -77,13 +80,13 @@ class Structure:
     def put_weights_back(self) -> bool:
         """Puts back each tensor and child that was replaced or cast. It leaves other attributes.
 
-        Returns whether the modules still had the very same tensors and children.
+        Returns whether the modules still had the very same tensors and children, by the same names.
         """
         self._tell_managers()
         for own, name, record in self._records:
             own[name] = record
-        now = self._weights_now()
-        are_same = len(now) == len(self._weights) and all(map(operator.is_, now, self._weights))
+        layout, now = self._weights_now()
+        are_same = layout == self._layout and all(map(operator.is_, now, self._weights))
         if not are_same:
             for old, field in itertools.product(self._attributes, torch_nn.REGISTRIES):
                 table = old[field]
@@ -96,6 +99,21 @@ class Structure:
                 if tensor.dtype != alias.dtype and tensor.shape == alias.shape:
                     _cast_back(tensor, alias)
         return are_same
+
+    def put_memory_back(self) -> None:
+        """Undoes each `tensor.data = other`, so that a write to the tensor leaves `other` alone.
+
+        A tensor that has moved to another device stays there.
+        """
+        with memory.no_torch_function():
+            for tensor, cls, alias in self._memory.values():
+                is_plain = cls in _PLAIN and tensor.layout is alias.layout is torch.strided
+                if (
+                    is_plain
+                    and tensor.data_ptr() != alias.data_ptr() != 0
+                    and (tensor.shape, tensor.device) == (alias.shape, alias.device)
+                ):
+                    _cast_back(tensor, alias)
 
     def roll_back(
         self, only_changed: bool = False, keeps: Callable[[Any], Any] = lambda _: ()

@@ -101,6 +101,8 @@ class Loan:
         if self._plan is None or not self._plan.is_done:
             return
         try:
+            if self._structure is not None:
+                self._structure.put_memory_back()
             if not self._written_back_at_once():
                 _undo(self._write_back, self._structure)
         except BaseException:

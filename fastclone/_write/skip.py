@@ -21,8 +21,14 @@ Sides = list[tuple[str, Listing, Listing]]
 class Skip:
     """A `skip` argument. It is resolved once, so that a swap back skips what the swap did."""
 
-    def __init__(self, selector: Selector | None, paths: Iterable[str] = ()) -> None:
-        """The `paths` are skipped too, and need not match anything."""
+    def __init__(
+        self, selector: Selector | None, paths: Iterable[str] = (), unfrozen: Iterable[str] = ()
+    ) -> None:
+        """The `paths` are skipped too, and need not match anything.
+
+        `frozen` passes over the parameters named in `unfrozen`, and adds those that it finds so.
+        """
+        self.unfrozen = set(unfrozen)
         selectors = list(flatten(selector, "skip"))
         self.asks_frozen = any(one is frozen for one in selectors)
         self.others = [one for one in selectors if one is not frozen]
@@ -40,7 +46,9 @@ class Skip:
             chosen = self._selected(target, source, sides) if self.others else set()
             if self.asks_frozen:
                 for path, ours, theirs in sides:
-                    chosen.update(joined(path, name) for name in _frozen(ours, theirs))
+                    found = _frozen(ours, theirs)
+                    self.unfrozen.update(joined(path, n) for n in ours.parameters.keys() - found)
+                    chosen |= {joined(path, name) for name in found} - self.unfrozen
             self._paths |= chosen | _tied_to(chosen, sides)
             self._is_resolved = True
         return self._paths

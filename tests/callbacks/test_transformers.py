@@ -206,11 +206,35 @@ def test_an_exception_during_evaluation_leaves_the_raw_weights(tmp_path):
     assert_same(run.model, run.history[-1])
     run.predict(TEXTS)
     assert_near(run.evaluated[-1], average(run.history))
+    run.save_model(tmp_path / "final")
+    assert_same(type(run.model).from_pretrained(tmp_path / "final"), run.evaluated[-1])
     assert_same(run.model, run.history[-1])
 
     run.model.load_state_dict(run.history[0])
     run.evaluate()
     assert_same(run.evaluated[-1], run.history[0])
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, 6), (BEST, 2)])
+def test_an_earlier_callback_finds_the_average_when_training_ends(tmp_path, options, steps):
+    run, seen = trainer(tmp_path, **options), []
+    logger = on("on_train_end", lambda *_: seen.append(weights(run.model)))
+    run.callback_handler.callbacks.insert(0, logger)
+    run.train()
+    assert_near(seen[0], average(run.history[:steps]))
+
+
+def test_save_model_gives_raw_weights_only_to_a_checkpoint(tmp_path):
+    class Own(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            self.save_model(tmp_path / f"checkpoint-{self.state.global_step}")
+
+    run = trainer(tmp_path, cls=Own, max_steps=2)
+    run.add_callback(on("on_step_end", lambda *_: run.save_model(tmp_path / "export")))
+    run.train()
+    load = type(run.model).from_pretrained
+    assert_same(load(tmp_path / "checkpoint-2"), run.history[-1])
+    assert_near(load(tmp_path / "export"), average(run.history))
 
 
 def test_before_training_the_model_is_evaluated_as_it_is(tmp_path):
