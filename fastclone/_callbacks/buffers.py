@@ -10,6 +10,8 @@ from .._write.equality import are_equal
 from .._write.listing import ModuleListing
 from .states import State
 
+_USUAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool})
+
 
 def of(module: nn.Module) -> State:
     """The module's persistent buffers, by name."""
@@ -31,8 +33,15 @@ def _differs(now: object, before: object) -> bool:
     if type(now) is not Tensor or type(before) is not Tensor:
         return False
     # A buffer that was made in inference mode is new, even if its values are the old ones.
-    is_new = now.is_inference() and not before.is_inference()
-    return is_new or now.shape != before.shape or not are_equal(before.to(now), now)
+    if now.is_inference() and not before.is_inference():
+        return True
+    if now.dtype is not before.dtype or now.device != before.device:
+        before = before.to(now)
+    # Each validation asks this of every buffer, and `are_equal` is many times slower.
+    is_usual = now.dtype in _USUAL and now.layout is before.layout is torch.strided
+    if is_usual and not now.is_meta and torch.equal(now, before):
+        return False
+    return not are_equal(before, now)
 
 
 def put(module: nn.Module, values: State) -> None:
