@@ -64,6 +64,8 @@ class Run:
         self._loan: contextlib.ExitStack | None = None
         # False if the latest loan failed before the model had the average.
         self._has_lent = False
+        # Whether the EMA has buffers. Without any, a loan's end need not list the model's.
+        self._has_buffers = False
         # The framework's count of steps and the loss scale, as last seen. None outside training.
         self._progress: tuple[int, float] | None = None
 
@@ -114,6 +116,7 @@ class Run:
             if self._saved is not None:
                 self._load(ema, self._saved)
             self.ema, self._saved = ema, None
+            self._has_buffers = bool(buffers.of(ema.module))
         return self.ema
 
     def load(self, saved: Saved) -> None:
@@ -200,9 +203,9 @@ class Run:
                 self._keep(changed)
 
     def _changed_on_loan(self) -> State:
-        if self.ema is None or not (now := buffers.of(self._model)):
+        if self.ema is None or not self._has_buffers:
             return {}
-        changed = buffers.changed(now, buffers.of(self.ema.module))
+        changed = buffers.changed(buffers.of(self._model), buffers.of(self.ema.module))
         not_lent = under(paths_not_applied(self.ema, self._model), changed) if changed else ()
         return {name: value for name, value in changed.items() if name not in not_lent}
 
