@@ -74,6 +74,8 @@ def _snapshot_copies(config: Config) -> Outcome:
 
     model = models.build(models.BERT, config)
     snapshot = fastclone.Snapshot(model)
+    # The first clone moves the snapshot out of private memory, which would hide any growth.
+    snapshot.clone()
     before = private()
     copies = [snapshot.clone() for _ in range(_SNAPSHOT_COPIES)]
     check_copy(model, *copies)  # Which reads each in full.

@@ -24,7 +24,10 @@ def replace_passed_on(cloner: Cloner, results: list[Any], replacements: Replacem
     index, memo = cloner.index, cloner.memo
     members, shared = index.members, cloner.selection.shared
     its_own_copy = {id(old) for old, new in cloner.hooked() if new is old}
-    found = Inventory(results, members | shared | cloner.selection.memo_entries(), held_by)
+    selected = cloner.selection.memo_entries()
+    # There are many members, so they are merged with the others only if there are any.
+    ends = members | shared | selected if shared or selected else members
+    found = Inventory(results, ends, held_by)
     held = found.objects()
 
     @functools.cache
@@ -46,7 +49,7 @@ def replace_passed_on(cloner: Cloner, results: list[Any], replacements: Replacem
             return memo.get(id(obj), obj) is not obj
         return is_a(obj, (nn.Module, Tensor, types.MethodType, *closures.CAPTURING))
 
-    passed = held.keys() & (members.keys() | cloner.selection.memo_entries().keys())
+    passed = {key for key in held if key in members or key in selected}
     passed -= set(map(id, index.inert_functions))
     parts = (
         [part for key, part in held.items() if key in passed and is_copied(part)] if passed else []
