@@ -80,7 +80,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Config]:
     add("--only", action="append", metavar="TEXT", help="rows whose name holds TEXT; may repeat")
     add("--device", default="cpu", help=f"for the suites {', '.join(ANY_DEVICE)}")
     add("--rounds", type=int, metavar="N", help="samples of each contender (default: by row)")
-    add("--brief", action="store_true", help="every target, in few rounds: under 3 minutes")
+    add("--brief", action="store_true", help="every target, in few rounds")
     add("--quick", action="store_true", help="one round on miniatures, to try the benchmark out")
     add("--json", type=Path, default=Path("build/bench.json"), metavar="PATH")
     arguments = parser.parse_intermixed_args(argv)
