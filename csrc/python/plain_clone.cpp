@@ -90,7 +90,7 @@ Ref clone_if_plain(std::shared_ptr<Rules> rules, const Ref& make_general, PyObje
   }
   const Ref copy = walker->deepcopy(root, std::move(ahead));
   const Ref copies = walker->copy(chosen);
-  return Ref::steal(PyTuple_Pack(2, copy.get(), copies.get()));
+  return tuple_of(copy, copies);
 }
 
 }  // namespace fastclone::python

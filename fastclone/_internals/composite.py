@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import autograd, classes, memory, sieves, stdlib
+from . import autograd, classes, memory, sieves
 
 # The attributes in which a wrapper caches C++ objects that are valid for it alone.
 SIZE_CACHES = ("_sym_sizes_capsule", "_sym_strides_capsule")
@@ -125,16 +125,6 @@ def holds_floats(tensor: Tensor) -> bool:
     parts = inner_tensors(tensor) if memory.is_wrapper(tensor) else ()
     inner = [part for _, part in parts if isinstance(part, Tensor)]
     return autograd.can_train(tensor) and all(map(holds_floats, inner))
-
-
-def replace_contents(wrapper: Tensor, other: Tensor) -> None:
-    """Gives `wrapper` the data of `other`, which has the same class and must not be used again."""
-    memory.replace_all(wrapper, other)
-    for name in [name for name in vars(wrapper) if name.startswith(SIZE_CACHES)]:
-        delattr(wrapper, name)
-    for name in (*vars(other), *stdlib.slot_names(type(other))):
-        if hasattr(other, name) and not name.startswith(SIZE_CACHES):
-            setattr(wrapper, name, getattr(other, name))
 
 
 def copy_quantized(source: Any, device: torch.device, allocate: memory.Allocator | None) -> Tensor:

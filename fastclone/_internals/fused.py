@@ -10,7 +10,6 @@ from torch import Tensor
 
 _C: Any = torch._C
 
-concatenate: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
 split_like: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 lerp_all: Callable[..., object] = torch._foreach_lerp_

@@ -86,9 +86,12 @@ def overlapping_storages(tensors: Sequence[Tensor], storages: list[Any]) -> set[
     return {at for n, at in enumerate(order) if begins[n] < reaches[n] or nexts[n] < ends[n]}
 
 
-def may_overlap(tensors: Sequence[Tensor]) -> set[int] | None:
-    """The positions of the tensors that may share memory. None if there is no quick way to tell."""
-    if lacks_any(storages := whole_storages(tensors)):
+def may_overlap(tensors: Sequence[Tensor], storages: list[Any] | None = None) -> set[int] | None:
+    """The positions of the tensors that may share memory. None if there is no quick way to tell.
+
+    `storages` is their `whole_storages`, if the caller has them already.
+    """
+    if lacks_any(storages := storages or whole_storages(tensors)):
         if not all(
             map(_has_plain_storage, itertools.compress(tensors, (s is None for s in storages)))
         ):

@@ -74,12 +74,10 @@ def _doubtful(targets: list[Any], sources: list[Any], changed: int) -> Sequence[
     """All pairs but those of two ordinary tensors alike, each with a whole storage to itself."""
     count, both = len(targets), targets + sources
     storages = sieves.whole_storages(both)
+    if (tied := sieves.may_overlap(both, storages)) is None:
+        return range(count)
     if sieves.lacks_any(storages):
-        if (tied := sieves.may_overlap(both)) is None:
-            return range(count)
         tied.update(at for at, storage in enumerate(storages) if storage is None)
-    else:
-        tied = sieves.overlapping_storages(both, storages)
     types, theirs = (list(map(operator.attrgetter("dtype"), side)) for side in (targets, sources))
     are_alike = map(
         operator.and_, map(operator.is_, types, theirs), map(Tensor.is_same_size, targets, sources)
